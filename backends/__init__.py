@@ -1,0 +1,1 @@
+"""One package for each backend, and the rewrites that they share."""

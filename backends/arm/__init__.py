@@ -1,0 +1,1 @@
+"""Arm TOSA, Ethos-U and VGF."""

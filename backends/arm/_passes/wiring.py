@@ -1,0 +1,3 @@
+from etnpu.exir.seam import Seam
+
+PASS_SEAMS: list[Seam] = []

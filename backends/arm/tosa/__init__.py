@@ -1,0 +1,1 @@
+"""Partitioning for TOSA."""

@@ -1,0 +1,1 @@
+"""Qualcomm HTP, through ExecuTorch's QNN backend."""

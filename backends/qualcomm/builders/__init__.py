@@ -1,0 +1,1 @@
+"""Builders that turn edge ops into QNN ops."""

@@ -1,0 +1,1 @@
+"""Which nodes go to HTP, and in which delegate."""

@@ -1,0 +1,1 @@
+"""Quantization annotation for HTP."""

@@ -1,0 +1,1 @@
+"""What each feature adds to QNN's tables."""

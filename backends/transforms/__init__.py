@@ -1,0 +1,1 @@
+"""Backend-neutral graph rewrites."""

@@ -1,0 +1,59 @@
+"""Where a node came from: the user's module and source line, and the ops it was rewritten from."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_ORIGINS = "etnpu_origins"
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "debug_handle", "custom")
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*\n?(?P<code>(?! *File ").*)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def op_name(target: Any) -> str:
+    """The name of an ATen or edge op as skip sets take it, such as `aten.linear.default`."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    return getattr(target, "__name__", str(target))
+
+
+def source_line(node: Node) -> str | None:
+    """`file:line: code` of the innermost frame outside torch itself, or of the innermost frame."""
+    frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
+    if not frames:
+        return None
+    frame = next((f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER)), frames[-1])
+    return f"{frame['file']}:{frame['line']}: {frame['code'].strip()}".removesuffix(": ")
+
+
+def describe(node: Node) -> str:
+    """Names a node for an error or a warning."""
+    line = source_line(node)
+    return f"node '{node.name}' ({op_name(node.target)})" + (f" at {line}" if line else "")
+
+
+def get_note(node: Node, key: str) -> Any:
+    return node.meta.get("custom", {}).get(key)
+
+
+def set_note(node: Node, key: str, value: Any) -> None:
+    """Stores plain JSON data in `meta["custom"]`, which survives decomposition and re-export. None removes it."""
+    # Nodes decomposed from one op share one dict, so it is never edited in place.
+    notes = {k: v for k, v in node.meta.get("custom", {}).items() if k != key}
+    node.meta["custom"] = notes if value is None else {**notes, key: value}
+
+
+def origins(node: Node) -> list[str]:
+    """The ops that etnpu rewrote into this node. A user's skip of one of them skips the node."""
+    return get_note(node, _ORIGINS) or []
+
+
+def inherit(node: Node, original: Node) -> None:
+    """Marks `node` as part of what replaces `original`."""
+    node.meta.update({key: original.meta[key] for key in _INHERITED if key in original.meta})
+    set_note(node, _ORIGINS, list(dict.fromkeys([*origins(original), op_name(original.target)])))

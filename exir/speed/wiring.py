@@ -1,0 +1,3 @@
+from etnpu.exir.seam import Seam
+
+SPEED_SEAMS: list[Seam] = []
