@@ -9,6 +9,7 @@ import importlib.util
 import threading
 from collections.abc import Iterator
 
+from etnpu.backends.transforms import folding_switch
 from etnpu.exir.seam import Seam, SeamError, Undo, apply_all
 
 EXECUTORCH_VERSION = "1.6.0"
@@ -24,13 +25,20 @@ _lock = threading.RLock()
 _undo: Undo | None = None
 
 
-def install() -> None:
-    """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`. A second call does nothing."""
+def install(*, fold_constants: bool | None = None) -> None:
+    """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
+
+    Constants are folded unless `fold_constants` is False. A second call changes only the options that it names.
+    """
     global _undo
+    if not isinstance(fold_constants, bool | None):
+        raise TypeError(f"fold_constants must be True or False, not {fold_constants!r}. Nothing was changed.")
     with _lock:
         if _undo is None:
             _check_version()
             _undo = apply_all(_seams())
+        if fold_constants is not None:
+            folding_switch.enabled = fold_constants
 
 
 def uninstall() -> None:
@@ -40,18 +48,21 @@ def uninstall() -> None:
         if _undo is not None:
             _undo()
             _undo = None
+            folding_switch.enabled = True
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
-    """Installs etnpu for a block, and then leaves it as it was before."""
+def installed(*, fold_constants: bool | None = None) -> Iterator[None]:
+    """Installs etnpu for a block, and then leaves it and its options as they were before."""
     with _lock:
-        was_installed = _undo is not None
-        install()
+        was_installed, was_folding = _undo is not None, folding_switch.enabled
+        install(fold_constants=fold_constants)
     try:
         yield
     finally:
-        if not was_installed:
+        if was_installed:
+            install(fold_constants=was_folding)
+        else:
             uninstall()
 
 
