@@ -1,5 +1,29 @@
 """Makes ExecuTorch lower PyTorch models to NPUs whole, right and fast. Importing it changes nothing."""
 
-from etnpu._install import install, installed, uninstall
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["install", "installed", "uninstall"]
+if TYPE_CHECKING:
+    from etnpu._install import install, installed, uninstall
+    from etnpu._report.collect import report
+
+__all__ = ["install", "installed", "report", "uninstall"]
+
+# Each name is imported on first use, so that `etnpu --help` and the idle pytest plugin never load torch.
+_HOMES = {
+    "install": "etnpu._install",
+    "installed": "etnpu._install",
+    "uninstall": "etnpu._install",
+    "report": "etnpu._report.collect",
+}
+
+if not TYPE_CHECKING:  # Type checkers would let any name through.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'etnpu' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

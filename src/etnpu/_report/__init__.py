@@ -1,0 +1,1 @@
+"""What a lowering delegated, what it left on the CPU, and why."""

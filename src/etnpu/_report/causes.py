@@ -1,0 +1,83 @@
+"""Groups CPU ops by cause, with what to do about each."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from etnpu._report.records import UNRECORDED, CpuOp
+from etnpu.exir.reasons import Cause
+
+# Title and advice, in the order of display: first what the user did not ask for and can change.
+_CAUSES: dict[str, tuple[str, str]] = {
+    Cause.DTYPE: (
+        "Data type",
+        "Compute these in a type that the NPU takes: float32, not float64, and int32, not int64. "
+        "On an integer-only NPU, quantize them.",
+    ),
+    Cause.SHAPE: (
+        "Shape",
+        "Give these static, non-empty shapes of lower rank. "
+        "Replace a result whose size depends on data with a mask or padding.",
+    ),
+    Cause.NO_BUILDER: (
+        "No builder",
+        "The backend cannot translate these ops. Write them with ops that it has, "
+        "or move them to the start or end of the model, where they split no delegate.",
+    ),
+    Cause.SIZE_LIMIT: (
+        "Size limit",
+        "The NPU form of these would be too large. Make the tensors smaller, or process them in chunks.",
+    ),
+    Cause.REJECTED: (
+        "Rejected by the backend",
+        "The backend has these ops, but not in this form. Change the argument, type or shape that its message names.",
+    ),
+    Cause.COMPILE_FAILED: (
+        "Refused by the compiler",
+        "The compiler failed on a graph with these ops, and succeeded without them. "
+        "Try another precision or smaller tensors. Skipping them saves the retries.",
+    ),
+    Cause.NO_RUNTIME_INPUT: (
+        "No runtime input",
+        "These depend only on constants, and the NPU refuses a graph with no input. "
+        "Compute them once in __init__ and keep the result in a buffer.",
+    ),
+    UNRECORDED: (
+        "No reason recorded",
+        "Control flow and arithmetic on sizes always run on the CPU. "
+        "For other ops, call etnpu.install() before lowering: ExecuTorch's own partitioners record no reasons.",
+    ),
+    Cause.SKIPPED: ("Skipped", "You asked for these. Take them out of the skip sets to delegate them."),
+    Cause.BOUNDARY: (
+        "Conversion at a boundary",
+        "These convert a value for a delegate or another CPU op, and go away with that boundary. "
+        "At the model's inputs and outputs they are expected.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class CauseGroup:
+    cause: str
+    title: str
+    advice: str
+    sites: list[list[CpuOp]]  # Ops of one kind, source line and reason, as a repeated block makes them.
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.sites))
+
+
+def by_cause(ops: Iterable[CpuOp]) -> list[CauseGroup]:
+    sites: dict[str, dict[tuple, list[CpuOp]]] = defaultdict(lambda: defaultdict(list))
+    for op in ops:
+        sites[op.cause][op.op, op.source, op.detail].append(op)
+    # A cause with no row above is still shown.
+    texts = _CAUSES | {cause: (cause, "") for cause in sites if cause not in _CAUSES}
+    return [
+        CauseGroup(str(cause), title, advice, sorted(sites[cause].values(), key=len, reverse=True))
+        for cause, (title, advice) in texts.items()
+        if cause in sites
+    ]

@@ -1,0 +1,156 @@
+"""Reads the report off a lowered program."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager, memory
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.sym_util import eval_upper_bound
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from etnpu._report.records import UNRECORDED, CpuOp, Delegate, Op
+from etnpu._report.result import Report
+from etnpu.exir.provenance import get_note, op_name, origins, source_line
+from etnpu.exir.reasons import Cause, Reason, cpu_reason
+
+_BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
+_TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+
+def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram) -> Report:
+    """Says what each delegate of a lowered program holds, and why each other op is on the CPU."""
+    delegates: list[Delegate] = []
+    cpu_ops: list[CpuOp] = []
+    for method, program in _programs(edge).items():
+        for step, (scope, nodes) in enumerate(_steps(program.graph_module)):
+            if nodes[0].target is executorch_call_delegate:
+                delegates.append(_delegate(nodes[0], scope, method, step))
+            else:
+                cpu_ops.append(_cpu_op(nodes, method, step))
+    return Report(tuple(delegates), tuple(cpu_ops))
+
+
+def describe_op(node: Node) -> Op:
+    return Op(_replaced_id(node) or node.name, _edge_op_name(node.target), _module_path(node), source_line(node))
+
+
+def _programs(edge: Any) -> dict[str, ExportedProgram]:
+    if isinstance(edge, ExportedProgram):
+        return {"forward": edge}
+    if isinstance(edge, EdgeProgramManager | ExecutorchProgramManager):
+        return {method: edge.exported_program(method) for method in sorted(edge.methods)}
+    raise TypeError(f"etnpu.report takes what to_edge_transform_and_lower returns, not a {type(edge).__name__}.")
+
+
+def _ops(module: GraphModule, scope: str = "") -> Iterator[tuple[str, Node]]:
+    """Every op with the name of its subgraph. The branches and bodies of control flow follow their op."""
+    for node in module.graph.nodes:
+        if node.op != "call_function" or node.target in _BOOKKEEPING:
+            continue
+        yield scope, node
+        for argument in node.all_input_nodes:
+            if argument.op == "get_attr" and isinstance(body := _attribute(argument), GraphModule):
+                yield from _ops(body, f"{scope}{argument.target}.")
+
+
+def _steps(module: GraphModule) -> list[tuple[str, list[Node]]]:
+    """One step for each op. The nodes that repair made of one op are one step."""
+    steps: dict[Any, tuple[str, list[Node]]] = {}
+    for scope, node in _ops(module):
+        replaced = None if node.target is executorch_call_delegate else _replaced_id(node)
+        steps.setdefault((scope, replaced or node), (scope, []))[1].append(node)
+    return list(steps.values())
+
+
+@functools.cache
+def _edge_op_name(target: Any) -> str:
+    """`to_executorch` turns the edge program's own ops into out variants, whose names no skip set takes."""
+    if target is memory.view:
+        return "aten.view_copy.default"
+    if isinstance(target, torch._ops.OpOverload) and any(argument.is_out for argument in target._schema.arguments):
+        wanted = _inputs(target)
+        for overload in target.overloadpacket.op_overloads():
+            if not overload._schema.is_mutable and _inputs(overload) == wanted:
+                return op_name(overload)
+    return op_name(target)
+
+
+def _inputs(op: torch._ops.OpOverload) -> list[tuple[str, str]]:
+    """An op's arguments, less those that only its out variant or only its functional variant has."""
+    arguments = (a for a in op._schema.arguments if not a.is_out and a.name not in _TENSOR_OPTIONS)
+    return [(argument.name, str(argument.type)) for argument in arguments]
+
+
+def _replaced_id(node: Node) -> str | None:
+    return get_note(node, "etnpu_node_id")
+
+
+def _attribute(node: Any) -> Any:
+    return operator.attrgetter(node.target)(node.graph.owning_module)
+
+
+def _delegate(call: Node, scope: str, method: str, step: int) -> Delegate:
+    handle, *inputs = call.all_input_nodes
+    lowered = _attribute(handle)
+    return Delegate(
+        name=f"{scope}{handle.target}",
+        backend=lowered.backend_id,
+        method=method,
+        step=step,
+        input_bytes=_bytes(inputs),
+        output_bytes=_bytes([call]),
+        compiled_bytes=len(lowered.processed_bytes),
+        ops=tuple(describe_op(node) for _, node in _ops(lowered.original_module.graph_module)),
+    )
+
+
+def _cpu_op(nodes: list[Node], method: str, step: int) -> CpuOp:
+    first = describe_op(nodes[0])
+    history = origins(nodes[0])
+    op = history[-1] if history and _replaced_id(nodes[0]) else first.op
+    reason = next(filter(None, map(cpu_reason, nodes)), None) or _evident_reason(op)
+    return CpuOp(
+        node_id=first.node_id,
+        op=op,
+        module=first.module,
+        source=first.source,
+        method=method,
+        step=step,
+        cause=reason.cause.value if reason else UNRECORDED,
+        detail=reason.detail if reason else "",
+        origins=tuple(name for name in history if name != op),
+        runs_as=tuple(_edge_op_name(node.target) for node in nodes),
+    )
+
+
+def _evident_reason(op: str) -> Reason | None:
+    """Q and DQ nodes are added after the search as well, where nothing records a reason."""
+    if op.startswith(("quantized_decomposed.quantize_per", "quantized_decomposed.dequantize_per")):
+        return Reason(Cause.BOUNDARY, "converts between float and quantized values")
+    return None
+
+
+def _module_path(node: Node) -> str | None:
+    stack = node.meta.get("nn_module_stack")
+    path = list(stack.values())[-1][0] if stack else ""
+    return path.removeprefix("L['self']").removeprefix(".") or None
+
+
+def _bytes(nodes: Iterable[Node]) -> int | None:
+    """The memory that ExecuTorch plans for these values, or None where a size depends on data and has no bound."""
+    total = 0
+    for value in tree_leaves([node.meta.get("val") for node in nodes]):
+        if isinstance(value, torch.Tensor):
+            try:
+                total += math.prod(map(eval_upper_bound, value.shape)) * value.element_size()
+            except RuntimeError:
+                return None
+    return total

@@ -1,0 +1,49 @@
+"""The object that `etnpu.report` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from etnpu._files import replacing
+from etnpu._report.causes import by_cause
+from etnpu._report.page import render_page
+from etnpu._report.records import FORMAT, VERSION, CpuOp, Delegate
+from etnpu._report.text import render_text
+from etnpu.exir.reasons import Cause
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Every delegate and CPU op of a lowered program, in the order in which they run. Prints as a table."""
+
+    delegates: tuple[Delegate, ...]
+    cpu_ops: tuple[CpuOp, ...]
+
+    @property
+    def fully_delegated(self) -> bool:
+        """Whether the CPU does nothing but convert the values that enter and leave delegates."""
+        delegated = {delegate.method for delegate in self.delegates}
+        return all(op.cause == Cause.BOUNDARY and op.method in delegated for op in self.cpu_ops)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON or one self-contained HTML page, by the file's extension."""
+        suffix = Path(path).suffix.lower()
+        if suffix == ".json":
+            text = self._json()
+        elif suffix in (".html", ".htm"):
+            text = render_page(self.delegates, self.cpu_ops)
+        else:
+            raise ValueError(f"A report is saved as .json or .html, and '{path}' is neither.")
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def __repr__(self) -> str:
+        return render_text(self.delegates, self.cpu_ops)
+
+    def _json(self) -> str:
+        advice = {group.cause: group.advice for group in by_cause(self.cpu_ops)}
+        document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self), "advice": advice}
+        return json.dumps(document, indent=1) + "\n"

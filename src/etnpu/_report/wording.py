@@ -1,0 +1,54 @@
+"""Phrases that the table, the page and the command line share."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from etnpu._report.records import CpuOp, Delegate, Op
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: int | None) -> str:
+    if number is None:
+        return "unbounded"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if number >= scale:
+            return f"{number / scale:.1f} {unit}"
+    return f"{number} B"
+
+
+def headline(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
+    delegated = count(sum(len(delegate.ops) for delegate in delegates), "op")
+    return f"{count(len(delegates), 'delegate')} with {delegated}, {count(len(cpu_ops), 'op')} on the CPU"
+
+
+def tally(ops: Iterable[Op]) -> list[tuple[str, int]]:
+    """Short op names with their counts, the most frequent first."""
+    return Counter(short_op(op.op) for op in ops).most_common()
+
+
+def short_op(name: str) -> str:
+    parts = name.split(".")
+    return parts[1] if len(parts) == 3 else name
+
+
+def short_source(source: str | None) -> str:
+    """A source line without the folders that every line shares."""
+    return (source or "").rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+
+
+def lineage(op: CpuOp) -> str:
+    """What an op was rewritten from and what runs in its place, where those differ from the op."""
+    notes = []
+    if sources := [name for name in op.origins if name != op.op]:
+        notes.append(f"from {', '.join(sources)}")
+    if len(op.runs_as) > 1:
+        notes.append(f"runs as {count(len(op.runs_as), 'op')}")
+    elif op.runs_as != (op.op,):
+        notes.append(f"runs as {op.runs_as[0]}")
+    return "; ".join(notes)
