@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint runner upstream
 
 setup: $(VENV)/.dev
 
@@ -32,3 +32,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+$(BIN)/cmake: | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python 'cmake>=3.28'
+
+runner: $(VENV)/.base | $(BIN)/cmake
+	$(BIN)/cmake -S . -B build -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(BIN)/cmake --build build
+
+# Takes hours, and resumes: make upstream EXECUTORCH=<a checkout> [ARGS='--device ...']
+upstream: $(VENV)/.dev $(VENV)/.upstream runner
+	$(BIN)/python -m upstream_suites $(if $(EXECUTORCH),--checkout $(EXECUTORCH)) $(ARGS)

@@ -1,0 +1,1 @@
+"""Runs ExecuTorch's own Qualcomm suites, unchanged, on stock and with etnpu, and lists the differences."""

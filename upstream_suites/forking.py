@@ -1,0 +1,116 @@
+"""A pytest plugin that collects once and runs each test in a fork.
+
+Imports cost several tests' time, so they are shared. A crash in the vendor's compiler is then one result, and no
+test's result depends on which ran before it, so a resumed run gives what a whole one would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import pytest
+
+from upstream_suites.journal import Journal, Result
+
+
+def name_of(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[2]
+
+
+class Outcome:
+    """Gathers the reports of one test and its subtests."""
+
+    def __init__(self, test: str) -> None:
+        self.test = test
+        self.failures: dict[str, str] = {}
+        self.subtests = 0
+        self.skipped = False
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        is_subtest = hasattr(report, "context")
+        self.subtests += is_subtest
+        self.skipped |= report.skipped and not is_subtest
+        if report.failed:
+            print(report.longreprtext, flush=True)
+            crash = getattr(report.longrepr, "reprcrash", None)
+            message = " ".join((crash.message if crash else report.longreprtext).split())
+            self.failures.setdefault(f"subtest {self.subtests}" if is_subtest else "", message[:300])
+
+    def result(self) -> Result:
+        outcome = "failed" if self.failures else "skipped" if self.skipped else "passed"
+        return Result(self.test, outcome, self.failures, self.subtests)
+
+
+@dataclasses.dataclass(eq=False)
+class ForkEachTest:
+    journal: Journal
+    is_wanted: Callable[[str], bool]
+    timeout: float
+    before_all: Callable[[pytest.Item], None] = lambda item: None
+    before_each: Callable[[str], None] = lambda test: None
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            print(report.longreprtext, file=sys.stderr)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if session.testsfailed or not session.items:
+            raise session.Failed("the suite could not be collected")
+        self.journal.start([name_of(item) for item in session.items])
+        items = [item for item in session.items if self.is_wanted(name_of(item))]
+        if items:
+            self.before_all(items[0])
+        gc.freeze()  # A fork's collections would otherwise walk, and so copy, everything that was imported.
+        for count, item in enumerate(items, 1):
+            result = self._run(item)
+            self.journal.append(result)
+            print(f"{count}/{len(items)} {result.outcome:7} {result.test}", flush=True)
+        return True
+
+    def _run(self, item: pytest.Item) -> Result:
+        context = multiprocessing.get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        child = context.Process(target=self._child, args=(item, sender))
+        start = _children_seconds()
+        child.start()
+        sender.close()
+        result, answered = None, False
+        try:
+            with receiver, contextlib.suppress(EOFError):
+                answered = receiver.poll(self.timeout)
+                result = receiver.recv() if answered else None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # the test, and any runner that it started
+            child.kill()
+            child.join()
+        if result is None:
+            cause = f"exit code {child.exitcode}" if answered else f"no result in {self.timeout:g} s"
+            result = Result(name_of(item), "crashed", {"": cause})
+        return dataclasses.replace(result, cpu_seconds=round(_children_seconds() - start, 2))
+
+    def _child(self, item: pytest.Item, sender: Connection) -> None:
+        os.setpgid(0, 0)
+        outcome = Outcome(name_of(item))
+        log = os.open(self.journal.log(outcome.test), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        item.config.pluginmanager.register(outcome)
+        self.before_each(outcome.test)
+        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        sys.stdout.flush()
+        sender.send(outcome.result())
+
+
+def _children_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
