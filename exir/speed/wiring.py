@@ -1,3 +1,30 @@
-from etnpu.exir.seam import Seam
+"""The speed-ups by name, and the calls during which they apply."""
 
-SPEED_SEAMS: list[Seam] = []
+from etnpu.exir.seam import EntryPointSeam, Seam
+from etnpu.exir.speed.collector import fewer_collections
+from etnpu.exir.speed.decomposition import templated_decomposition
+from etnpu.exir.speed.deferred_code import deferred_code
+from etnpu.exir.speed.op_registry import one_registry_scan
+from etnpu.exir.speed.retrace import remembered_retrace
+from etnpu.exir.speed.scope import Speedups, sped_up
+from etnpu.exir.speed.signature_cache import signature_cache
+
+SPEEDUPS: Speedups = {
+    "fewer_collections": fewer_collections,
+    "deferred_code": deferred_code,
+    "signature_cache": signature_cache,
+    "one_registry_scan": one_registry_scan,
+    "templated_decomposition": templated_decomposition,
+    "remembered_retrace": remembered_retrace,
+}
+
+_PROGRAM = "executorch.exir.program._program"
+_ENTRY_POINTS = (
+    "to_edge",
+    "to_edge_transform_and_lower",
+    "EdgeProgramManager.transform",
+    "EdgeProgramManager.to_backend",
+    "EdgeProgramManager.to_executorch",
+)
+
+SPEED_SEAMS: list[Seam] = [EntryPointSeam(f"{_PROGRAM}:{name}", sped_up(SPEEDUPS)) for name in _ENTRY_POINTS]

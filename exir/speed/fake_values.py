@@ -1,0 +1,95 @@
+"""Fake tensors and op calls as plain hashable values, so that equal calls need only one evaluation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+_PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+class NotStatic(Exception):
+    """The value is symbolic, or more than its layout could matter."""
+
+
+class Layout(NamedTuple):
+    """All that there is to know about a fake tensor of static shape."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(value: Any) -> Layout:
+        if type(value) is not FakeTensor or value.constant is not None:
+            raise NotStatic
+        return _layout(value, value.fake_device)
+
+    def make(self, mode: FakeTensorMode) -> FakeTensor:
+        """A new tensor with storage of its own, as an op would return."""
+        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+            empty = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
+            if self.offset:
+                elements = self.offset + empty.untyped_storage().nbytes() // self.dtype.itemsize
+                empty = empty.new_empty(elements).as_strided(self.shape, self.stride, self.offset)
+            tensor = FakeTensor(mode, empty, self.device)
+            return _Computed.apply(_source_of_gradients(), [tensor]) if self.requires_grad else tensor
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a `grad_fn`. A leaf that requires gradients would refuse in-place ops."""
+
+    @staticmethod
+    def forward(_context: Any, _source: torch.Tensor, result: list[FakeTensor]) -> FakeTensor:
+        return result[0]
+
+
+@functools.cache
+def _source_of_gradients() -> torch.Tensor:
+    return torch.empty(0, device="meta", requires_grad=True)
+
+
+def _layout(tensor: torch.Tensor, device: torch.device) -> Layout:
+    if tensor._has_symbolic_sizes_strides or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        raise NotStatic
+    return Layout(
+        tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, device, tensor.requires_grad
+    )
+
+
+def argument_key(value: Any) -> Hashable:
+    """Equal for two arguments only if no op's output layout can tell them apart."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is float:
+        return value.hex()  # Tells -0.0 from 0.0, and makes NaN equal to itself.
+    if kind is FakeTensor:
+        return Layout.of(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(argument_key, value))
+    if isinstance(value, dict):
+        return tuple((name, argument_key(item)) for name, item in value.items())
+    if kind in (torch.Tensor, torch.nn.Parameter) and value.is_floating_point():
+        return "real", _layout(value, value.device)  # Integer contents can be sizes.
+    raise NotStatic
+
+
+def call_key(op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """`argument_key` for a whole call. Every Q and DQ has its own scale and zero point, which shape nothing."""
+    if op in _per_tensor_quantization():
+        args = (*args[:1], *(type(number).__name__ for number in args[1:3]), *args[3:])
+    return op, argument_key(args), argument_key(kwargs)
+
+
+@functools.cache
+def _per_tensor_quantization() -> frozenset[torch._ops.OpOverload]:
+    ops = torch.ops.quantized_decomposed
+    return frozenset([ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default])

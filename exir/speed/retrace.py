@@ -1,0 +1,149 @@
+"""Makes an `ExportPass` evaluate each distinct op call once.
+
+Such a pass rebuilds the whole graph and runs every op on fake tensors, even to change nothing. A pure op's output
+layout depends only on its arguments' layouts, and a model repeats its layers, so nearly every result is known
+from an earlier node or pass. The pass itself still sees every node, and stale `meta["val"]` is never trusted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from executorch.exir import pass_base
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch._export import pass_base as torch_pass_base
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, Proxy
+from torch.fx import traceback as fx_traceback
+from torch.fx.node import map_aggregate
+from torch.fx.proxy import _COPY_META_FIELDS
+from torch.utils._pytree import tree_leaves
+
+from etnpu.exir.seam import Seam, applied
+from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
+
+# Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.
+_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
+_DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_INHERITED = frozenset([*_COPY_META_FIELDS, "stack_trace"])
+
+Result = Layout | tuple[Layout, ...] | list[Layout]
+
+
+@functools.cache
+def _pure_op(target: Any) -> torch._ops.OpOverload | None:
+    op = target._op if isinstance(target, EdgeOpOverload) else target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in _NAMESPACES:
+        return None
+    aliases = any(value.alias_info for value in (*op._schema.arguments, *op._schema.returns))
+    return None if aliases or _DEPENDS_ON_DATA.intersection(op.tags) else op
+
+
+def _torch_settings() -> Hashable:
+    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
+
+
+def _describe(result: Any, inputs: Any) -> Result | None:
+    """None unless new tensors of these layouts are as good as `result`."""
+    is_sequence = type(result) in (tuple, list)
+    outputs = list(result) if is_sequence else [result]
+    try:
+        layouts = [Layout.of(output) for output in outputs]
+    except NotStatic:
+        return None
+    fakes = [value for value in tree_leaves(inputs) if isinstance(value, FakeTensor)]
+    if any(output.untyped_storage()._cdata == fake.untyped_storage()._cdata for output in outputs for fake in fakes):
+        return None
+    return type(result)(layouts) if is_sequence else layouts[0]
+
+
+class _Results:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Result | None] = {}
+
+    def remembering(self, wrapper: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Extends `_fx`, which evaluates one call and adds its node. `wrapper` is that module's `ProxyValue`."""
+
+        def data(value: Any) -> Any:
+            return value.data if isinstance(value, wrapper) else value
+
+        def extend(stock: Callable[..., Any]) -> Callable[..., Any]:
+            def fx(export_pass: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+                mode = export_pass.tracer.fake_tensor_mode
+                key = result = None
+                if kind == "call_function" and mode is not None:
+                    inputs = map_aggregate((args, kwargs), data)
+                    key = _key(target, *inputs)
+                    if (known := self._known.get(key)) is not None:
+                        result = _make(known, mode)
+                    elif target is operator.getitem and _is_static_item(*inputs[0]):
+                        result = operator.getitem(*inputs[0])
+                if result is not None:
+                    node = _add_node(export_pass.tracer, wrapper, target, (args, kwargs), meta.data, result)
+                    return wrapper(result, Proxy(node, export_pass.tracer))
+                value = stock(export_pass, kind, target, args, kwargs, meta)
+                if key is not None and key not in self._known:
+                    self._known[key] = _describe(value.data, inputs)
+                return value
+
+            return fx
+
+        return extend
+
+
+def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    op = _pure_op(target) if isinstance(target, Hashable) else None
+    try:
+        return None if op is None else (call_key(op, args, kwargs), _torch_settings())
+    except NotStatic:
+        return None
+
+
+def _is_static_item(sequence: Any, index: Any) -> bool:
+    item = sequence[index] if isinstance(sequence, tuple | list) and type(index) is int else None
+    return type(item) is FakeTensor and not item._has_symbolic_sizes_strides
+
+
+def _make(result: Result, mode: Any) -> Any:
+    return result.make(mode) if isinstance(result, Layout) else type(result)(item.make(mode) for item in result)
+
+
+def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dict[str, Any], result: Any) -> Node:
+    def as_argument(value: Any) -> Any:
+        if isinstance(value, wrapper):
+            return value.node  # type: ignore[attr-defined]
+        return tracer.create_arg(value) if isinstance(value, torch.Tensor) else value
+
+    args, kwargs = map_aggregate(arguments, as_argument)
+    node = tracer.graph.create_node("call_function", target, args, kwargs, _name(target))
+    replayed = fx_traceback.get_current_meta()
+    node.meta.update({key: copy.copy(replayed[key]) for key in (replayed.keys() & _INHERITED) - meta.keys()})
+    node.meta.update(meta)
+    node.meta["val"] = result
+    node.meta["tensor_meta"] = None if isinstance(result, FakeTensor) else type(result)(None for _ in result)
+    return node
+
+
+@functools.cache
+def _name(target: Any) -> str:
+    named = target.overloadpacket.__name__ if isinstance(target, torch._ops.OpOverload) else target
+    return torch.fx.Graph()._target_to_str(named)
+
+
+def remembered_retrace() -> contextlib.AbstractContextManager[None]:
+    results = _Results()
+    return applied(
+        [
+            Seam("executorch.exir.pass_base:_ExportPassBase._fx", results.remembering(pass_base.ProxyValue)),
+            Seam(
+                "torch._export.pass_base:_ExportPassBaseDeprecatedDoNotUse._fx",
+                results.remembering(torch_pass_base.ProxyValue),
+            ),
+        ]
+    )
