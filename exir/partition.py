@@ -26,12 +26,7 @@ def find_partitions(graph: Graph, is_supported: Predicate, *, is_constant: Predi
     `is_constant` says which placeholders are weights; without it, all are runtime inputs.
     """
     nodes = list(graph.nodes)
-    supported: set[Node] = set()
-    for node in nodes:
-        producer = tuple_producer(node)
-        if producer in supported if producer else node.op.startswith("call_") and is_supported(node):
-            supported.add(node)
-
+    supported = supported_nodes(nodes, is_supported)
     levels = _earliest_levels(nodes, supported)
     last = max((levels[node] for node in supported), default=-1)
     _delay(nodes, supported, levels, last, constant_only_nodes(nodes, is_constant))
@@ -40,6 +35,15 @@ def find_partitions(graph: Graph, is_supported: Predicate, *, is_constant: Predi
         if node in supported:
             partitions[levels[node]].append(node)
     return partitions
+
+
+def supported_nodes(nodes: Iterable[Node], is_supported: Predicate) -> set[Node]:
+    supported: set[Node] = set()
+    for node in nodes:
+        producer = tuple_producer(node)
+        if producer in supported if producer else node.op.startswith("call_") and is_supported(node):
+            supported.add(node)
+    return supported
 
 
 def tuple_producer(node: Node) -> Node | None:
@@ -73,7 +77,8 @@ def _delay(
 ) -> None:
     """Moves constants, and the dequantize ops that belong to their consumers, as late as they can go."""
     for node in reversed(nodes):
-        if node not in constants and not _is_dequantize(node):
+        feeds_npu = _is_dequantize(node) and any(user in supported for user in node.users)
+        if node not in constants and not feeds_npu:
             continue
         on_npu = node in supported
         latest = min(

@@ -84,6 +84,11 @@ class EntryPointSeam(Seam):
         return wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
 
 
+def becomes(ours: Any) -> Callable[[Any], Any]:
+    """The `extend` of a seam that replaces its target outright."""
+    return lambda _stock: ours
+
+
 def apply_all(seams: Sequence[Seam]) -> Undo:
     """Applies every seam, or none. Returns the function that restores everything."""
     for seam in seams:
