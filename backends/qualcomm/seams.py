@@ -1,29 +1,39 @@
 """Every attribute of ExecuTorch's Qualcomm backend that `etnpu.install()` changes."""
 
-from collections.abc import Callable
 from typing import Any
 
-from etnpu.backends.qualcomm import sdk
+from etnpu.backends.qualcomm import compile_failures, lowering, sdk
+from etnpu.backends.qualcomm._passes.nested_graphs import skipping_nested_graphs
 from etnpu.backends.qualcomm._passes.pass_list import edited
+from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.wiring import layout, models, scatter, speed, strided
-from etnpu.exir.seam import EntrySeam, Seam
+from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
+from etnpu.exir.weights import lift_constants
 
 _QNN = "executorch.backends.qualcomm"
+_EXIR = "executorch.exir.program._program"
+_PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"
+_PASSES = f"{_QNN}._passes.qnn_pass_manager"
 _HTP_PASSES = f"{_QNN}._passes.backends.htp.qnn_htp_pass_manager:QnnHtpPassManager"
 _FEATURES: tuple[Any, ...] = (models, scatter, strided, layout, speed)
 
-
-def _becomes(ours: Any) -> Callable[[Any], Any]:
-    return lambda _stock: ours
-
-
 SEAMS: list[Seam] = [
     Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", sdk.with_packaged_sdk),
+    EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", lowering.self_contained),
+    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", compile_failures.with_retries),
+    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", lowering.checking_skip_sets),
+    Seam(f"{_QNN}.qnn_preprocess:QnnBackend.preprocess_multimethod", compile_failures.partition_by_partition),
+    Seam(f"{_PARTITIONER}.generate_partitions", becomes(search.generate_partitions)),
+    Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
+    Seam(f"{_PASSES}:lift_constant_tensor_pass", becomes(lift_constants)),
+    Seam(f"{_PASSES}:QnnPassManager._transform", lowering.reserving_names),
+    Seam(f"{_PASSES}:QnnPassManager.transform_for_export_pipeline", lowering.marking_prepared),
+    Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", skipping_nested_graphs),
     Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([e for f in _FEATURES for e in f.ANNOTATION])),
     Seam(f"{_HTP_PASSES}.get_export_passes", edited([e for f in _FEATURES for e in f.EXPORT])),
     Seam(f"{_HTP_PASSES}.get_preprocess_passes", edited([e for f in _FEATURES for e in f.PREPROCESS])),
     *(
-        EntrySeam(f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", _becomes(builder), target)
+        EntrySeam(f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", becomes(builder), target)
         for f in _FEATURES
         for builder in f.BUILDERS
         for target in builder.target

@@ -1,0 +1,71 @@
+"""What rules a node out of QNN before any builder is asked."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP
+from executorch.backends.qualcomm.partition import utils as stock
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from etnpu.exir.cpu_kernels import aten_op
+from etnpu.exir.provenance import op_name
+from etnpu.exir.reasons import Cause, Reason, cpu_reason, is_pinned
+
+aten = torch.ops.aten
+
+_CASTS = {"aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default"}
+_SCATTERS = {aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two}
+
+
+def must_stay_on_cpu(node: Node) -> Reason | None:
+    """Why an op's data types or shapes rule it out, before decomposition or after. None if they do not."""
+    if is_pinned(node):
+        return cpu_reason(node)
+    if not _tensors(node):
+        return Reason(Cause.SHAPE, "it computes or checks a size at run time")
+    if aten_op(node) is None and node.target is not operator.getitem:
+        return Reason(Cause.NO_BUILDER, "QNN has no control flow")
+    if _has_unsupported_dtype(node):
+        dtypes = {t.dtype for n in (node, *node.all_input_nodes) for t in _tensors(n)} - QNN_TENSOR_TYPE_MAP.keys()
+        return Reason(Cause.DTYPE, f"QNN has no {', '.join(sorted(map(str, dtypes)))}")
+    if stock.has_data_dependent_shape(node):
+        return Reason(Cause.SHAPE, "a size depends on the data")
+    if any(not _tensors(source) for source in node.all_input_nodes):
+        return Reason(Cause.SHAPE, "an argument is known only at run time")
+    if any(_can_outgrow_example(size) for n in (node, *node.all_input_nodes) for t in _tensors(n) for size in t.shape):
+        return Reason(Cause.SHAPE, "a dynamic size can exceed the example's, for which QNN sizes its graph")
+    return None
+
+
+def known_crash(node: Node) -> Reason | None:
+    """Edge ops that HTP accepts one by one, and that then take the process down in its compiler."""
+    op = aten_op(node)
+    if op in _SCATTERS and node.meta["val"].dim() >= 5:
+        return Reason(Cause.SHAPE, "a scatter of rank 5 crashes HTP's compiler")
+    if op_name(node.target) in _CASTS and node.meta["val"].dtype == torch.int64 and node.meta["val"].dim() >= 5:
+        return Reason(Cause.SHAPE, "a cast to int64 of rank 5 crashes HTP's compiler")
+    return None
+
+
+def _has_unsupported_dtype(node: Node) -> bool:
+    # QNN's edge passes fold Q and DQ into metadata. Until then, those ops are the only sign of an encoding.
+    is_edge = isinstance(node.target, EdgeOpOverload)
+    return stock.has_unsupported_dtype(node) and (is_edge or not stock._unsupported_dtypes_are_quantized(node))
+
+
+def _can_outgrow_example(size: Any) -> bool:
+    if not isinstance(size, torch.SymInt):
+        return False
+    return bool(size.node.shape_env.bound_sympy(size.node.expr).upper > size.node.hint)
+
+
+def _tensors(node: Node) -> list[torch.Tensor]:
+    value = node.meta.get("val")
+    return (
+        [value] if isinstance(value, torch.Tensor) else [t for t in tree_leaves(value) if isinstance(t, torch.Tensor)]
+    )

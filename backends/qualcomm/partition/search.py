@@ -1,0 +1,68 @@
+"""`QnnPartitioner.generate_partitions`: the linear search, with a reason on every node that it leaves out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from executorch.backends.qualcomm.partition.common_defs import constant_operator
+from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
+from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.partitioner import Partition
+
+from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
+from etnpu.backends.qualcomm.partition.support import ExplainedSupport
+from etnpu.exir.partition import find_partitions
+from etnpu.exir.reasons import Cause, Reason, cpu_reason, record_reason
+from etnpu.exir.runtime_inputs import find_runnable_partitions
+from etnpu.exir.validation import validate_partitions
+from etnpu.exir.weights import weight_predicate
+
+_CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
+_NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
+_NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
+
+
+def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partition]:
+    skips = SkipSets(partitioner.skip_node_id_set, partitioner.skip_node_op_set)
+    support = ExplainedSupport(edge_program, partitioner.compiler_specs_snapshot, skips)
+    partitioner.op_support_checker = support  # Stock's `partition` expects it.
+    is_weight = weight_predicate(edge_program)
+
+    supported: list[Node] = []
+
+    def is_supported(node: Node) -> bool:
+        reason = support.why_not(node)
+        if reason is None:
+            supported.append(node)
+        if reason or cpu_reason(node):
+            record_reason(node, reason)
+        return reason is None
+
+    # GPU takes graphs without inputs, and LPAI has placed its boundaries before partitioning.
+    if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
+        groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
+    else:
+        groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)
+    partitions = [Partition(i, _without_exported_constants(nodes)) for i, nodes in enumerate(groups)]
+    partitions = partitioner._drop_orphaned_parameter_dequants(partitions, edge_program)
+    validate_partitions(edge_program.graph, [partition.nodes for partition in partitions])
+
+    grouped = {node for nodes in groups for node in nodes}
+    delegated = {node for partition in partitions for node in partition.nodes}
+    for node in supported:
+        if node not in delegated:
+            is_boundary = node in grouped or node.meta.get(QCOM_BYPASS_NODE)
+            record_reason(node, _CONSTANT_FOR_CPU if is_boundary else _NO_RUNTIME_INPUT)
+    for module in list(edge_program.graph_module.modules())[1:]:
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            if node.op == "call_function":
+                record_reason(node, _NESTED)
+    return partitions
+
+
+def _without_exported_constants(nodes: list[Node]) -> list[Node]:
+    """QNN builds `full` and `arange` as static tensors, and a static tensor cannot be an output."""
+    members = set(nodes)
+    return [n for n in nodes if n.all_input_nodes or n.target not in constant_operator or members.issuperset(n.users)]
