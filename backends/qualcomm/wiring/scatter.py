@@ -1,8 +1,49 @@
-from etnpu.backends.qualcomm._passes.pass_list import Edit
-from etnpu.exir.seam import Seam
+from executorch.backends.qualcomm import _passes as stock
 
-ANNOTATION: list[Edit] = []
-EXPORT: list[Edit] = []
-PREPROCESS: list[Edit] = []
-BUILDERS: list[type] = []
-SEAMS: list[Seam] = []
+from etnpu.backends.qualcomm._passes import fusion_checks as fusions
+from etnpu.backends.qualcomm._passes.expand_pow_base import ExpandPowBase
+from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
+from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
+from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
+from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
+from etnpu.backends.qualcomm._passes.pad_last_axis_by_concat import PadLastAxisByConcat
+from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last
+from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
+from etnpu.backends.qualcomm.builders.encoding import saturating
+from etnpu.backends.qualcomm.builders.op_index_put import keeping_data_encoding
+from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
+from etnpu.backends.qualcomm.quantizer import shared_encoding
+from etnpu.exir.seam import EntrySeam, Seam
+
+_QNN = "executorch.backends.qualcomm"
+_PASSES = f"{_QNN}._passes"
+
+# First, so that a constant scatter can be folded, and again for what an autocast block held.
+ANNOTATION: list[Edit] = [first(NormalizeScatter), before(stock.LiftConstantScalarOperands, NormalizeScatter)]
+EXPORT: list[Edit] = [
+    first(NormalizeScatter),
+    before(stock.LiftConstantScalarOperands, NormalizeScatter, LowerScatterReductions),
+]
+PREPROCESS: list[Edit] = [
+    before(stock.InsertRequantize, MatchOperandEncodings),
+    after(stock.InsertIOQDQ, ExpandPowBase),
+    last(PadLastAxisByConcat),
+]
+BUILDERS: list[type] = [ScatterElements]
+SEAMS: list[Seam] = [
+    *(
+        EntrySeam(f"{_QNN}.quantizer.annotators.htp_rules:_RULES", extend, op)
+        for op, extend in shared_encoding.RULES.items()
+    ),
+    EntrySeam(
+        f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", keeping_data_encoding, "aten.index_put.default"
+    ),
+    Seam(f"{_QNN}.builders.node_visitor:NodeVisitor.get_quant_tensor_value", saturating),
+    Seam(f"{_PASSES}:RecomposeRmsNorm.__init__", fusions.taking_edge_program),
+    Seam(f"{_PASSES}:RecomposeRmsNorm.call", fusions.running(fusions.sound_rms_norm)),
+    Seam(f"{_PASSES}:RecomposePixelUnshuffle.call", fusions.running(fusions.sound_pixel_unshuffle)),
+    Seam(f"{_PASSES}:RecomposePadMaxPool2d.call", fusions.running(lambda _: RecomposePadMaxPool2d())),
+    Seam(f"{_PASSES}:FuseConsecutiveCast.call", fusions.running(lambda _: FuseConsecutiveCast())),
+    Seam(f"{_PASSES}:RecomposeHadamard._is_hadamard_transform", fusions.checking_hadamard),
+    Seam(f"{_PASSES}:FuseBatchNormWithConv.can_fuse", fusions.checking_batch_norm),
+]

@@ -1,0 +1,58 @@
+"""Moves a max pool's padding into a pad of the lowest value, since QNN's pool pads with zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.qualcomm.builders.encoding import encoded_range
+from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
+
+_POOL = exir_ops.edge.aten.max_pool2d_with_indices.default
+
+
+class RecomposePadMaxPool2d(PassBase):
+    """Keeps the output size under `ceil_mode`, and leaves a pool whose indices are used, as padding shifts them."""
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        pools = graph_module.graph.find_nodes(op="call_function", target=_POOL)
+        padded = [p for p in pools if any(arguments(p)["padding"]) and all(u.args[1] == 0 for u in p.users)]
+        for pool in padded:
+            _pad_first(pool)
+        if padded:
+            graph_module.recompile()
+        return PassResult(graph_module, bool(padded))
+
+
+def _pair(values: Sequence[int]) -> list[int]:
+    return [values[0], values[-1]]
+
+
+def _pad_first(pool: Node) -> None:
+    given = arguments(pool)
+    x = given["self"]
+    kernel, before, dilation = (_pair(given[name]) for name in ("kernel_size", "padding", "dilation"))
+    stride = _pair(given["stride"] or kernel)
+    after = before
+    if given["ceil_mode"]:
+        sizes, windows = x.meta["val"].shape[-2:], pool.meta["val"][0].shape[-2:]
+        if not all(isinstance(size, int) for size in sizes):
+            pin_to_cpu(pool, Reason(Cause.SHAPE, "a padded max pool with ceil_mode needs a static height and width"))
+            return
+        # Pad just up to the last window: PyTorch drops one that would start in the padding.
+        reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(windows, stride, kernel, dilation)]
+        after = [max(end - start - size, 0) for end, start, size in zip(reach, before, sizes)]
+
+    encoding = pool.meta.get(QCOM_QUANT_ATTRS)
+    lowest = encoded_range(encoding)[0] if encoding else -math.inf
+    amounts = [before[1], after[1], before[0], after[0]]
+    pad = Emitter(pool)(exir_ops.edge.aten.constant_pad_nd.default, x, amounts, lowest)
+    if encoding:
+        pad.meta[QCOM_QUANT_ATTRS] = encoding
+    pool.args, pool.kwargs = (pad, kernel, stride, [0, 0], dilation, False), {}

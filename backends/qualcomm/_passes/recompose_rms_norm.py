@@ -1,0 +1,117 @@
+"""Fuses `gain * (x * rsqrt(mean(x ** 2, -1) + eps))` into `rms_norm`, and nothing that only resembles it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.qualcomm._passes.matching import Constants, is_op, mutates, replace_node, same_shape
+from etnpu.backends.transforms.emitter import arguments
+
+_CASTS = ("aten::to", "aten::type_as", "aten::_to_copy", "dim_order_ops::_to_dim_order_copy")
+
+
+class RecomposeRmsNorm(PassBase):
+    """Works on ATen graphs with `quantization_capture`, else on edge graphs."""
+
+    def __init__(self, quantization_capture: bool = False, edge_program: ExportedProgram | None = None) -> None:
+        self.op = (torch.ops.aten if quantization_capture else exir_ops.edge.aten).rms_norm.default
+        self.edge_program = edge_program
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        graph = graph_module.graph
+        if not any(is_op(node, "aten::rsqrt") for node in graph.nodes):
+            return PassResult(graph_module, False)
+        constants = Constants(graph_module, self.edge_program)
+        since_last_write: set[Node] = set()
+        modified = False
+        for node in graph.nodes:
+            if mutates(node):
+                since_last_write.clear()
+            since_last_write.add(node)
+            if is_op(node, "aten::mul") and (args := _Match(node, constants, since_last_write).arguments()):
+                replace_node(node, self.op, args)
+                modified = True
+        if modified:
+            graph_module.recompile()
+        return PassResult(graph_module, modified)
+
+
+def _either_order(node: Any, name: str) -> Iterator[tuple[Any, Any]]:
+    if is_op(node, name) and arguments(node).get("alpha", 1) == 1:
+        yield node.args[0], node.args[1]
+        yield node.args[1], node.args[0]
+
+
+class _Match:
+    """Reads the pattern backwards from its last product."""
+
+    def __init__(self, last: Node, constants: Constants, since_last_write: set[Node]) -> None:
+        self.last = last
+        self.result = last.meta["val"]
+        self.constants = constants
+        self.since_last_write = since_last_write
+
+    def arguments(self) -> tuple[Any, ...] | None:
+        for gain, normalized in _either_order(self.last, "aten::mul"):
+            if not self._is_gain(gain):
+                continue
+            for scaled, factor in _either_order(self._uncast(normalized), "aten::mul"):
+                x = self._uncast(scaled)
+                if self._is_input(x) and (eps := self._epsilon(self._uncast(factor), x)) is not None:
+                    return x, list(gain.meta["val"].shape), gain, eps
+        return None
+
+    def _is_gain(self, node: Any) -> bool:
+        return (
+            self.constants.holds(node)
+            and node.meta["val"].dim() == 1
+            and node.meta["val"].dtype == self.result.dtype
+            and same_shape(node.meta["val"].shape, self.result.shape[-1:])
+        )
+
+    def _is_input(self, node: Any) -> bool:
+        value = node.meta.get("val") if isinstance(node, Node) else None
+        return (
+            isinstance(value, torch.Tensor)
+            and value.dtype == self.result.dtype
+            and same_shape(value.shape, self.result.shape)
+        )
+
+    def _epsilon(self, factor: Any, x: Node) -> float | None:
+        if is_op(factor, "aten::rsqrt"):
+            for mean, eps in _either_order(factor.args[0], "aten::add"):
+                if self._is_mean_square(mean, x):
+                    return self.constants.number(eps)
+        return None
+
+    def _is_mean_square(self, mean: Any, x: Node) -> bool:
+        if not is_op(mean, "aten::mean") or not self._is_exact(mean):
+            return False
+        rank, given = self.result.dim(), arguments(mean)
+        dims = [dim % rank for dim in given.get("dim") or range(rank)]
+        return dims == [rank - 1] and bool(given.get("keepdim") or rank == 1) and self._is_square(given["self"], x)
+
+    def _is_square(self, node: Node, x: Node) -> bool:
+        if is_op(node, "aten::pow"):
+            factors = node.args[:1] if self.constants.number(node.args[1]) == 2 else ()
+        else:
+            factors = node.args if is_op(node, "aten::mul", "aten::square") else ()
+        # The fused op reads x later than the square did, so nothing may be written in between.
+        return bool(factors) and node in self.since_last_write and all(self._uncast(f) is x for f in factors)
+
+    def _uncast(self, node: Any) -> Any:
+        """Looks through casts that keep at least the result's precision."""
+        while is_op(node, *_CASTS) and self._is_exact(node) and self._is_exact(node.args[0]):
+            node = node.args[0]
+        return node
+
+    def _is_exact(self, node: Any) -> bool:
+        dtype = node.meta["val"].dtype
+        return dtype.is_floating_point and torch.promote_types(dtype, self.result.dtype) == dtype
