@@ -1,0 +1,92 @@
+"""Observers that keep an attention mask's huge values out of a quantized range.
+
+A softmax only needs a masked score to lie well below the others. So the range covers the ordinary values and a margin
+under them, and the huge ones saturate at its end.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torchao.quantization.pt2e import MinMaxObserver, MovingAverageMinMaxObserver
+
+HUGE = 1e3  # A magnitude from which a value may be a mask.
+GAP = 8.0  # The factor by which a mask must exceed every ordinary value.
+LEAK = 3e-4  # The most probability that the masked scores of a row may take together.
+
+
+@dataclass(eq=False)
+class MaskedScores:
+    """The observers of the tensors that add up to the inputs of some softmaxes."""
+
+    row_length: int
+    observers: list[Any] = field(default_factory=list)
+
+    def is_masked(self) -> bool:
+        """Whether a softmax met huge values that stand apart. If not, they are data, and every range is stock's."""
+        largest = max(o.largest_ordinary * o.gain for o in self.observers)
+        met = [o.smallest_huge * o.gain for o in self.observers if o.smallest_huge < math.inf]
+        reached = any(o.feeds_softmax and o.smallest_huge < math.inf for o in self.observers)
+        return reached and min(met) >= GAP * largest
+
+    def depth(self, observer: Any) -> float:
+        """How far beyond its ordinary values a tensor must reach. An addend must outweigh whatever is added later."""
+        margin = math.log(self.row_length / LEAK)
+        if observer.feeds_softmax:
+            return margin
+        return (margin + 2 * max(o.largest_ordinary * o.gain for o in self.observers)) / observer.gain
+
+
+class _IgnoresMask:
+    """`gain` is the factor by which the tensor is scaled on its way to the softmax."""
+
+    min_val: torch.Tensor
+    max_val: torch.Tensor
+
+    def __init__(self, scores: MaskedScores, gain: float, feeds_softmax: bool, **options: Any) -> None:
+        super().__init__(**options)
+        self.scores, self.gain, self.feeds_softmax = scores, gain, feeds_softmax
+        self.lowest, self.highest, self.smallest_huge = 0.0, 0.0, math.inf
+        self.huge_signs: set[bool] = set()
+        scores.observers.append(self)
+
+    @property
+    def largest_ordinary(self) -> float:
+        return max(-self.lowest, self.highest)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        values = x.detach().float()
+        is_huge = values.abs() * self.gain >= HUGE
+        ordinary, huge = values[~is_huge], values[is_huge].clamp(-1e30, 1e30)
+        if ordinary.numel():
+            self.lowest, self.highest = (
+                min(self.lowest, float(ordinary.min())),
+                max(self.highest, float(ordinary.max())),
+            )
+        if huge.numel():
+            self.smallest_huge = min(self.smallest_huge, float(huge.abs().min()))
+            self.huge_signs |= {bool(huge.min() > 0), bool(huge.max() > 0)}
+        super().forward(x)  # type: ignore[misc]
+        return x
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.huge_signs or not self.scores.is_masked():
+            return super().calculate_qparams()  # type: ignore[misc]
+        depth = self.scores.depth(self)
+        low = self.lowest - depth * (False in self.huge_signs)
+        high = self.highest + depth * (True in self.huge_signs)
+        return self._calculate_qparams(torch.tensor(low), torch.tensor(high))  # type: ignore[attr-defined]
+
+
+class MaskMinMaxObserver(_IgnoresMask, MinMaxObserver):
+    pass
+
+
+class MaskMovingAverageObserver(_IgnoresMask, MovingAverageMinMaxObserver):
+    pass
+
+
+MASK_OBSERVERS = {MinMaxObserver: MaskMinMaxObserver, MovingAverageMinMaxObserver: MaskMovingAverageObserver}
