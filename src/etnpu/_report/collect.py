@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -18,11 +17,11 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu._report.records import UNRECORDED, CpuOp, Delegate, Op
 from etnpu._report.result import Report
+from etnpu.exir.out_variants import functional_variant
 from etnpu.exir.provenance import get_note, op_name, origins, source_line
 from etnpu.exir.reasons import Cause, Reason, cpu_reason
 
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
-_TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
 def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram) -> Report:
@@ -70,23 +69,8 @@ def _steps(module: GraphModule) -> list[tuple[str, list[Node]]]:
     return list(steps.values())
 
 
-@functools.cache
 def _edge_op_name(target: Any) -> str:
-    """`to_executorch` turns the edge program's own ops into out variants, whose names no skip set takes."""
-    if target is memory.view:
-        return "aten.view_copy.default"
-    if isinstance(target, torch._ops.OpOverload) and any(argument.is_out for argument in target._schema.arguments):
-        wanted = _inputs(target)
-        for overload in target.overloadpacket.op_overloads():
-            if not overload._schema.is_mutable and _inputs(overload) == wanted:
-                return op_name(overload)
-    return op_name(target)
-
-
-def _inputs(op: torch._ops.OpOverload) -> list[tuple[str, str]]:
-    """An op's arguments, less those that only its out variant or only its functional variant has."""
-    arguments = (a for a in op._schema.arguments if not a.is_out and a.name not in _TENSOR_OPTIONS)
-    return [(argument.name, str(argument.type)) for argument in arguments]
+    return op_name(functional_variant(target))
 
 
 def _replaced_id(node: Node) -> str | None:

@@ -62,10 +62,9 @@ def _rows(steps: list[Delegate | CpuOp]) -> list[list[_Block]]:
         run = list(grouped)
         first = run[0]
         ops = first.ops if isinstance(first, Delegate) else [op for op in run if isinstance(op, CpuOp)]
-        kinds = wording.tally(ops)
-        label = kinds[0][0] if len(ops) == 1 else wording.count(len(ops), "op")
+        label = wording.short_op(ops[0].op) if len(ops) == 1 else wording.count(len(ops), "op")
         label = label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…"
-        tooltip = ", ".join(f"{name}*{n}" if n > 1 else name for name, n in kinds[:10])
+        tooltip = wording.kinds(ops, 10)
         if isinstance(first, Delegate):
             sizes = f"{wording.size(first.input_bytes)} in, {wording.size(first.output_bytes)} out"
             tooltip = f"{first.name}: {sizes}\n{tooltip}"

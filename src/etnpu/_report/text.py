@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import re
 import shutil
 from collections.abc import Sequence
 
@@ -19,7 +18,6 @@ from etnpu._report.records import CpuOp, Delegate
 _MOST_ROWS = 25
 _MOST_NODES_IN_A_ROW = 4
 _MOST_OP_KINDS = 12
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
@@ -32,7 +30,7 @@ def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
     for method in methods:
         own_delegates = [delegate for delegate in delegates if delegate.method == method]
         own_ops = [op for op in cpu_ops if op.method == method]
-        console.print(_printable(f"{method}: {wording.headline(own_delegates, own_ops)}\n"))
+        console.print(wording.printable(f"{method}: {wording.headline(own_delegates, own_ops)}\n"))
         if own_delegates:
             _print_delegates(console, own_delegates)
         for group in by_cause(own_ops):
@@ -44,10 +42,10 @@ def _print_delegates(console: Console, delegates: Sequence[Delegate]) -> None:
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("In", "Out", "Ops"))
     table = _table(Column("Delegate", no_wrap=True), Column("Backend", no_wrap=True), *numbers, Column("Kinds"))
     for delegate in delegates[:_MOST_ROWS]:
-        kinds = [name if n == 1 else f"{name}*{n}" for name, n in wording.tally(delegate.ops)]
         sizes = map(wording.size, (delegate.input_bytes, delegate.output_bytes))
-        cells = delegate.name, delegate.backend, *sizes, f"{len(delegate.ops):,}", _first(kinds, _MOST_OP_KINDS, ", ")
-        table.add_row(*map(_printable, cells))
+        kinds = wording.kinds(delegate.ops, _MOST_OP_KINDS)
+        cells = delegate.name, delegate.backend, *sizes, f"{len(delegate.ops):,}", kinds
+        table.add_row(*map(wording.printable, cells))
     console.print(table)
     _print_rest(console, len(delegates[_MOST_ROWS:]), "delegate")
 
@@ -64,11 +62,11 @@ def _print_group(console: Console, group: CauseGroup) -> None:
         lineage = wording.lineage(op)
         about = f"{op.op} ({lineage})" if lineage else op.op, op.detail, wording.short_source(op.source)
         cells = (
-            _first([each.node_id for each in site], _MOST_NODES_IN_A_ROW, "\n"),
+            wording.first([each.node_id for each in site], _MOST_NODES_IN_A_ROW, "\n"),
             "\n".join(each.module or "-" for each in site[:_MOST_NODES_IN_A_ROW]),
             "\n".join(filter(None, about)),
         )
-        table.add_row(*map(_printable, cells))
+        table.add_row(*map(wording.printable, cells))
     console.print(table)
     _print_rest(console, sum(map(len, group.sites[_MOST_ROWS:])), "op")
 
@@ -77,16 +75,7 @@ def _table(*columns: Column) -> Table:
     return Table(*columns, box=box.ASCII2, show_lines=True)
 
 
-def _first(items: Sequence[str], most: int, separator: str) -> str:
-    return separator.join([*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else items)
-
-
 def _print_rest(console: Console, hidden: int, noun: str) -> None:
     if hidden:
         console.print(f"and {wording.count(hidden, f'more {noun}')}: save the report as .html or .json to see all.")
     console.print()
-
-
-def _printable(text: str) -> str:
-    """Names come from the model, and must not drive the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)

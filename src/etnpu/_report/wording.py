@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from etnpu._report.records import CpuOp, Delegate, Op
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def count(number: int, noun: str) -> str:
@@ -30,6 +33,19 @@ def headline(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
 def tally(ops: Iterable[Op]) -> list[tuple[str, int]]:
     """Short op names with their counts, the most frequent first."""
     return Counter(short_op(op.op) for op in ops).most_common()
+
+
+def kinds(ops: Iterable[Op], most: int) -> str:
+    return first([name if n == 1 else f"{name}*{n}" for name, n in tally(ops)], most, ", ")
+
+
+def first(items: Sequence[str], most: int, separator: str) -> str:
+    return separator.join([*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else items)
+
+
+def printable(text: str) -> str:
+    """Names come from the model, and must not drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def short_op(name: str) -> str:
