@@ -1,4 +1,7 @@
-"""Makes ExecuTorch lower PyTorch models to NPUs whole, right and fast. Importing it changes nothing."""
+"""Makes ExecuTorch lower PyTorch models to NPUs whole, right and fast. Importing it changes nothing.
+
+PYTEST_DONT_REWRITE, or pytest warns about its plugin's package under `etnpu run -m pytest`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from etnpu._install import install, installed, uninstall
     from etnpu._report.collect import report
+    from etnpu._verify.check import verify
 
-__all__ = ["install", "installed", "report", "uninstall"]
+__all__ = ["install", "installed", "report", "uninstall", "verify"]
 
 # Each name is imported on first use, so that `etnpu --help` and the idle pytest plugin never load torch.
 _HOMES = {
@@ -15,6 +19,7 @@ _HOMES = {
     "installed": "etnpu._install",
     "uninstall": "etnpu._install",
     "report": "etnpu._report.collect",
+    "verify": "etnpu._verify.check",
 }
 
 if not TYPE_CHECKING:  # Type checkers would let any name through.

@@ -1,0 +1,1 @@
+"""Runs a lowered program on the desktop, compares it with eager PyTorch, and finds the op at fault."""

@@ -1,0 +1,119 @@
+"""Questions about a program's graph, and parts of it as programs of their own."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_structure
+
+from etnpu.exir.provenance import op_name
+
+
+def is_quantize(node: Node) -> bool:
+    return op_name(node.target).startswith("quantized_decomposed.quantize_per")
+
+
+def is_dequantize(node: Node) -> bool:
+    return op_name(node.target).startswith("quantized_decomposed.dequantize_per")
+
+
+def producer(node: Node) -> Node:
+    """The op that computes a value, which for one of several results is not the getitem."""
+    return node.all_input_nodes[0] if node.target is operator.getitem else node
+
+
+def delegate_of(call: Any) -> LoweredBackendModule | None:
+    if call.target is not executorch_call_delegate:
+        return None
+    return operator.attrgetter(call.args[0].target)(call.graph.owning_module)
+
+
+def delegates(program: ExportedProgram) -> Iterator[LoweredBackendModule]:
+    return (module for module in program.graph_module.modules() if isinstance(module, LoweredBackendModule))
+
+
+def stored_value(program: ExportedProgram, spec: InputSpec) -> Any:
+    return (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
+
+
+def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
+
+
+def user_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> list[Any]:
+    """Drops the new values of mutated inputs and buffers, which come first where they are returned at all."""
+    return list(outputs[len(outputs) - len(program.graph_signature.user_outputs) :])
+
+
+def runtime_inputs(program: ExportedProgram) -> list[Node]:
+    """The placeholders whose values can change from one run to the next."""
+    state = set(program.graph_signature.buffers_to_mutate.values())
+    return [n for n, spec in placeholders(program).items() if spec.kind == InputKind.USER_INPUT or spec.target in state]
+
+
+def needed_for(outputs: Sequence[Node], is_given: Callable[[Node], bool]) -> set[Node]:
+    """The nodes that `outputs` depend on, back to and including those that are given."""
+    needed, stack = set(outputs), list(outputs)
+    while stack:
+        node = stack.pop()
+        if not is_given(node):
+            fresh = [source for source in node.all_input_nodes if source not in needed]
+            needed.update(fresh)
+            stack += fresh
+    return needed
+
+
+def extract(program: ExportedProgram, outputs: Sequence[Node], given: set[Node]) -> tuple[ExportedProgram, list[Node]]:
+    """A program that computes `outputs` from `given` values and constants, and the given nodes that it takes."""
+    needed = needed_for(outputs, given.__contains__)
+    nodes = [node for node in program.graph.nodes if node in needed]
+    constants = {node: spec for node, spec in placeholders(program).items() if node in needed and node not in given}
+    inputs = [node for node in nodes if node in given]
+
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in (*constants, *inputs):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    for node in nodes:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in outputs])
+
+    def argument(node: Node) -> TensorArgument:
+        return TensorArgument(copies[node].name)
+
+    signature = ExportGraphSignature(
+        [InputSpec(spec.kind, argument(node), spec.target, spec.persistent) for node, spec in constants.items()]
+        + [InputSpec(InputKind.USER_INPUT, argument(node), None) for node in inputs],
+        [OutputSpec(OutputKind.USER_OUTPUT, argument(node), None) for node in outputs],
+    )
+    calling = ModuleCallSignature([], [], tree_structure(((0,) * len(inputs), {})), tree_structure([0] * len(outputs)))
+    targets = {spec.target for spec in constants.values()}
+    module = GraphModule(program.graph_module, graph)
+    part = ExportedProgram(
+        root=module,
+        graph=module.graph,
+        graph_signature=signature,
+        state_dict={name: value for name, value in program.state_dict.items() if name in targets},
+        constants={name: value for name, value in program.constants.items() if name in targets},
+        range_constraints=copy.deepcopy(program.range_constraints),
+        module_call_graph=[ModuleCallEntry("", calling)],
+        verifiers=[program.verifier],
+    )
+    return part, inputs

@@ -1,0 +1,50 @@
+"""The object that `etnpu.verify` returns."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from etnpu._report.records import Op
+from etnpu._report.wording import printable, short_source
+
+Culprit = Literal["quantization", "rewrite", "backend"]
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """True if the lowered program gave eager's answer. The fields after `runner` are set only on a mismatch."""
+
+    error: float
+    tolerance: float
+    runner: str
+    output: int | None = None
+    quantization_error: float | None = None
+    rewrite_error: float | None = None
+    backend_error: float | None = None
+    cause: Culprit | None = None
+    op: Op | None = None
+    explanation: str = ""
+
+    def __bool__(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __repr__(self) -> str:
+        measured = f"error {percent(self.error)}, tolerance {percent(self.tolerance)}"
+        if self:
+            return f"Matches eager PyTorch on {self.runner}: {measured}."
+        lines = [f"Output {self.output} differs from eager PyTorch on {self.runner}: {measured}."]
+        shares = {"Quantization": self.quantization_error, "Rewrite": self.rewrite_error, "Backend": self.backend_error}
+        lines += [f"  {name + ' error:':20}{percent(share)}" for name, share in shares.items() if share is not None]
+        if self.op:
+            module = f" in module {self.op.module}" if self.op.module else ""
+            lines.append(f"First op that diverges: {self.op.node_id} ({self.op.op}){module}")
+            lines += [f"  {short_source(self.op.source)}"] if self.op.source else []
+        return printable("\n".join([*lines, self.explanation]))
+
+
+def percent(share: float) -> str:
+    if math.isinf(share):
+        return "infinite (NaN, infinity or a wrong shape)"
+    return f"{share * 100:,.0f}%" if share >= 1 else f"{share * 100:.3g}%" if share >= 1e-4 or not share else "<0.01%"

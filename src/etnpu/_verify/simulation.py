@@ -1,0 +1,113 @@
+"""Computes in PyTorch what a program means, including the insides of its delegates and their quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Interpreter, Node, map_arg
+
+from etnpu._verify.graphs import placeholders, stored_value, user_outputs
+from etnpu.exir.encoding import Encoding
+
+# Sees each node's value, and returns the value that later nodes are to read.
+Watch = Callable[[Node, Any], Any]
+Encodings = Callable[..., Encoding | None]
+RunDelegate = Callable[[LoweredBackendModule, Sequence[Any]], Sequence[Any]]
+
+
+def folded_encodings(delegate: LoweredBackendModule | None) -> Encodings:
+    """The quantization that a delegate's backend keeps outside the graph."""
+    if delegate is not None and delegate.backend_id == "QnnBackend":
+        from etnpu.backends.qualcomm.emulator import folded_encoding
+
+        return folded_encoding
+    return lambda node, reader=None: None
+
+
+def simulate(
+    program: ExportedProgram,
+    inputs: Sequence[Any],
+    *,
+    inside: LoweredBackendModule | None = None,
+    watch: Watch | None = None,
+    run_delegate: RunDelegate | None = None,
+) -> list[Any]:
+    """The user outputs of `program`, which is all or part of the delegate `inside`, if one is given.
+
+    Neither the inputs nor the program's buffers are changed.
+    """
+    remaining = iter(inputs)
+    arguments = []
+    for node, spec in placeholders(program).items():
+        value = next(remaining) if spec.kind == InputKind.USER_INPUT else stored_value(program, spec)
+        if isinstance(value, torch.Tensor) and spec.kind != InputKind.PARAMETER:
+            # Passes narrow a constant's type in its placeholder alone.
+            value = value.to(getattr(node.meta.get("val"), "dtype", value.dtype), copy=True)
+        arguments.append(value)
+    outputs = _Simulator(program.graph_module, inside, watch, run_delegate)(*arguments)
+    return user_outputs(program, outputs)
+
+
+class _Simulator(Interpreter):
+    def __init__(
+        self,
+        module: GraphModule,
+        inside: LoweredBackendModule | None,
+        watch: Watch | None,
+        run_delegate: RunDelegate | None,
+    ) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.inside, self.watch, self.run_delegate = inside, watch, run_delegate
+        self.encodings = folded_encodings(inside)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.run(*arguments, enable_io_processing=False)
+
+    def run_node(self, n: Node) -> Any:
+        value = _rounded(super().run_node(n), self.encodings(n))
+        return self.watch(n, value) if self.watch else value
+
+    def map_nodes_to_values(self, args: Any, n: Node) -> Any:
+        return map_arg(args, lambda source: _rounded(self.env[source], self.encodings(source, n)))
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        value = super().get_attr(target, args, kwargs)
+        if isinstance(value, GraphModule):  # A branch or a loop body, which may call delegates too.
+            return _Simulator(value, self.inside, self.watch, self.run_delegate)
+        return value
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not executorch_call_delegate:
+            return super().call_function(target, args, kwargs)
+        delegate, *inputs = args
+        if self.run_delegate:
+            return self.run_delegate(delegate, inputs)
+        return simulate(delegate.original_module, inputs, inside=delegate, watch=self.watch)
+
+
+def _rounded(value: Any, encoding: Encoding | None) -> Any:
+    return (
+        encoding.round(value) if encoding and isinstance(value, torch.Tensor) and value.is_floating_point() else value
+    )
+
+
+def record(program: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None = None) -> dict:
+    """The tensor that each node computes, down through the delegates."""
+    values: dict[Node, torch.Tensor] = {}
+
+    def keep(node: Node, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            values[node] = (
+                value if isinstance(value, torch.nn.Parameter) else value.clone()
+            )  # Later ops may write to it.
+        return value
+
+    simulate(program, inputs, inside=inside, watch=keep)
+    return values
