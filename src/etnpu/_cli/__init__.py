@@ -1,0 +1,1 @@
+"""The `etnpu` command. Only `pipeline` and what it imports may import torch."""

@@ -1,0 +1,29 @@
+"""The few lines that `etnpu lower` prints about a report."""
+
+from __future__ import annotations
+
+from etnpu._report import wording
+from etnpu._report.causes import by_cause
+from etnpu._report.result import Report
+from etnpu.exir.reasons import Cause
+
+_MOST_SHOWN = 5
+
+
+def summarize(report: Report, target: str, precision: str, *, hint: bool) -> str:
+    lines = [f"{target}, {precision}: {wording.headline(report.delegates, report.cpu_ops)}"]
+    for group in by_cause(report.cpu_ops):
+        lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
+    if hint and not report.fully_delegated:
+        lines.append("  --report FILE.html gives each op's source line and reason, and what to do about it.")
+    return wording.printable("\n".join(lines))
+
+
+def not_fully_delegated(report: Report) -> str:
+    ops = [op for op in report.cpu_ops if op.cause != Cause.BOUNDARY] or list(report.cpu_ops)
+    lines = []
+    for op in ops:
+        where = f"\n    {wording.short_source(op.source)}" if op.source else ""
+        lines.append(f"{op.node_id} ({op.op}): {op.detail or op.cause}{where}")
+    listed = wording.first(lines, _MOST_SHOWN, "\n  ")
+    return wording.printable(f"--require-full-delegation: {wording.count(len(ops), 'op')} on the CPU.\n  {listed}")
