@@ -5,6 +5,7 @@ from etnpu.backends.qualcomm._passes.expand_pow_base import ExpandPowBase
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
 from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
 from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
+from etnpu.backends.qualcomm._passes.narrow_before_transpose import NarrowBeforeTranspose
 from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
 from etnpu.backends.qualcomm._passes.pad_last_axis_by_concat import PadLastAxisByConcat
 from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last
@@ -27,7 +28,7 @@ EXPORT: list[Edit] = [
 PREPROCESS: list[Edit] = [
     before(stock.InsertRequantize, MatchOperandEncodings),
     after(stock.InsertIOQDQ, ExpandPowBase),
-    last(PadLastAxisByConcat),
+    last(NarrowBeforeTranspose, PadLastAxisByConcat),
 ]
 BUILDERS: list[type] = [ScatterElements]
 SEAMS: list[Seam] = [
