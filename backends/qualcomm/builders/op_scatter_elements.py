@@ -6,26 +6,18 @@ import math
 import warnings
 from typing import Any, ClassVar
 
-import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as PyQnnManager
-import numpy as np
 import torch
 from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor
-from executorch.backends.qualcomm.builders.qnn_constants import (
-    QNN_OP_PACKAGE_NAME_QTI_AISW,
-    OpReshape,
-    OpScatterElements,
-    OpScatterNd,
-)
+from executorch.backends.qualcomm.builders.qnn_constants import OpReshape, OpScatterElements, OpScatterNd
 from executorch.backends.qualcomm.builders.utils import is_graph_input, is_mutable_buffer_input
-from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_DATA, QCOM_QUANT_ATTRS, QCOM_SCALE
+from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS, QCOM_SCALE
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.scatter_rewriter import MAX_RANK, Scatter
 from etnpu.backends.qualcomm.builders.encoding import Encoding, encoded_range
+from etnpu.backends.qualcomm.builders.wrappers import NATIVE, STATIC, extra_tensor, make_op
 from etnpu.exir.provenance import describe
 
-_NATIVE = PyQnnManager.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
-_STATIC = PyQnnManager.Qnn_TensorType_t.QNN_TENSOR_TYPE_STATIC
 _REDUCTIONS = {
     None: OpScatterElements.Reduction.NONE,
     "sum": OpScatterElements.Reduction.ADD,
@@ -50,7 +42,7 @@ class ScatterElements(NodeVisitor):
             return None
         index_value = self.get_tensor(self.get_node(scatter.index), node).to(torch.int32)
         data = self._define(scatter.data, node, nodes_to_wrappers)
-        index = self.define_tensor(self.get_node(scatter.index), node, index_value, _NATIVE, nodes_to_wrappers)
+        index = self.define_tensor(self.get_node(scatter.index), node, index_value, NATIVE, nodes_to_wrappers)
         if isinstance(scatter.source, Node):
             updates = self._define(scatter.source, node, nodes_to_wrappers)
         else:
@@ -62,15 +54,15 @@ class ScatterElements(NodeVisitor):
         if in_float and scatter.reduce and index_value.dim() == 1:
             # HTP's ScatterElements has no reduction in fp16. ScatterNd has, and numbers them alike.
             points = self.define_tensor(
-                _operand(node, "points"), node, index_value.unsqueeze(1), _NATIVE, nodes_to_wrappers
+                extra_tensor(node, "points"), node, index_value.unsqueeze(1), NATIVE, nodes_to_wrappers
             )
             return [
-                _op(f"{node.name}_points", OpReshape.op_name, [index], points, {}),
-                _op(node.name, OpScatterNd.op_name, [data, points, updates], result, reduction),
+                make_op(f"{node.name}_points", OpReshape.op_name, [index], points),
+                make_op(node.name, OpScatterNd.op_name, [data, points, updates], result, reduction),
             ]
         axis = node.meta[QCOM_AXIS_ORDER].index(scatter.dim) if QCOM_AXIS_ORDER in node.meta else scatter.dim
         params = {OpScatterElements.param_axis: axis, **reduction}
-        return [_op(node.name, OpScatterElements.op_name, [data, index, updates], result, params)]
+        return [make_op(node.name, OpScatterElements.op_name, [data, index, updates], result, params)]
 
     def _operands_are_encoded_like(self, node: Node, scatter: Scatter) -> bool:
         """Whether all are quantized or none. A mutable buffer has no Q of its own, and takes the result's."""
@@ -84,23 +76,19 @@ class ScatterElements(NodeVisitor):
 
     def _define(self, operand: Node, node: Node, nodes_to_wrappers: Any) -> Any:
         operand = self.get_node(operand)
-        return self.define_tensor(operand, node, self.get_tensor(operand, node), _NATIVE, nodes_to_wrappers)
+        return self.define_tensor(operand, node, self.get_tensor(operand, node), NATIVE, nodes_to_wrappers)
 
     def _define_scalar(self, value: float, shape: torch.Size, node: Node, nodes_to_wrappers: Any) -> Any:
-        updates = _operand(node, "updates")
+        updates = extra_tensor(node, "updates", like=node)
         if encoding := node.meta.get(QCOM_QUANT_ATTRS):
-            updates.meta[QCOM_QUANT_ATTRS] = encoding
             value = _saturated(value, encoding, node)
         tensor = torch.full(shape, value, dtype=node.meta["val"].dtype)
-        return self.define_tensor(updates, node, tensor, _STATIC, nodes_to_wrappers)
+        return self.define_tensor(updates, node, tensor, STATIC, nodes_to_wrappers)
 
 
 def _has_qnn_form(scatter: Scatter) -> bool:
     index = scatter.index.meta["val"]
-    if isinstance(scatter.source, Node):
-        fits = scatter.source_fits_index()
-    else:
-        fits = scatter.is_static()
+    fits = scatter.source_fits_index() if isinstance(scatter.source, Node) else scatter.is_static()
     # Beyond MAX_RANK the backend's check passes, and then its compiler crashes.
     has_reduction = scatter.reduce in _REDUCTIONS and scatter.include_self
     return fits and has_reduction and 1 <= index.dim() <= MAX_RANK and not scatter.is_empty()
@@ -130,17 +118,3 @@ def _saturated(value: float, encoding: Encoding, node: Node) -> float:
             stacklevel=1,
         )
     return nearest
-
-
-def _operand(node: Node, role: str) -> Node:
-    """Names a QNN tensor that has no node in the graph."""
-    return Node(node.graph, f"{node.name}_{role}", "call_function", torch.empty, (), {})
-
-
-def _op(name: str, kind: str, inputs: list[Any], output: Any, params: dict[str, int]) -> Any:
-    op = PyQnnManager.PyQnnOpWrapper(name, QNN_OP_PACKAGE_NAME_QTI_AISW, kind)
-    op.AddInputTensors(inputs)
-    op.AddOutputTensors([output])
-    for param, value in params.items():
-        op.AddScalarParam(param, PyQnnManager.Qnn_DataType_t.QNN_DATATYPE_UINT_32, {QCOM_DATA: np.uint32(value)})
-    return op

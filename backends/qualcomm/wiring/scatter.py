@@ -1,6 +1,7 @@
 from executorch.backends.qualcomm import _passes as stock
 
 from etnpu.backends.qualcomm._passes import fusion_checks as fusions
+from etnpu.backends.qualcomm._passes.detach_full_like import detaching_first
 from etnpu.backends.qualcomm._passes.expand_pow_base import ExpandPowBase
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
 from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
@@ -10,7 +11,9 @@ from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
 from etnpu.backends.qualcomm._passes.pad_last_axis_by_concat import PadLastAxisByConcat
 from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
+from etnpu.backends.qualcomm.builders import unread_inputs
 from etnpu.backends.qualcomm.builders.encoding import saturating
+from etnpu.backends.qualcomm.builders.op_copy import declaring_outputs
 from etnpu.backends.qualcomm.builders.op_index_put import keeping_data_encoding
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.quantizer import shared_encoding
@@ -18,6 +21,7 @@ from etnpu.exir.seam import EntrySeam, Seam
 
 _QNN = "executorch.backends.qualcomm"
 _PASSES = f"{_QNN}._passes"
+_BUILDERS = f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict"
 
 # First, so that a constant scatter can be folded, and again for what an autocast block held.
 ANNOTATION: list[Edit] = [first(NormalizeScatter), before(stock.LiftConstantScalarOperands, NormalizeScatter)]
@@ -36,9 +40,11 @@ SEAMS: list[Seam] = [
         EntrySeam(f"{_QNN}.quantizer.annotators.htp_rules:_RULES", extend, op)
         for op, extend in shared_encoding.RULES.items()
     ),
-    EntrySeam(
-        f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", keeping_data_encoding, "aten.index_put.default"
-    ),
+    EntrySeam(_BUILDERS, keeping_data_encoding, "aten.index_put.default"),
+    EntrySeam(_BUILDERS, declaring_outputs, "aten.copy.default"),
+    Seam(f"{_QNN}.qnn_preprocess:_check_io_binding", unread_inputs.reading_every_input),
+    Seam(f"{_QNN}.qnn_preprocess:QnnBackend._build_op_wrappers", unread_inputs.with_readers),
+    Seam(f"{_PASSES}:RemoveRedundancy.call", detaching_first),
     Seam(f"{_QNN}.builders.node_visitor:NodeVisitor.get_quant_tensor_value", saturating),
     Seam(f"{_PASSES}:RecomposeRmsNorm.__init__", fusions.taking_edge_program),
     Seam(f"{_PASSES}:RecomposeRmsNorm.call", fusions.running(fusions.sound_rms_norm)),

@@ -1,0 +1,40 @@
+"""Turns `full_like` of a static shape into `full`, so that no delegate is passed a tensor only for its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.transforms.emitter import Emitter
+
+_aten = exir_ops.edge.aten
+
+
+class DetachFullLike(PassBase):
+    """Runs on edge graphs, where `zeros_like`, `ones_like` and `fill` have all become `full_like`."""
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        fills = graph_module.graph.find_nodes(op="call_function", target=_aten.full_like.default)
+        static = [fill for fill in fills if all(isinstance(size, int) for size in fill.meta["val"].shape)]
+        for fill in static:
+            emit, value = Emitter(fill), fill.meta["val"]
+            emit.replace_with(emit(_aten.full.default, list(value.shape), fill.args[1], dtype=value.dtype))
+        if static:
+            graph_module.graph.eliminate_dead_code()
+            graph_module.recompile()
+        return PassResult(graph_module, bool(static))
+
+
+def detaching_first(call: Callable[[Any, GraphModule], Any]) -> Callable[[Any, GraphModule], PassResult]:
+    """Extends `RemoveRedundancy.call`. Users' `passes_job` and `dep_table` would not know of a new edge pass."""
+
+    def with_detached_fills(self: Any, graph_module: GraphModule) -> PassResult:
+        detached = DetachFullLike().call(graph_module)
+        result = call(self, graph_module)
+        return PassResult(result.graph_module, detached.modified or result.modified)
+
+    return with_detached_fills
