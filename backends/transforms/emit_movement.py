@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,11 @@ def source_of(node: Node) -> Step:
     return source(node.meta["val"].shape, node)
 
 
+def is_edge(node: Node) -> bool:
+    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return isinstance(producer.target, EdgeOpOverload)
+
+
 def is_quantize(node: Node) -> bool:
     return _schema_name(node) == _QUANTIZE
 
@@ -55,7 +61,7 @@ class DialectEmitter(Emitter):
     """Takes ATen ops, and emits their edge forms in the place of an edge node."""
 
     def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        if isinstance(self.original.target, EdgeOpOverload) and isinstance(op, torch._ops.OpOverload):
+        if is_edge(self.original) and isinstance(op, torch._ops.OpOverload):
             name = op.overloadpacket.__name__
             packet = getattr(getattr(exir_ops.edge, op.namespace), _EDGE_NAMES.get(name, name))
             op = getattr(packet, op._overloadname)

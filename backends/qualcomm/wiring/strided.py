@@ -1,12 +1,14 @@
 from executorch.backends.qualcomm import _passes as stock
 
 from etnpu.backends.qualcomm._passes.pass_list import Edit, first, replace
+from etnpu.backends.qualcomm._passes.reduce_edge_rank import after_reducing_rank
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.reduce_rank import ReduceRank
 from etnpu.exir.seam import Seam
 
-# First, while the graph has eager's strides, and again for what an autocast block held.
-ANNOTATION: list[Edit] = [replace(stock.DecomposeAsStrided, DecomposeAsStrided), first(DecomposeAsStrided)]
-EXPORT: list[Edit] = [replace(stock.DecomposeAsStrided, DecomposeAsStrided), first(DecomposeAsStrided)]
+# Strided views go first, while the graph has eager's strides, and again for what an autocast block held.
+ANNOTATION: list[Edit] = [replace(stock.DecomposeAsStrided, DecomposeAsStrided), first(DecomposeAsStrided, ReduceRank)]
+EXPORT: list[Edit] = [replace(stock.DecomposeAsStrided, DecomposeAsStrided), first(DecomposeAsStrided, ReduceRank)]
 PREPROCESS: list[Edit] = []
 BUILDERS: list[type] = []
-SEAMS: list[Seam] = []
+SEAMS: list[Seam] = [Seam("executorch.backends.qualcomm._passes:AnnotateQuantAttrs.call", after_reducing_rank)]
