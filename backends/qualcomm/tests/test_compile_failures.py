@@ -1,0 +1,75 @@
+import math
+
+import pytest
+import torch
+from executorch.backends.qualcomm.builders.op_tanh import Tanh
+from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
+
+from etnpu.backends.qualcomm import compile_failures
+from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.exir.reasons import Cause, cpu_reason
+from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+@pytest.fixture
+def refuse(monkeypatch):
+    """Makes compiling fail for the graphs whose op names satisfy a predicate. Returns the list of compiles."""
+    compiles, build = [], QnnBackend._build_op_wrappers
+
+    def plant(is_refused):
+        def refusing(program, *args, **kwargs):
+            compiles.append({n.target.__name__ for n in program.graph.nodes if n.op == "call_function"})
+            if is_refused(compiles[-1]):
+                raise RuntimeError("planted refusal")
+            return build(program, *args, **kwargs)
+
+        monkeypatch.setattr(QnnBackend, "_build_op_wrappers", staticmethod(refusing))
+        return compiles
+
+    return plant
+
+
+def flips(x, count):
+    for _ in range(count):
+        x = -x.abs()
+    return x
+
+
+def test_a_real_refusal_is_named_with_htps_message():
+    index = torch.randint(5, (2, 2, 2, 2, 2))
+    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*test_compile_failures\.py.*Input5D"):
+        edge = check(Fn(lambda i, x: (i.int(), x.tanh())), (index, torch.randn(4)))
+    assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
+    assert "aten.tanh.default" not in cpu_ops(edge)
+
+
+def test_the_op_at_fault_is_found_by_bisection(refuse):
+    compiles = refuse(lambda ops: "aten.tanh.default" in ops)
+    with pytest.warns(UserWarning, match=r"aten_tanh_default.*planted refusal"):
+        edge = check(Fn(lambda x: flips(flips(x, 10).tanh(), 6)), (torch.randn(8),))
+    assert (cpu_ops(edge), len(delegates(edge))) == (["aten.tanh.default"], 2)
+    assert len(compiles) <= math.ceil(math.log2(33)) + 7
+
+
+def test_ops_that_fail_only_together_lose_the_later_one(refuse):
+    refuse(lambda ops: {"aten.tanh.default", "aten.sigmoid.default"} <= ops)
+    with pytest.warns(UserWarning, match="aten_sigmoid_default"):
+        edge = check(Fn(lambda x: x.tanh().neg().sigmoid().neg()), (torch.randn(8),))
+    assert cpu_ops(edge) == ["aten.sigmoid.default"]
+
+
+def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(refuse, monkeypatch):
+    monkeypatch.setattr(compile_failures, "MAX_FAULTS", 2)
+    compiles = refuse(lambda ops: True)
+    with pytest.warns(UserWarning, match="planted refusal"):
+        edge = check(Fn(lambda x: x.tanh().neg().sigmoid().exp().sqrt().sin().cos().relu()), (torch.randn(8),))
+    assert not delegates(edge)
+    assert len(compiles) <= 12
+
+
+def test_a_builder_that_raises_means_unsupported(monkeypatch):
+    monkeypatch.setattr(Tanh, "define_node", lambda *_: 1 / 0)
+    (tanh,) = cpu_nodes(check(Fn(lambda x: x.neg().tanh()), (torch.randn(8),)))
+    assert cpu_reason(tanh).cause == Cause.REJECTED and "ZeroDivisionError" in cpu_reason(tanh).detail
