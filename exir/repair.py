@@ -28,7 +28,7 @@ from etnpu.exir.subprogram import extract
 from etnpu.exir.weights import lift_constants
 
 NODE_ID = "etnpu_node_id"
-_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+_COMPOSITE = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
 class NoKernelError(RuntimeError):
@@ -122,9 +122,8 @@ def _last_resort(op: Any) -> Callable[..., Any] | None:
     """torch's decomposition of a core op that ExecuTorch lacks, or a custom op's own Python kernel."""
     if op in torch._decomp.decomposition_table:
         return torch._decomp.decomposition_table[op]
-    if op.namespace != "aten" and op.has_kernel_for_dispatch_key(_COMPOSITE):
-        return functools.partial(op._op_dk, _COMPOSITE)
-    return None
+    key = next(filter(op.has_kernel_for_dispatch_key, _COMPOSITE), None)
+    return functools.partial(op._op_dk, key) if key and op.namespace != "aten" else None
 
 
 def _no_kernel(node: Node, why: str) -> NoKernelError:

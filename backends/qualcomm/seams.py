@@ -3,8 +3,9 @@
 from typing import Any
 
 from etnpu.backends.qualcomm import compile_failures, lowering, sdk
+from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
 from etnpu.backends.qualcomm._passes.nested_graphs import skipping_nested_graphs
-from etnpu.backends.qualcomm._passes.pass_list import edited
+from etnpu.backends.qualcomm._passes.pass_list import edited, first
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.wiring import layout, models, scatter, speed, strided
 from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
@@ -30,7 +31,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:QnnPassManager.transform_for_export_pipeline", lowering.marking_prepared),
     Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", skipping_nested_graphs),
     Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([e for f in _FEATURES for e in f.ANNOTATION])),
-    Seam(f"{_HTP_PASSES}.get_export_passes", edited([e for f in _FEATURES for e in f.EXPORT])),
+    Seam(f"{_HTP_PASSES}.get_export_passes", edited([*(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)])),
     Seam(f"{_HTP_PASSES}.get_preprocess_passes", edited([e for f in _FEATURES for e in f.PREPROCESS])),
     *(
         EntrySeam(f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", becomes(builder), target)

@@ -68,7 +68,7 @@ KEPT_WHOLE = {
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 @pytest.mark.parametrize("op", get_skip_decomp_table(), ids=str)
 def test_every_kept_whole_op_runs_when_skipped(op, mode):
-    parts = {"fc": nn.Linear(4, 4), "gain": param(4), "scales": torch.full((16,), 0.01), "window": torch.rand(16)}
+    parts = {"fc": nn.Linear(4, 4), "gain": param(4), "scales": torch.full((16,), 0.008), "window": torch.rand(16)}
     net = Net(lambda m, x: KEPT_WHOLE[op](m, x.tanh()).neg(), index=INDEX, **parts)
     edge = check(net, (torch.randn(1, 4, 4, 4),), mode, skip_node_op_set={op})
     assert delegates(edge) and str(op) not in delegated_ops(edge)
