@@ -32,8 +32,8 @@ def source_line(node: Node) -> str | None:
 
 
 def describe(node: Node) -> str:
-    """Names a node for an error or a warning."""
-    line = source_line(node)
+    """Names a node for an error or a warning. One that a pass inserted has the line of the op that it serves."""
+    line = next(filter(None, map(source_line, (node, *node.users, *node.all_input_nodes))), None)
     return f"node '{node.name}' ({op_name(node.target)})" + (f" at {line}" if line else "")
 
 

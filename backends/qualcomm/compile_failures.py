@@ -111,7 +111,7 @@ def _leave_on_cpu(nodes: list[Node], message: str) -> None:
     for node in nodes:
         pin_to_cpu(node, Reason(Cause.COMPILE_FAILED, message))
     others = f" and {len(nodes) - 1} more ops" if len(nodes) > 1 else ""
-    warnings.warn(f"HTP failed to compile {describe(nodes[0])}{others}, now left on the CPU: {message}", stacklevel=4)
+    warnings.warn(f"HTP failed to compile {describe(nodes[0])}{others}, now left on the CPU: {message}", stacklevel=1)
 
 
 class _Search:

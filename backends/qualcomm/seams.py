@@ -3,8 +3,8 @@
 from typing import Any
 
 from etnpu.backends.qualcomm import compile_failures, lowering, sdk
+from etnpu.backends.qualcomm._passes import nested_graphs
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
-from etnpu.backends.qualcomm._passes.nested_graphs import skipping_nested_graphs
 from etnpu.backends.qualcomm._passes.pass_list import edited, first
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.wiring import layout, models, scatter, speed, strided
@@ -29,7 +29,8 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:lift_constant_tensor_pass", becomes(lift_constants)),
     Seam(f"{_PASSES}:QnnPassManager._transform", lowering.reserving_names),
     Seam(f"{_PASSES}:QnnPassManager.transform_for_export_pipeline", lowering.marking_prepared),
-    Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", skipping_nested_graphs),
+    Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", nested_graphs.narrowing_inputs),
+    Seam(f"{_QNN}._passes:I64toI32.call_submodule", nested_graphs.narrowing_top_graph_only),
     Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([e for f in _FEATURES for e in f.ANNOTATION])),
     Seam(f"{_HTP_PASSES}.get_export_passes", edited([*(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)])),
     Seam(f"{_HTP_PASSES}.get_preprocess_passes", edited([e for f in _FEATURES for e in f.PREPROCESS])),

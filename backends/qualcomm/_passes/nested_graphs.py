@@ -1,17 +1,25 @@
-"""Lets QNN's edge passes run on a graph with control flow."""
+"""Lets `I64toI32` run on a graph with control flow. Nested graphs stay on the CPU, so they keep their int64."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import GraphModule
+import torch
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from etnpu.backends.transforms.emitter import Emitter
 
 
-def skipping_nested_graphs(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
+def narrowing_inputs(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
     """Extends `I64toI32._cast_constant_to_int32`, which takes every `get_attr` for a tensor."""
 
     def cast_constants(cast_pass: Any, graph_module: GraphModule) -> None:
+        for node in graph_module.graph.nodes:
+            if isinstance(node.target, HigherOrderOperator):
+                _widen_operands(node, cast_pass.copy_op)
         skipped = cast_pass.skip_node
         cast_pass.skip_node = {*skipped, *(name for name, _ in graph_module.named_children())}
         try:
@@ -20,3 +28,32 @@ def skipping_nested_graphs(stock: Callable[[Any, GraphModule], None]) -> Callabl
             cast_pass.skip_node = skipped
 
     return cast_constants
+
+
+def narrowing_top_graph_only(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends `I64toI32.call_submodule`, which retraces the top graph and, from inside it, the nested ones."""
+
+    def call_submodule(cast_pass: Any, graph_module: GraphModule, inputs: Any) -> Any:
+        if "_in_top_graph" in vars(cast_pass):
+            narrowed, cast_pass.I64_OPS = cast_pass.I64_OPS, set()
+            try:
+                return stock(cast_pass, graph_module, inputs)
+            finally:
+                cast_pass.I64_OPS = narrowed
+        cast_pass._in_top_graph = True
+        try:
+            return stock(cast_pass, graph_module, inputs)
+        finally:
+            del cast_pass._in_top_graph
+
+    return call_submodule
+
+
+def _widen_operands(node: Node, cast: Any) -> None:
+    """Adds casts that change nothing yet, and that undo the narrowing once it is done."""
+
+    def widened(operand: Node) -> Node:
+        is_int64 = getattr(operand.meta.get("val"), "dtype", None) == torch.int64
+        return Emitter(node)(cast, operand, dtype=torch.int64) if is_int64 else operand
+
+    node.args = map_arg(node.args, widened)  # type: ignore[assignment]

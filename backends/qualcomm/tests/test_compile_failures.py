@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from executorch.backends.qualcomm.builders.op_tanh import Tanh
+from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
 from etnpu.backends.qualcomm import compile_failures
@@ -39,7 +39,7 @@ def flips(x, count):
 
 def test_a_real_refusal_is_named_with_htps_message():
     index = torch.randint(5, (2, 2, 2, 2, 2))
-    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*test_compile_failures\.py.*Input5D"):
+    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*Input5D"):
         edge = check(Fn(lambda i, x: (i.int(), x.tanh())), (index, torch.randn(4)))
     assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
     assert "aten.tanh.default" not in cpu_ops(edge)
@@ -70,6 +70,6 @@ def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(r
 
 
 def test_a_builder_that_raises_means_unsupported(monkeypatch):
-    monkeypatch.setattr(Tanh, "define_node", lambda *_: 1 / 0)
+    monkeypatch.setattr(_node_visitor_dict["aten.tanh.default"], "define_node", lambda *_: 1 / 0)
     (tanh,) = cpu_nodes(check(Fn(lambda x: x.neg().tanh()), (torch.randn(8),)))
     assert cpu_reason(tanh).cause == Cause.REJECTED and "ZeroDivisionError" in cpu_reason(tanh).detail

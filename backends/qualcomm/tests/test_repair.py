@@ -138,7 +138,7 @@ def test_dynamic_shapes():
 
 def test_control_flow():
     def f(m, x, index):
-        branches = lambda x: m.fc(x).scatter_reduce(1, index, x, "amin"), lambda x: F.hardswish(m.fc(x))
+        branches = lambda x: m.fc(x).scatter_reduce(1, index, x, "amin"), lambda x: m.fc(x).gather(1, x.argmax(1)[index % 2])
         return torch.cond(x.sum() > 0, *branches, (x.tanh(),)).neg()
 
     x, index = torch.rand(2, 4), torch.randint(4, (2, 4))
@@ -158,5 +158,5 @@ def test_methods_with_different_numbers_of_partitions():
 
 
 def test_an_op_with_no_way_to_run_is_named_while_lowering():
-    with pytest.raises(repair.NoKernelError, match=r"(?s)aten\.linalg_eig.*test_repair\.py.*preserve_ops"):
+    with pytest.raises(repair.NoKernelError, match=r"(?s)aten\.linalg_eig.*toy\.py:\d+.*preserve_ops"):
         lower(Fn(lambda x: torch.linalg.eig(x.tanh())[0]), (torch.randn(3, 3),))
