@@ -16,6 +16,9 @@ from etnpu.exir.repair import repair
 Lower = Callable[..., EdgeProgramManager]
 Filter = Callable[[Node], bool]
 
+# Partitioners whose users build the runtime and choose its kernels, so that a missing one is only worth a warning.
+BUILDS_OWN_RUNTIME: dict[type[Partitioner], bool] = {}
+
 
 def by_method(
     programs: ExportedProgram | dict[str, ExportedProgram],
@@ -46,7 +49,8 @@ def with_repair(stock: Lower) -> Lower:
             if partitioners and method in edge.methods:
                 program = edge.exported_program(method)
                 kept_whole = {op for p in partitioners for op in p.ops_to_not_decompose(program)[0]}
-                repair(program, kept_whole, call["compile_config"])
+                strict = not any(isinstance(p, tuple(BUILDS_OWN_RUNTIME)) for p in partitioners)
+                repair(program, kept_whole, call["compile_config"], strict=strict)
         return edge
 
     return lower

@@ -8,6 +8,7 @@ for each distinct call, and the result is spliced in its place. No other node is
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -35,27 +36,31 @@ class NoKernelError(RuntimeError):
     """An op is in no delegate and has no way to run on the CPU."""
 
 
-def repair(program: ExportedProgram, kept_whole: Collection[OpOverload], config: EdgeCompileConfig) -> None:
+def repair(
+    program: ExportedProgram, kept_whole: Collection[OpOverload], config: EdgeCompileConfig, *, strict: bool = True
+) -> None:
     """Repairs `program` in place, nested graphs included.
 
     Custom ops that are not in `kept_whole`, and ops in `config.preserve_ops`, are taken to have a kernel in
-    the user's own runtime. Raises NoKernelError before anything is changed.
+    the user's own runtime. Raises NoKernelError before anything is changed, or without `strict`, warns and
+    leaves that op as it is.
     """
     modules = [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
     leftovers = [n for m in modules for n in m.graph.nodes if _needs_repair(n, kept_whole, config)]
     if not leftovers:
         return
     calls = {node: call_key(node) for node in leftovers}
-    traces: dict[Hashable, ExportedProgram] = {}
+    traces: dict[Hashable, ExportedProgram | None] = {}
     for node, call in calls.items():
         if call not in traces:
-            traces[call] = _trace(program, node, config)
+            traces[call] = (_trace if strict else _trace_or_warn)(program, node, config)
 
     for module in modules:
         module.graph._graph_namespace._used_names.update(node.name for node in module.graph.nodes)
     with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
         for node, call in calls.items():
-            _splice(node, traces[call])
+            if (traced := traces[call]) is not None:
+                _splice(node, traced)
     for module in modules[1:]:
         module.recompile()
     lift_constants(program)
@@ -116,6 +121,14 @@ def _trace(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> E
     if missing:
         raise _no_kernel(node, f"ExecuTorch has no CPU kernel for {', '.join(sorted(missing))}")
     return traced
+
+
+def _trace_or_warn(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> ExportedProgram | None:
+    try:
+        return _trace(program, node, config)
+    except NoKernelError as error:
+        warnings.warn(f"The .pte will need a kernel of your own. {error}", stacklevel=2)
+        return None
 
 
 def _last_resort(op: Any) -> Callable[..., Any] | None:
