@@ -63,5 +63,5 @@ def _find_cycle(graph: Graph, numbers: dict[Node, int]) -> list[Node] | None:
     except graphlib.CycleError as error:
         steps = [edges[pair] for pair in itertools.pairwise(error.args[1])]
         start = next(i for i, (source, _) in enumerate(steps) if source in numbers)
-        return list(dict.fromkeys(itertools.chain(*steps[start:], *steps[:start])))
+        return [node for node, _ in itertools.groupby(itertools.chain(*steps[start:], *steps[:start]))]
     return None
