@@ -32,7 +32,10 @@ SEAMS: list[Seam] = [
     Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", nested_graphs.narrowing_inputs),
     Seam(f"{_QNN}._passes:I64toI32.call_submodule", nested_graphs.narrowing_top_graph_only),
     Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([e for f in _FEATURES for e in f.ANNOTATION])),
-    Seam(f"{_HTP_PASSES}.get_export_passes", edited([*(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)])),
+    Seam(
+        f"{_HTP_PASSES}.get_export_passes",
+        edited([*(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)]),
+    ),
     Seam(f"{_HTP_PASSES}.get_preprocess_passes", edited([e for f in _FEATURES for e in f.PREPROCESS])),
     *(
         EntrySeam(f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict", becomes(builder), target)

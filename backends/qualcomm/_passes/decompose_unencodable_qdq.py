@@ -75,7 +75,9 @@ def _decompose(node: Node) -> None:
         low, high = named["quant_min"], named["quant_max"]
         value = emit(aten.round.default, emit(aten.mul.Tensor, value, emit(aten.reciprocal.default, scale)))
         value = emit(aten.add.Tensor, value, shift)
-        value = emit(aten.clamp.default, value, limits.min if low is None else low, limits.max if high is None else high)
+        value = emit(
+            aten.clamp.default, value, limits.min if low is None else low, limits.max if high is None else high
+        )
     else:
         value = emit(aten.mul.Tensor, emit(aten.sub.Tensor, value, shift), scale)
     result = emit(aten._to_copy.default, emit(aten.reshape.default, value, shape), dtype=node.meta["val"].dtype)

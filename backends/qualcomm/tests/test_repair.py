@@ -138,7 +138,10 @@ def test_dynamic_shapes():
 
 def test_control_flow():
     def f(m, x, index):
-        branches = lambda x: m.fc(x).scatter_reduce(1, index, x, "amin"), lambda x: m.fc(x).gather(1, x.argmax(1)[index % 2])
+        branches = (
+            lambda x: m.fc(x).scatter_reduce(1, index, x, "amin"),
+            lambda x: m.fc(x).gather(1, x.argmax(1)[index % 2]),
+        )
         return torch.cond(x.sum() > 0, *branches, (x.tanh(),)).neg()
 
     x, index = torch.rand(2, 4), torch.randint(4, (2, 4))
@@ -148,7 +151,10 @@ def test_control_flow():
 @torch.no_grad()
 def test_methods_with_different_numbers_of_partitions():
     x = torch.randn(2, 8)
-    nets = {"one": nn.Sequential(nn.Linear(8, 8), nn.Tanh()), "two": nn.Sequential(nn.Tanh(), nn.Linear(8, 8), nn.ELU())}
+    nets = {
+        "one": nn.Sequential(nn.Linear(8, 8), nn.Tanh()),
+        "two": nn.Sequential(nn.Tanh(), nn.Linear(8, 8), nn.ELU()),
+    }
     programs = {name: torch.export.export(net, (x,)) for name, net in nets.items()}
     partitioners = {name: [QnnPartitioner(specs(), **SKIP_LINEAR)] for name in nets}
     edge = exir.to_edge_transform_and_lower(programs, partitioner=partitioners)

@@ -59,7 +59,9 @@ def test_blockwise_weights_stay_an_encoding_or_are_repaired(installed, skipped):
     quantizer = QnnQuantizer(soc_model=SOC)
     quantizer.set_default_quant_config(QuantDtype.use_16a4w_block, is_conv_per_channel=True)
     quantizer.set_block_size_map({"conv2d": (1, 16, 1, 1)})
-    observed = prepare_pt2e(torch.export.export(nn.Sequential(nn.Conv2d(32, 32, 1), nn.Tanh()), (x,)).module(), quantizer)
+    observed = prepare_pt2e(
+        torch.export.export(nn.Sequential(nn.Conv2d(32, 32, 1), nn.Tanh()), (x,)).module(), quantizer
+    )
     observed(x)
     quantized = convert_pt2e(observed)
     wanted = quantized(x)

@@ -1,0 +1,25 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
+
+from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm.tests.harness import specs
+
+
+@pytest.fixture
+def demo():
+    return runpy.run_path(Path(__file__).parents[1] / "examples" / "demo.py")
+
+
+def test_the_demo_matches_eager(demo, installed, capsys):
+    assert demo["main"]() == 0
+    assert "QNN has no torch.bfloat16" in capsys.readouterr().out
+
+
+def test_stock_aborts_on_the_demos_model(demo):
+    ensure_sdk()
+    with pytest.raises(RuntimeError, match="was not decomposed or delegated"):
+        to_edge_transform_and_lower_to_qnn(demo["Tagger"]().eval(), (torch.randn(8, 16),), specs())
