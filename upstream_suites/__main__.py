@@ -7,12 +7,13 @@ A second run resumes the first. Flags that are not listed here, such as --host, 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
 import re
+import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from upstream_suites.differences import load_expected, regressions, summarize
@@ -22,6 +23,7 @@ from upstream_suites.suites import REWORK_OPS, SUITES, run_suite
 RUNNER = Path("examples/qualcomm/executor_runner/qnn_executor_runner")
 DEFAULT_SOC = "SM8650"
 INTERRUPTED = 130
+_AGAIN = ("differences", "failures", "timeouts", "all")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -31,7 +33,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--suite", choices=SUITES, help="default: both")
     parser.add_argument("--side", choices=SIDES, help="default: both")
     parser.add_argument("--match", type=_pattern, default="", metavar="REGEX", help="only tests whose names match")
-    parser.add_argument("--again", choices=("differences", "all"), help="also repeat these finished tests")
+    parser.add_argument("--again", choices=_AGAIN, help="also repeat these finished tests")
+    parser.add_argument("--quick", action="store_true", help="on stock, run only what does not pass with etnpu")
     parser.add_argument("--timeout", type=float, default=3600, help="seconds for one test (default: %(default)s)")
     parser.add_argument("--summary", action="store_true", help="run nothing, and list the results so far")
     options, flags = parser.parse_known_args(argv)
@@ -85,11 +88,22 @@ def _claim(results: Path, flags: list[str]) -> None:
         raise ValueError(f"{results} holds a run with the flags {earlier}. Name another folder with --results.")
 
 
-def _wanted(options: argparse.Namespace, suite: str, journal: Journal) -> Callable[[str], bool]:
-    done = set() if options.again == "all" else set(journal.read())
-    if options.again == "differences":
-        done -= set(regressions(options.results, suite))
-    return lambda test: test not in done and bool(options.match.search(test))
+def select(options: argparse.Namespace, suite: str, side: str, tests: list[str]) -> list[str]:
+    """The tests to run. On stock, those that did not pass with etnpu come first, since they decide the verdict."""
+    done = Journal(options.results, suite, side).read()
+    again = {
+        None: (),
+        "differences": regressions(options.results, suite),
+        "failures": {test for test, result in done.items() if result.failures},
+        "timeouts": {test for test, result in done.items() if result.outcome == "timed out"},
+        "all": done,
+    }[options.again]
+    tests = [test for test in tests if (test not in done or test in again) and options.match.search(test)]
+    if side == "etnpu":
+        return tests
+    ours = Journal(options.results, suite, "etnpu").read()
+    first = [test for test in tests if test in ours and ours[test].outcome != "passed"]
+    return first if options.quick else list(dict.fromkeys(first + tests))
 
 
 def _work(options: argparse.Namespace, suite: str, side: str, journal: Journal) -> None:
@@ -100,27 +114,32 @@ def _work(options: argparse.Namespace, suite: str, side: str, journal: Journal) 
         Path("build-x86").unlink(missing_ok=True)
         Path("build-x86").symlink_to(options.emulator_build)
     settings = {"checkout": options.checkout, "flags": options.flags, "timeout": options.timeout}
-    sys.exit(run_suite(suite, side, journal, is_wanted=_wanted(options, suite, journal), **settings))
+    sys.exit(run_suite(suite, side, journal, select=functools.partial(select, options, suite, side), **settings))
 
 
 def _run(options: argparse.Namespace, suite: str, side: str) -> None:
     journal = Journal(options.results, suite, side)
-    if journal.tests() and not any(map(_wanted(options, suite, journal), journal.tests())):
+    if journal.tests() and not select(options, suite, side, journal.tests()):
         return
     print(f"Running {suite} on {side}", flush=True)
     # A process for each side: stock's must never have had etnpu installed.
     worker = multiprocessing.get_context("fork").Process(target=_work, args=(options, suite, side, journal))
     worker.start()
-    worker.join()
+    try:
+        worker.join()
+    finally:
+        worker.terminate()
+        worker.join()
     if worker.exitcode:
         sys.exit(f"{suite} on {side} stopped with exit code {worker.exitcode}. The finished tests are kept.")
 
 
 def main(argv: list[str]) -> int:
     options = parse(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the test in progress is ended too
     try:
         for suite in () if options.summary else options.suites:
-            for side in [options.side] if options.side else SIDES:
+            for side in [options.side] if options.side else reversed(SIDES):
                 _run(options, suite, side)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)

@@ -33,11 +33,11 @@ def load_expected(suite: str) -> list[Expected]:
 
 def new_errors(stock: Result, ours: Result) -> list[str]:
     """What fails with etnpu and not on stock. A test that fails on stock still counts for its other subtests."""
-    if stock.outcome in ("skipped", "crashed"):
+    if stock.outcome in ("skipped", "crashed", "timed out"):
         return []
     if ours.outcome == "skipped":
         return ["skipped"] if stock.outcome == "passed" else []
-    if ours.outcome == "crashed":
+    if ours.outcome in ("crashed", "timed out"):
         return list(ours.failures.values())
     reached = {f"subtest {n + 1}" for n in range(stock.subtests)} | {""}
     errors = {part: error for part, error in ours.failures.items() if part not in stock.failures}
@@ -63,6 +63,10 @@ def summarize(results: Path, suite: str, expected: list[Expected]) -> tuple[list
         if result.outcome == "passed" and test in stock and stock[test].failures
     ]
     unexpected = 0
+    for test, result in ours.items():
+        if result.failures and (test not in stock or stock[test].outcome == "timed out"):
+            unexpected += 1
+            lines.append(f"  UNDECIDED   {test}: {result.outcome} with etnpu, and stock has no result")
     for test, errors in regressions(results, suite).items():
         if reason := next((entry.reason for entry in expected if entry.covers(test, errors)), None):
             lines.append(f"  expected    {test}: {reason}")

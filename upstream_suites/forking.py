@@ -52,7 +52,7 @@ class Outcome:
 @dataclasses.dataclass(eq=False)
 class ForkEachTest:
     journal: Journal
-    is_wanted: Callable[[str], bool]
+    select: Callable[[list[str]], list[str]]  # the tests to run, in order
     timeout: float
     before_all: Callable[[pytest.Item], None] = lambda item: None
     before_each: Callable[[str], None] = lambda test: None
@@ -65,15 +65,16 @@ class ForkEachTest:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         if session.testsfailed or not session.items:
             raise session.Failed("the suite could not be collected")
-        self.journal.start([name_of(item) for item in session.items])
-        items = [item for item in session.items if self.is_wanted(name_of(item))]
+        by_name = {name_of(item): item for item in session.items}
+        self.journal.start(list(by_name))
+        items = [by_name[test] for test in self.select(list(by_name))]
         if items:
             self.before_all(items[0])
         gc.freeze()  # A fork's collections would otherwise walk, and so copy, everything that was imported.
         for count, item in enumerate(items, 1):
             result = self._run(item)
             self.journal.append(result)
-            print(f"{count}/{len(items)} {result.outcome:7} {result.test}", flush=True)
+            print(f"{count}/{len(items)} {result.outcome:9} {result.test}", flush=True)
         return True
 
     def _run(self, item: pytest.Item) -> Result:
@@ -95,7 +96,7 @@ class ForkEachTest:
             child.join()
         if result is None:
             cause = f"exit code {child.exitcode}" if answered else f"no result in {self.timeout:g} s"
-            result = Result(name_of(item), "crashed", {"": cause})
+            result = Result(name_of(item), "crashed" if answered else "timed out", {"": cause})
         return dataclasses.replace(result, cpu_seconds=round(_children_seconds() - start, 2))
 
     def _child(self, item: pytest.Item, sender: Connection) -> None:

@@ -13,7 +13,7 @@ SIDES = ("stock", "etnpu")
 @dataclass(frozen=True)
 class Result:
     test: str
-    outcome: str  # passed, failed, skipped or crashed
+    outcome: str  # passed, failed, skipped, crashed or timed out
     failures: dict[str, str] = field(default_factory=dict)  # the error of each failed subtest; "" is the test itself
     subtests: int = 0
     cpu_seconds: float = 0.0

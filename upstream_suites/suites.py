@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import random
 import sys
+import typing
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -35,10 +37,10 @@ def run_suite(
     *,
     checkout: Path | None,
     flags: list[str],
-    is_wanted: Callable[[str], bool],
+    select: Callable[[list[str]], list[str]],
     timeout: float,
 ) -> int:
-    """Runs the wanted tests in this process's forks, and returns pytest's exit code for collecting them."""
+    """Runs the selected tests in this process's forks, and returns pytest's exit code for collecting them."""
     import etnpu
     from etnpu.backends.qualcomm.sdk import ensure_sdk
 
@@ -58,7 +60,7 @@ def run_suite(
     else:
         file = checkout / REWORK_OPS
         arguments = [f"--rootdir={file.parents[2]}", str(file), *(f"-p{name}" for name in REWORK_FIXTURES), *flags]
-    plugin = ForkEachTest(journal, is_wanted, timeout, before_all, _seed)
+    plugin = ForkEachTest(journal, select, timeout, before_all, _seed)
     return pytest.main([*_PYTEST_OPTIONS, *arguments], plugins=[plugin])
 
 
@@ -85,6 +87,14 @@ def _warm_up() -> None:
     options = qnn.generate_htp_compiler_spec(use_fp16=False)
     specs = qnn.generate_qnn_executorch_compiler_spec(qnn.QcomChipset.SM8650, options)
     qnn.to_edge_transform_and_lower_to_qnn(qnn.convert_pt2e(model), inputs, specs).to_executorch()
-    # torch looks up every composite op again on each decomposition, only to fill a cache that is now full.
-    # That is a third of a small test's time.
-    mock.patch("torch._export.utils._materialize_cpp_cia_ops", lambda: None).start()
+    _remember_registry_scans()
+
+
+def _remember_registry_scans() -> None:
+    """On each decomposition, torch asks the same questions about every op. That is half of a small test's time."""
+    from torch._export import utils
+
+    mock.patch.object(utils, "_materialize_cpp_cia_ops", lambda: None).start()  # It fills a cache that is now full.
+    mock.patch.object(utils, "_check_valid_to_preserve", functools.cache(utils._check_valid_to_preserve)).start()
+    mock.patch("torch._ops.Callable", typing.Callable).start()  # This one caches the annotations of each py_impl.
+    utils._collect_all_valid_cia_ops()
