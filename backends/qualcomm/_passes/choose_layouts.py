@@ -1,0 +1,139 @@
+"""Chooses the memory order of every tensor in a delegate, so that HTP transposes the fewest bytes.
+
+QNN's builders want an op that runs channels-last to keep its NCHW fake values, under an axis order. Each such op
+is fenced in by relabels: identity permutes that only switch between that bookkeeping and the true shape, and
+become no QNN op. Outside the fences every fake value is the true shape and every transpose is an ordinary
+permute, so the backend-neutral propagation can move, fuse and fold them together with the model's own.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm._passes import FuseConsecutiveTranspose, LayoutTransform
+from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_INSERTED_PERMUTE
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.qualcomm._passes.order_outputs import order_outputs
+from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
+    SOFTMAXES,
+    PropagateHtpViewCopyPermutePass,
+    add_permute,
+    has_one_slope,
+)
+from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
+
+_aten = exir_ops.edge.aten
+_IS_DUMPED = "etnpu_tensors_are_dumped"
+_GRID_SAMPLERS = (_aten.grid_sampler_2d.default, _aten.grid_sampler_3d.default)
+# What HTP takes of these depends on the axis, so each keeps the layout in which the partitioner validated it.
+_AS_VALIDATED = (
+    _aten.cumsum.default,
+    _aten.reflection_pad1d.default,
+    _aten.reflection_pad2d.default,
+    _aten.sort.default,
+    _aten.topk.default,
+)
+
+
+class ChooseLayouts(PassBase):
+    """Takes the place of `LayoutTransform` and `FuseConsecutiveTranspose` in preprocess.
+
+    Those two still run where shapes are dynamic, so bytes are unknown, and where tensors are dumped for the
+    debugger, which compares each with the edge graph's.
+    """
+
+    def __init__(self, edge_program: ExportedProgram) -> None:
+        self.edge_program = edge_program
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        if graph_module.meta.get(_IS_DUMPED) or has_symbolic_shapes(graph_module):
+            LayoutTransform(self.edge_program, insert_permute=True)(graph_module)
+            return FuseConsecutiveTranspose()(graph_module)
+        nodes = list(graph_module.graph.nodes)
+        near_channels_last = {node for node in nodes if QCOM_AXIS_ORDER in node.meta}
+        orders = {node: order for node in nodes if (order := _required_order(node))}
+        for node in near_channels_last:
+            node.meta = {key: value for key, value in node.meta.items() if key != QCOM_AXIS_ORDER}
+        for node, order in orders.items():
+            near_channels_last.update(_fence(node, order))
+        PropagateHtpViewCopyPermutePass(self.edge_program, near_channels_last)(graph_module)
+        order_outputs(graph_module.graph, self.edge_program)
+        graph_module.recompile()
+        return PassResult(graph_module, True)
+
+
+def noting_tensor_dump(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends `QnnBackend._build_op_wrappers`, which does not tell its passes that tensors are dumped."""
+
+    @functools.wraps(build)
+    def build_op_wrappers(edge_program: ExportedProgram, enable_tensor_dump: bool, *args: Any, **kwargs: Any) -> Any:
+        if enable_tensor_dump:
+            edge_program.graph_module.meta[_IS_DUMPED] = True
+        return build(edge_program, enable_tensor_dump, *args, **kwargs)
+
+    return build_op_wrappers
+
+
+def without_order_blind(agnostic_ops: set[Any]) -> set[Any]:
+    """Extends `LayoutTransform.layout_agnostic_ops`. The builders of these two ignore an axis order."""
+    return agnostic_ops - {_aten.bmm.default, _aten.repeat.default}
+
+
+def _required_order(node: Node) -> Dims | None:
+    """The order of dims in which HTP must get this op's tensors, if the op has a say."""
+    if node.target in SOFTMAXES:
+        rank = _rank(node)
+        dim = node.args[1] % max(rank, 1)  # type: ignore[operator]
+        return (*range(dim), *range(dim + 1, rank), dim) if dim < rank - 1 else None
+    is_channels_last = (
+        node.target in LayoutTransform.layout_sensitive_ops
+        or (node.target in _AS_VALIDATED and QCOM_AXIS_ORDER in node.meta)
+        or (node.target == _aten.prelu.default and not has_one_slope(node))
+    )
+    return (0, *range(2, rank), 1) if is_channels_last and (rank := _rank(node.all_input_nodes[0])) > 2 else None
+
+
+def _fence(op: Node, order: Dims) -> list[Node]:
+    """Makes `op` run in this order, between explicit permutes. Returns the tensors that it writes."""
+    permute, graph = PermuteMap(order), op.graph
+    with graph.inserting_before(op):
+        for index in range(2 if op.target in _GRID_SAMPLERS else 1):
+            source: Any = op.args[index]
+            op.update_arg(index, _relabel(add_permute(source, order), _shape(source)))
+
+    items = [user for user in op.users if user.target is operator.getitem and _rank(user) == len(order)]
+    written = []
+    for result in [op] if isinstance(op.meta["val"], torch.Tensor) else items:
+        readers = list(result.users)
+        with graph.inserting_before(result.next):
+            stored = _relabel(result, permute.shape(_shape(result)))
+            restored = add_permute(stored, permute.inverse().order)
+        for reader in readers:
+            reader.replace_input_with(result, restored)
+        written.append(stored)
+    for node in (op, *items):
+        node.meta = {**node.meta, QCOM_AXIS_ORDER: order}
+    return written
+
+
+def _relabel(source: Node, shape: Shape) -> Node:
+    node = add_permute(source, tuple(range(len(shape))), shape)
+    node.meta[QCOM_INSERTED_PERMUTE] = True
+    return node
+
+
+def _shape(node: Node) -> Shape:
+    return tuple(node.meta["val"].shape)
+
+
+def _rank(node: Node) -> int:
+    return node.meta["val"].dim()

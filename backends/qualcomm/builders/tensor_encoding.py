@@ -1,0 +1,25 @@
+"""The encoding with which a node's tensor reaches QNN."""
+
+from __future__ import annotations
+
+import operator
+
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from torch.fx import Node
+
+from etnpu.backends.qualcomm.builders.encoding import Encoding, is_per_tensor, same_encoding
+
+
+def encoding_of(tensor: Node) -> Encoding | None:
+    """The results of one op all get the op's encoding from its builder, whatever their getitems say."""
+    own = tensor.meta.get(QCOM_QUANT_ATTRS)
+    if own and tensor.target is operator.getitem:
+        return tensor.all_input_nodes[0].meta.get(QCOM_QUANT_ATTRS) or own
+    return own
+
+
+def keeps_encoding(node: Node, source: Node) -> bool:
+    ours, theirs = encoding_of(node), encoding_of(source)
+    if not ours or not theirs:
+        return not (ours or theirs)
+    return ours is theirs or (is_per_tensor(ours) and is_per_tensor(theirs) and same_encoding(ours, theirs))
