@@ -1,4 +1,4 @@
-"""The memory behind a tensor as a value in the graph, from which strided views are read and to which they are written."""
+"""The memory behind a tensor as a value in the graph, through which strided views are read and written."""
 
 from __future__ import annotations
 

@@ -113,7 +113,7 @@ class View:
         return not (ours & ~theirs).any()
 
     def relative_to(self, other: View) -> View | None:
-        """This view over a contiguous copy of `other`, or None if some dim of it crosses from one of theirs to the next."""
+        """This view over a contiguous copy of `other`, or None if a dim of it crosses between two of theirs."""
         radix = [other.dims[dim] for dim in other.moving_dims]
         weights = [View.contiguous(other.size).stride[dim] for dim in other.moving_dims]
 
@@ -148,7 +148,7 @@ class View:
 
 
 def merge_dims(dims: Sequence[Dim]) -> list[Dim]:
-    """The same addresses in the same order, without unit dims and with each dim that continues the next joined to it."""
+    """The same addresses in the same order, without unit dims, and with dims that continue one another joined."""
     merged: list[Dim] = []
     for size, stride in dims:
         if merged and merged[-1][1] == size * stride:
