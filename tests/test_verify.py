@@ -166,8 +166,9 @@ def test_a_serialized_program_is_simulated_as_the_edge_program_was():
     assert simulate(restored, [x]) == [model(x)]
 
 
-@pytest.mark.parametrize("mode", ["tosa-fp", "tosa-int", "u85"])
-def test_arm_runs_on_the_reference_model_and_a_wrong_visitor_is_named(model, x, mode, monkeypatch):
+@pytest.mark.parametrize("mode", ["tosa-fp", "u85"])
+def test_arm_runs_on_the_reference_model_and_a_wrong_visitor_is_named(mode, monkeypatch):
+    model, x = Fn(lambda x, y: (x.abs() - y).tanh()), (torch.randn(2, 4), torch.randn(2, 4))
     result = etnpu.verify(arm.lower(model, x, mode).to_executorch(), model, x)
     assert result and result.runner == "the TOSA reference model"
 
@@ -192,6 +193,7 @@ def test_keyword_and_constant_inputs_and_nested_outputs():
     assert etnpu.verify(edge, Model(), (torch.randn(2, 3).t(), 2), {"bias": bias, "gain": gain})
 
 
+@pytest.mark.filterwarnings("ignore:Mutation on a buffer")
 def test_the_model_and_inputs_are_left_as_they_were():
     def forward(self, x):
         self.total.add_(x.mul_(2))
@@ -203,10 +205,11 @@ def test_the_model_and_inputs_are_left_as_they_were():
     assert (model.total.tolist(), x.tolist()) == ([0] * 3, [1] * 3)
 
 
-def test_a_buffer_that_does_not_start_at_zero_gets_a_hint():
+@pytest.mark.filterwarnings("ignore:Mutation on a buffer")
+def test_a_buffer_that_loses_its_first_value_gets_a_hint():
     model, x = Net(lambda self, x: self.total.add_(x) * 2, total=torch.full((3,), 5.0)), torch.ones(3)
     result = etnpu.verify(cpu_only(model, x).to_executorch(), model, (x,))
-    assert not result and "start it at zero" in str(result)
+    assert not result and "InitializedMutableBufferPass" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
 import torch
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
+from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from torch.export import ExportedProgram
 
 import etnpu
@@ -58,7 +60,7 @@ def run_pipeline(options: Namespace, folder: Path, announce: Announce) -> Outcom
         return outcome
 
     announce("Serializing")
-    serialized = edge.to_executorch()
+    serialized = _serialize(edge)
     if options.verify:
         announce("Verifying")
         args, kwargs = samples[0] if samples else model.example_inputs
@@ -85,6 +87,14 @@ def _precision(target: Target, scheme: str | None, came_quantized: bool) -> str:
         way_out = f"Choose from {choices}." if choices else "It runs only float models."
         raise CommandError(f"{target.name} has no quantization '{scheme}'. {way_out}")
     return scheme
+
+
+def _serialize(edge: EdgeProgramManager) -> ExecutorchProgramManager:
+    """Stores the first values of the buffers that the model writes to, which ExecuTorch otherwise leaves undefined."""
+    signature = edge.exported_program().graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    names = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in written]
+    return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(names)] if names else []))
 
 
 def _own_copy(model: ExportedProgram, options: Namespace) -> ExportedProgram:

@@ -38,6 +38,7 @@ class QualcommTarget:
     def lower(self, program: ExportedProgram, quantized: bool, skips: Skips) -> EdgeProgramManager:
         options = qnn.generate_htp_compiler_spec(use_fp16=not quantized)
         specs = qnn.generate_qnn_executorch_compiler_spec(self._soc, options)
+        # A buffer that a QNN delegate owns and writes to starts as uninitialized memory.
         return qnn.to_edge_transform_and_lower_to_qnn(
-            program, None, specs, skip_node_id_set=skips.node_ids, skip_node_op_set=skips.ops
+            program, None, specs, skip_node_id_set=skips.node_ids, skip_node_op_set=skips.ops, skip_mutable_buffer=True
         )

@@ -8,26 +8,28 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.utils._pytree import tree_map_only
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from etnpu._cli.calibration import Sample
 from etnpu._inputs import flat_inputs, user_inputs
+from etnpu._state import cloned, restoring
 
 
 def quantize(program: ExportedProgram, quantizer: Any, samples: Iterable[Sample]) -> torch.nn.Module:
     """Leaves `program` as it is, to be the reference: quantizers edit weights in place."""
     module = copy.deepcopy(program).module(check_guards=False)
+    buffers = list(module.buffers())  # Before the observers add theirs.
     observed = prepare_pt2e(module, quantizer)
-    for sample in samples:
-        args, kwargs = tree_map_only(torch.Tensor, torch.clone, sample)
-        observed(*args, **kwargs)
+    with restoring(buffers):
+        for sample in samples:
+            args, kwargs = cloned(sample)
+            observed(*args, **kwargs)
     return convert_pt2e(observed)
 
 
 def export_like(module: torch.nn.Module, program: ExportedProgram, sample: Sample) -> ExportedProgram:
     """Exports `module` with the dynamic sizes of `program`."""
-    args, kwargs = tree_map_only(torch.Tensor, torch.clone, sample)
+    args, kwargs = cloned(sample)
     shapes = torch.export.ShapesCollection()
     for slot, value in zip(user_inputs(program), flat_inputs(program, args, kwargs)):
         if isinstance(value, torch.Tensor):

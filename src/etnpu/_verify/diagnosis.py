@@ -108,4 +108,7 @@ def _state_hint(program: ExportedProgram) -> str:
     programs = [program, *(delegate.original_module for delegate in graphs.delegates(program))]
     if not any(each.graph_signature.buffers_to_mutate for each in programs):
         return ""
-    return " The model writes to a buffer, and a .pte does not keep such a buffer's first value: start it at zero."
+    return (
+        " The model writes to a buffer, whose first value a .pte leaves undefined. To keep it, serialize with "
+        "InitializedMutableBufferPass and, for QNN, lower with skip_mutable_buffer=True."
+    )

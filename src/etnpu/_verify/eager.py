@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
+
+from etnpu._state import cloned, restoring
 
 Model = torch.nn.Module | ExportedProgram
 logger = logging.getLogger(__name__)
@@ -24,13 +26,9 @@ class Eager:
     @functools.cached_property
     def outputs(self) -> list[Any]:
         module = self.model.module() if isinstance(self.model, ExportedProgram) else self.model
-        state = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        try:
-            args, kwargs = _cloned((self.args, self.kwargs))
-            return tree_leaves(_cloned(module(*args, **kwargs)))
-        finally:
-            for buffer, before in state:
-                buffer.data.copy_(before)
+        args, kwargs = cloned((self.args, self.kwargs))
+        with restoring(module.buffers()):
+            return tree_leaves(cloned(module(*args, **kwargs)))
 
     def program(self) -> ExportedProgram | None:
         if isinstance(self.model, ExportedProgram):
@@ -40,7 +38,3 @@ class Eager:
         except Exception:  # The model may have been exported with options that are not known here.
             logger.debug("Could not export the model", exc_info=True)
             return None
-
-
-def _cloned(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.clone, tree)
