@@ -116,7 +116,9 @@ def _cpu_op(nodes: list[Node], method: str, step: int) -> CpuOp:
 
 
 def _evident_reason(op: str) -> Reason | None:
-    """Q and DQ nodes are added after the search as well, where nothing records a reason."""
+    """These nodes are added after the search as well, where nothing records a reason."""
+    if op == "aten.copy_.default":
+        return Reason(Cause.BOUNDARY, "stores the new value of a buffer or an input")
     if op.startswith(("quantized_decomposed.quantize_per", "quantized_decomposed.dequantize_per")):
         return Reason(Cause.BOUNDARY, "converts between float and quantized values")
     return None

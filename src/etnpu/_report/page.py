@@ -42,7 +42,7 @@ def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
     steps: list[Delegate | CpuOp] = sorted([*delegates, *cpu_ops], key=lambda item: (item.method, item.step))
     pictures = {method: _rows(list(items)) for method, items in itertools.groupby(steps, lambda item: item.method)}
     anchors = {(item.method, item.step): f"s{index}" for index, item in enumerate(steps)}
-    return environment.get_template("page.html.jinja").render(
+    page = environment.get_template("page.html.jinja").render(
         delegates=delegates,
         cpu_ops=cpu_ops,
         groups=by_cause(cpu_ops),
@@ -52,6 +52,7 @@ def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
         gap=_GAP,
         wording=wording,
     )
+    return wording.printable(page)
 
 
 def _rows(steps: list[Delegate | CpuOp]) -> list[list[_Block]]:

@@ -52,20 +52,13 @@ def _print_delegates(console: Console, delegates: Sequence[Delegate]) -> None:
 
 def _print_group(console: Console, group: CauseGroup) -> None:
     console.print(f"{group.title}: {wording.count(group.count, 'op')} on the CPU\n{group.advice}")
-    table = _table(
-        Column("Node id", no_wrap=True),
-        Column("Module", overflow="fold"),
-        Column("Op, reason, source", overflow="fold"),
-    )
+    table = _table(Column("Node id, module", overflow="fold"), Column("Op, reason, source", overflow="fold"))
     for site in group.sites[:_MOST_ROWS]:
         op = site[0]
         lineage = wording.lineage(op)
         about = f"{op.op} ({lineage})" if lineage else op.op, op.detail, wording.short_source(op.source)
-        cells = (
-            wording.first([each.node_id for each in site], _MOST_NODES_IN_A_ROW, "\n"),
-            "\n".join(each.module or "-" for each in site[:_MOST_NODES_IN_A_ROW]),
-            "\n".join(filter(None, about)),
-        )
+        places = [f"{each.node_id}\n  in {each.module}" if each.module else each.node_id for each in site]
+        cells = wording.first(places, _MOST_NODES_IN_A_ROW, "\n"), "\n".join(filter(None, about))
         table.add_row(*map(wording.printable, cells))
     console.print(table)
     _print_rest(console, sum(map(len, group.sites[_MOST_ROWS:])), "op")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from etnpu._report.records import CpuOp, Delegate, Op
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def count(number: int, noun: str) -> str:
@@ -44,7 +44,7 @@ def first(items: Sequence[str], most: int, separator: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from the model, and must not drive the terminal."""
+    """Names come from the model, and must not drive the terminal or reverse the text around them."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
