@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 from etnpu._cli.errors import CommandError, brief
 from etnpu._cli.model_file import open_archive
 from etnpu._inputs import describe_input, describe_value, fits_shape, user_inputs
+from etnpu._report.wording import count
 
 Sample = tuple[tuple, dict[str, Any]]
 _FORMATS = "Save tensors with torch.save, or arrays with numpy.save or numpy.savez."
@@ -104,7 +105,7 @@ def _assign(entry: Any, slots: list[Node]) -> list[tuple[Node, Any]]:
         raise ValueError(f"it has the names ({found}), and the model takes ({wanted})")
     values = [leaf for leaf in tree_leaves(entry) if isinstance(leaf, torch.Tensor | np.ndarray)]
     if len(values) != len(slots):
-        raise ValueError(f"a sample has {len(values)} tensors, and the model takes {len(slots)} ({wanted})")
+        raise ValueError(f"a sample has {count(len(values), 'tensor')}, and the model takes {len(slots)} ({wanted})")
     return list(zip(slots, values))
 
 

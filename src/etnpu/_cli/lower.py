@@ -14,18 +14,20 @@ from pathlib import Path
 
 from etnpu._cli.errors import CommandError, Exit
 from etnpu._cli.job import Announce, Outcome
+from etnpu._cli.targets import check_tools
 from etnpu._cli.worker import in_worker, stopped_by_signals
 from etnpu._files import check_writable, replacing
 
 
 def lower(options: Namespace) -> None:
     _check_options(options)
+    check_tools(options.soc)
     _check_files(options)
     with stopped_by_signals(), tempfile.TemporaryDirectory(prefix="etnpu-", ignore_cleanup_errors=True) as folder:
         outcome = in_worker(_work, options, Path(folder))
         for warning in outcome.warnings:
             print(f"etnpu: warning: {warning}", file=sys.stderr)
-        print(outcome.summary, flush=True)
+        _say(outcome.summary)
         if outcome.report:
             _deliver(outcome.report, options.report)
         if outcome.pte is None:
@@ -78,7 +80,17 @@ def _given(paths: dict[str, str | None]) -> dict[str, str]:
 def _deliver(result: Path, path: str) -> None:
     with _writing(path), replacing(path) as draft, result.open("rb") as source, draft.open("wb") as target:
         shutil.copyfileobj(source, target)
-    print(f"Wrote {path} ({result.stat().st_size:,} bytes)")
+    _say(f"Wrote {path} ({result.stat().st_size:,} bytes)")
+
+
+def _say(text: str) -> None:
+    """A lowering is not lost to a reader that has gone, as in `| head -1`, or to a name that cannot be shown."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 @contextlib.contextmanager

@@ -19,6 +19,8 @@ def run(arguments: list[str]) -> None:
             _run_module(module, rest)
         case [] | ["-m"] | ["--"]:
             raise CommandError(f"There is nothing to run. {_USAGE}")
+        case [joined, *rest] if joined.startswith("-m"):
+            _run_module(joined[2:], rest)
         case ["--", script, *rest]:
             _run_script(script, rest)
         case [script, *rest] if not script.startswith("-"):

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
-
-from executorch.exir import EdgeProgramManager
-from torch.export import ExportedProgram
+from typing import TYPE_CHECKING, Any, Protocol
 
 from etnpu._arm import require_arm
 from etnpu._cli.errors import CommandError
-from etnpu._cli.skips import Skips
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeProgramManager
+    from torch.export import ExportedProgram
+
+    from etnpu._cli.skips import Skips
+
+_ARM_TOOLS = {"ethos": ("ethosu",), "tosa": ()}  # by the start of a target's name
 
 
 class Target(Protocol):
@@ -22,16 +26,22 @@ class Target(Protocol):
     def lower(self, program: ExportedProgram, quantized: bool, skips: Skips) -> EdgeProgramManager: ...
 
 
+def check_tools(soc: str) -> None:
+    """Does not load torch, so the answer comes at once."""
+    for family, modules in _ARM_TOOLS.items():
+        if soc.strip().lower().startswith(family):
+            try:
+                require_arm(*modules)
+            except ModuleNotFoundError as error:
+                raise CommandError(str(error)) from None
+
+
 def find_target(soc: str) -> Target:
     name = soc.strip().lower()
-    if not name.startswith(("ethos", "tosa")):
-        from etnpu._cli.qualcomm_target import QualcommTarget
+    if name.startswith(tuple(_ARM_TOOLS)):
+        from etnpu._cli.arm_target import ArmTarget
 
-        return QualcommTarget(name, soc)
-    try:
-        require_arm(*["ethosu"] * name.startswith("ethos"))
-    except ModuleNotFoundError as error:
-        raise CommandError(str(error)) from None
-    from etnpu._cli.arm_target import ArmTarget
+        return ArmTarget(name, soc)
+    from etnpu._cli.qualcomm_target import QualcommTarget
 
-    return ArmTarget(name, soc)
+    return QualcommTarget(name, soc)

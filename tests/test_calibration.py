@@ -1,0 +1,133 @@
+import argparse
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from etnpu._cli.calibration import load_samples
+from etnpu._cli.errors import CommandError
+
+X = torch.arange(12.0).reshape(4, 3)
+IDS = torch.tensor([[1, 2], [3, 4]])
+
+
+class Two(nn.Module):
+    def forward(self, x, repeat, *, ids):
+        return x * repeat, ids + 1
+
+
+@pytest.fixture(scope="module")
+def one():
+    return torch.export.export(nn.ReLU(), (torch.ones(2, 3),))
+
+
+@pytest.fixture(scope="module")
+def two():
+    return torch.export.export(Two(), (torch.ones(2, 3), 7), {"ids": torch.ones(2, dtype=torch.int32)})
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(write, program):
+        with open(tmp_path / "data", "wb") as file:  # The kind is read from the content, not from the name.
+            write(file)
+        return load_samples(str(tmp_path / "data"), program)
+
+    return write_and_load
+
+
+def saved(data, **options):
+    return lambda file: torch.save(data, file, **options)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: np.save(file, X.numpy()),
+        lambda file: np.save(file, np.asfortranarray(X.reshape(2, 2, 3).numpy().astype(">f8"))),
+        lambda file: np.savez(file, *X.split(2)),
+        lambda file: np.savez_compressed(file, images=X.half().numpy()),
+        saved(X.clone().requires_grad_()),
+        saved(list(X.split(2))),
+        saved([(batch,) for batch in X.split(2)]),
+        saved([{"input": batch, "label": IDS} for batch in X.split(2)]),
+        saved(X, _use_new_zipfile_serialization=False),
+    ],
+)
+def test_each_way_to_save_one_input_gives_the_same_samples(load, one, write):
+    torch.testing.assert_close(load(write, one), [((batch,), {}) for batch in X.split(2)])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: np.savez(file, IDS=IDS, X=X),
+        lambda file: np.savez(file, X, IDS),
+        saved((X, IDS)),
+        saved(list(zip(X.split(2), IDS))),
+        saved([((x, 7), {"ids": ids}) for x, ids in zip(X.split(2), IDS)]),
+        saved([{"ids": ids, "x": x} for x, ids in zip(X.split(2), IDS)]),
+    ],
+)
+def test_each_way_to_save_several_inputs_gives_the_same_samples(load, two, write):
+    torch.testing.assert_close(load(write, two), [((x, 7), {"ids": ids.int()}) for x, ids in zip(X.split(2), IDS)])
+
+
+def test_a_dynamic_batch_is_split_only_beyond_its_bound(load):
+    program = torch.export.export(nn.ReLU(), (torch.ones(3, 3),), dynamic_shapes=({0: torch.export.Dim("n", max=4)},))
+    assert [len(x) for (x,), _ in load(saved(torch.ones(4, 3)), program)] == [4]
+    assert [len(x) for (x,), _ in load(saved(torch.ones(7, 3)), program)] == [3, 3, 1]
+
+
+@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ((X.t(), IDS), r"it has float32\[3, 4\], and the model takes x: float32\[2, 3\]"),
+        ((X[:3], IDS), "3 rows for 'x' do not make whole batches of 2"),
+        ((X[:2], IDS), "1 of 'x', 2 of 'ids'"),
+        ((X.byte(), IDS), "Preprocess the data"),
+        ((X / X, IDS), "include NaN"),
+        ((X, IDS * 2**31), "out of range"),
+        ((X.to_sparse(), IDS), "not a plain tensor"),
+        ((X,), "a sample has 1 tensor, and the model takes 2"),
+        ({"x": X, "tokens": IDS}, r"the names \(x, tokens\)"),
+        ([], "no samples"),
+        (argparse.Namespace(), r"Python objects \(argparse.Namespace\)"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused(load, two, data, message):
+    with pytest.raises(CommandError, match=message):
+        load(saved(data), two)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, lambda file, data: torch.save(data, file)])
+def test_a_truncated_file_is_refused(load, one, save):
+    def write(file):
+        save(file, X)
+        file.truncate(file.tell() - 30)
+
+    with pytest.raises(CommandError, match="truncated"):
+        load(write, one)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        np.save,
+        np.savez,
+        lambda file, data: torch.save(data, file),
+        lambda file, data: torch.save(data, file, _use_new_zipfile_serialization=False),
+    ],
+)
+def test_no_code_in_the_file_runs(load, one, save, tmp_path, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(CommandError, match="could run code"):
+        load(lambda file: save(file, [MakesAFolder()]), one)
+    assert not (tmp_path / "ran").exists()
