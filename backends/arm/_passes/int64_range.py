@@ -1,0 +1,63 @@
+"""Keeps int64 constants that int32 cannot hold away from TOSA, where every int64 constant becomes int32."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.exir.provenance import describe
+
+_INT32 = torch.iinfo(torch.int32)
+_IS_WIDE = "etnpu_exceeds_int32"
+
+
+def marking_wide_constants(make_fake: Callable[[ExportedProgram], ExportedProgram]) -> Callable[..., ExportedProgram]:
+    """Extends `get_fake_program`, which makes the copy without data that a partitioner sees."""
+
+    @functools.wraps(make_fake)
+    def get_fake_program(program: ExportedProgram) -> ExportedProgram:
+        fake, stored = make_fake(program), {**program.state_dict, **program.constants}
+        for node, spec in zip(fake.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs):
+            value = stored.get(spec.target or "")
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and _is_wide(value):
+                node.meta[_IS_WIDE] = True
+        return fake
+
+    return get_fake_program
+
+
+def rejecting_wide_constants(check: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:
+    """Extends `CheckInt64InputsAndOutputs._check_int64_input_nodes`, which takes any constant.
+
+    A cast to int32 is let through to the range check: the quantizer adds such casts, and the CPU would wrap.
+    """
+
+    @functools.wraps(check)
+    def checked(self: Any, node: Node) -> bool:
+        wide = [each.name for each in node.all_input_nodes if each.meta.get(_IS_WIDE)]
+        if wide and node.kwargs.get("dtype") != torch.int32:
+            self.reporter.report_reject(node, f"The int64 constant {wide[0]} has values that int32 cannot hold.")
+            return False
+        return check(self, node)
+
+    return checked
+
+
+def check_range(_cast_pass: Any, tensor: torch.Tensor, buffer: Node) -> None:
+    """Replaces `CastInt64BuffersToInt32Pass._assert_within_int32`, to name the reader and the way out."""
+    if _is_wide(tensor):
+        raise ValueError(
+            f"The int64 buffer '{buffer.name}' holds {int(tensor.min())} to {int(tensor.max())}, and TOSA needs it as "
+            f"int32 for {describe(next(iter(buffer.users)))}. Store it as a float, or bring it into int32's range."
+        )
+
+
+def _is_wide(tensor: Any) -> bool:
+    if tensor.dtype != torch.int64 or tensor.is_meta or not tensor.numel():
+        return False
+    return int(tensor.min()) < _INT32.min or int(tensor.max()) > _INT32.max
