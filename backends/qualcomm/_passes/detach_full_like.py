@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -27,14 +24,3 @@ class DetachFullLike(PassBase):
             graph_module.graph.eliminate_dead_code()
             graph_module.recompile()
         return PassResult(graph_module, bool(static))
-
-
-def detaching_first(call: Callable[[Any, GraphModule], Any]) -> Callable[[Any, GraphModule], PassResult]:
-    """Extends `RemoveRedundancy.call`. Users' `passes_job` and `dep_table` would not know of a new edge pass."""
-
-    def with_detached_fills(self: Any, graph_module: GraphModule) -> PassResult:
-        detached = DetachFullLike().call(graph_module)
-        result = call(self, graph_module)
-        return PassResult(result.graph_module, detached.modified or result.modified)
-
-    return with_detached_fills

@@ -1,7 +1,4 @@
-"""Puts etnpu's fusions inside ExecuTorch's pass classes, and adds the checks that its other fusions lack.
-
-Users name those classes in `passes_job` and `dep_table`, so the classes themselves stay.
-"""
+"""Sets up etnpu's fusions from ExecuTorch's pass objects, and adds the checks that its other fusions lack."""
 
 from __future__ import annotations
 
@@ -20,11 +17,6 @@ from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.transforms.emitter import arguments
 
 _HADAMARD_TOLERANCE = 1e-4  # relative to the size of an entry
-
-
-def running(make_pass: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Replaces a pass's `call` with that of `make_pass(the pass)`."""
-    return lambda _stock: lambda self, graph_module: make_pass(self).call(graph_module)
 
 
 def sound_rms_norm(stock: Any) -> RecomposeRmsNorm:

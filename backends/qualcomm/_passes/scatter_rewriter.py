@@ -105,13 +105,17 @@ class QParams(NamedTuple):
         return self._replace(zero_point=self.quant_min + self.quant_max - self.zero_point)
 
 
+def result_encoding(node: Node) -> QParams | None:
+    found = {QParams.of(user, "quantize") for user in node.users}
+    return found.pop() if len(found) == 1 else None
+
+
 class ScatterEmitter(Emitter):
     """In a quantized graph, gives each float tensor that it emits the encoding of the scatter's result."""
 
     def __init__(self, original: Node) -> None:
         super().__init__(original)
-        found = {QParams.of(user, "quantize") for user in original.users}
-        self.encoding = found.pop() if len(found) == 1 else None
+        self.encoding = result_encoding(original)
         self.scatters: list[Node] = []
 
     def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

@@ -30,7 +30,7 @@ from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
 from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.provenance import origins
+from etnpu.exir.provenance import inherit, origins
 
 aten = torch.ops.aten
 
@@ -220,6 +220,7 @@ def _narrow_after(node: Node, config: Any) -> Node:
 
     _annotate(wide, {operand: moved(spec) for operand, spec in old.input_qspec_map.items()}, moved(old.output_qspec))
     node.target, node.args, node.kwargs = aten.clone.default, (wide,), {}
+    inherit(node, wide)
     _annotate(node, {wide: SharedQuantizationSpec(wide)}, config.output_activation)
     return wide
 

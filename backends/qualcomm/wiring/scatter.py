@@ -1,16 +1,20 @@
 from executorch.backends.qualcomm import _passes as stock
 
 from etnpu.backends.qualcomm._passes import fusion_checks as fusions
-from etnpu.backends.qualcomm._passes.detach_full_like import detaching_first
+from etnpu.backends.qualcomm._passes.detach_full_like import DetachFullLike
+from etnpu.backends.qualcomm._passes.edge_hooks import preceded_by, running
 from etnpu.backends.qualcomm._passes.expand_pow_base import ExpandPowBase
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
+from etnpu.backends.qualcomm._passes.index_casts import following_their_scatter
+from etnpu.backends.qualcomm._passes.keep_conversions import KeepConversions
 from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
 from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
-from etnpu.backends.qualcomm._passes.narrow_before_transpose import NarrowBeforeTranspose
 from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
 from etnpu.backends.qualcomm._passes.pad_last_axis_by_concat import PadLastAxisByConcat
 from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
+from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuantizedSums
+from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
 from etnpu.backends.qualcomm.builders import unread_inputs
 from etnpu.backends.qualcomm.builders.encoding import saturating
 from etnpu.backends.qualcomm.builders.op_copy import declaring_outputs
@@ -27,12 +31,13 @@ _BUILDERS = f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict"
 ANNOTATION: list[Edit] = [first(NormalizeScatter), before(stock.LiftConstantScalarOperands, NormalizeScatter)]
 EXPORT: list[Edit] = [
     first(NormalizeScatter),
-    before(stock.LiftConstantScalarOperands, NormalizeScatter, LowerScatterReductions),
+    before(stock.LiftConstantScalarOperands, NormalizeScatter, LowerScatterReductions, SeparateQuantizedSums),
 ]
 PREPROCESS: list[Edit] = [
     before(stock.InsertRequantize, MatchOperandEncodings),
     after(stock.InsertIOQDQ, ExpandPowBase),
-    last(NarrowBeforeTranspose, PadLastAxisByConcat),
+    after(stock.FuseConsecutiveCast, SimplifyIndexTransposes),
+    last(PadLastAxisByConcat),
 ]
 BUILDERS: list[type] = [ScatterElements]
 SEAMS: list[Seam] = [
@@ -44,13 +49,14 @@ SEAMS: list[Seam] = [
     EntrySeam(_BUILDERS, declaring_outputs, "aten.copy.default"),
     Seam(f"{_QNN}.qnn_preprocess:_check_io_binding", unread_inputs.reading_every_input),
     Seam(f"{_QNN}.qnn_preprocess:QnnBackend._build_op_wrappers", unread_inputs.with_readers),
-    Seam(f"{_PASSES}:RemoveRedundancy.call", detaching_first),
+    Seam(f"{_PASSES}:RemoveRedundancy.call", preceded_by(DetachFullLike, KeepConversions)),
+    Seam(f"{_PASSES}:I64toI32._cast_op_args_to_i64", following_their_scatter),
     Seam(f"{_QNN}.builders.node_visitor:NodeVisitor.get_quant_tensor_value", saturating),
     Seam(f"{_PASSES}:RecomposeRmsNorm.__init__", fusions.taking_edge_program),
-    Seam(f"{_PASSES}:RecomposeRmsNorm.call", fusions.running(fusions.sound_rms_norm)),
-    Seam(f"{_PASSES}:RecomposePixelUnshuffle.call", fusions.running(fusions.sound_pixel_unshuffle)),
-    Seam(f"{_PASSES}:RecomposePadMaxPool2d.call", fusions.running(lambda _: RecomposePadMaxPool2d())),
-    Seam(f"{_PASSES}:FuseConsecutiveCast.call", fusions.running(lambda _: FuseConsecutiveCast())),
+    Seam(f"{_PASSES}:RecomposeRmsNorm.call", running(fusions.sound_rms_norm)),
+    Seam(f"{_PASSES}:RecomposePixelUnshuffle.call", running(fusions.sound_pixel_unshuffle)),
+    Seam(f"{_PASSES}:RecomposePadMaxPool2d.call", running(lambda _: RecomposePadMaxPool2d())),
+    Seam(f"{_PASSES}:FuseConsecutiveCast.call", running(lambda _: FuseConsecutiveCast())),
     Seam(f"{_PASSES}:RecomposeHadamard._is_hadamard_transform", fusions.checking_hadamard),
     Seam(f"{_PASSES}:FuseBatchNormWithConv.can_fuse", fusions.checking_batch_norm),
 ]
