@@ -12,6 +12,9 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.qualcomm._passes.exact_forms import has_inexact_window
+from etnpu.backends.transforms.emitter import arguments
+from etnpu.backends.transforms.rules import base_name
 from etnpu.exir.cpu_kernels import aten_op
 from etnpu.exir.provenance import op_name
 from etnpu.exir.reasons import Cause, Reason, cpu_reason, is_pinned
@@ -33,6 +36,8 @@ def must_stay_on_cpu(node: Node) -> Reason | None:
     if _has_unsupported_dtype(node):
         dtypes = {t.dtype for n in (node, *node.all_input_nodes) for t in _tensors(n)} - QNN_TENSOR_TYPE_MAP.keys()
         return Reason(Cause.DTYPE, f"QNN has no {', '.join(sorted(map(str, dtypes)))}")
+    if any(t.dtype == torch.float64 for n in (node, *node.all_input_nodes) for t in _tensors(n)):
+        return Reason(Cause.DTYPE, "QNN has no torch.float64, and would read its bytes as float32")
     if stock.has_data_dependent_shape(node):
         return Reason(Cause.SHAPE, "a size depends on the data")
     if any(not _tensors(source) for source in node.all_input_nodes):
@@ -50,6 +55,31 @@ def known_crash(node: Node) -> Reason | None:
     if op_name(node.target) in _CASTS and node.meta["val"].dtype == torch.int64 and node.meta["val"].dim() >= 5:
         return Reason(Cause.SHAPE, "a cast to int64 of rank 5 crashes HTP's compiler")
     return None
+
+
+def known_wrong(node: Node) -> Reason | None:
+    """Edge ops with an argument that their builder or HTP ignores, and that no pass has rewritten."""
+    name = base_name(node)
+    if name == "elu" and not arguments(node)["scale"] == arguments(node)["input_scale"] == 1:
+        return Reason(Cause.REJECTED, "QNN's Elu has no scales: use the form that is not in place")
+    if name in ("add", "sub") and arguments(node).get("alpha", 1) != 1:
+        return Reason(Cause.REJECTED, "QNN's builder ignores alpha: multiply the operand instead")
+    if name in ("avg_pool2d", "avg_pool3d") and has_inexact_window(node):
+        return Reason(Cause.REJECTED, "HTP averages these windows wrongly")
+    if name in ("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d") and _samples_elsewhere(node):
+        return Reason(Cause.REJECTED, "QNN samples other positions at this scale: give an exact factor or a size")
+    return None
+
+
+def _samples_elsewhere(node: Node) -> bool:
+    """QNN takes the scale from the sizes. torch takes the given factor, although it rounds the result's size."""
+    named = arguments(node)
+    before, after = (n.meta["val"].shape[2:] for n in (node.all_input_nodes[0], node))
+    if "align_corners" not in named and any(new % old for old, new in zip(before, after)):
+        return True
+    factors = named.get("scale_factors") or (named.get("scales_h"), named.get("scales_w"))
+    inexact = (factor and abs(old * factor - new) > 1e-3 for old, new, factor in zip(before, after, factors))
+    return not named.get("align_corners") and any(inexact)
 
 
 def _has_unsupported_dtype(node: Node) -> bool:

@@ -15,9 +15,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
-from etnpu.backends.qualcomm.partition.cpu_rules import known_crash, must_stay_on_cpu
+from etnpu.backends.qualcomm.partition.cpu_rules import known_crash, known_wrong, must_stay_on_cpu
 from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
-from etnpu.exir.provenance import op_name
 from etnpu.exir.reasons import Cause, Reason, cpu_reason, is_pinned
 
 logger = logging.getLogger(__name__)
@@ -39,14 +38,14 @@ class ExplainedSupport(QnnOperatorSupport):
         if not _follows_its_consumer(node):
             reason = self._skips.reason(node) or must_stay_on_cpu(node) or self._lacks_builder(node)
             if reason is None and self.backend_type == QnnExecuTorchBackendType.kHtpBackend:
-                reason = known_crash(node)
+                reason = known_crash(node) or known_wrong(node)
             if reason is not None:
                 return reason
         return self._ask_builder_and_backend(node)
 
     def _lacks_builder(self, node: Node) -> Reason | None:
         ruled_out = node.target in common_defs.not_supported_operator + common_defs.to_be_implemented_operator
-        if ruled_out or op_name(node.target) not in self.node_visitors:
+        if ruled_out or getattr(node.target, "__name__", None) not in self.node_visitors:
             return Reason(Cause.NO_BUILDER, "ExecuTorch's QNN backend has no builder for this op")
         return None
 

@@ -1,0 +1,80 @@
+"""Forms of ordinary ops on which stock aborts, crashes or is silently wrong."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from etnpu.backends.qualcomm._passes.exact_forms import ExactForms
+from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.exir.tests.toy import Fn, Net, param
+
+ON_HTP = {
+    "average_pools": lambda x: (
+        F.avg_pool1d(x[0], 3, 1, 1),
+        F.avg_pool2d(x, (3, 5), 1, (1, 2)),
+        F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False),
+        F.avg_pool2d(x, 3, 2, 1, divisor_override=4),
+        F.avg_pool2d(x, 4, 1, 2),
+    ),
+    "nearest": lambda x: (F.interpolate(x, (9, 4)), F.interpolate(x, scale_factor=1.7)),
+    "elus": lambda x: (F.selu(x), F.celu(x, 0.5)),
+}
+ANYWHERE = {
+    "max_with_indices": lambda m, x: (*x[0].max(1), x.min(-1, True).indices),
+    "float64": lambda m, x: (x.tanh().double(), (x * m.weight.double().sum()).float(), (x.double() * m.scale).float()),
+    "in_place_selu": lambda m, x: F.selu(x.neg(), inplace=True),
+    "inexact_bilinear": lambda m, x: F.interpolate(x, scale_factor=0.6, mode="bilinear"),
+    "distances_and_norms": lambda m, x: (torch.cdist(x[0], x[0], 1), torch.linalg.vector_norm(x, keepdim=True)),
+    "unbatched_pad": lambda m, x: F.pad(x, (1,) * 6, "reflect"),
+    "computed_conv_weights": lambda m, x: (F.conv1d(x[0], m.weight * x.mean()), F.conv1d(x[0], x[0, :, :, :3])),
+    "cross_entropy": lambda m, x: F.cross_entropy(x, x.argmin(1)),
+    "softmax_of_rank_0_and_6": lambda m, x: (x.sum().softmax(0), x.view(2, 1, 5, 1, 7, 1).softmax(0)),
+    "unfold": lambda m, x: F.unfold(x, (2, 3), padding=1, stride=(1, 2)),
+    "alpha": lambda m, x: (torch.rsub(x, x.tanh(), alpha=2), x.neg().add_(x.tanh(), alpha=3)),
+}
+
+
+@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
+@pytest.mark.parametrize("name", ON_HTP)
+def test_the_form_is_right_in_one_delegate(installed, name, mode):
+    check(Fn(ON_HTP[name]), (torch.randn(1, 2, 5, 7),), mode, whole=True)
+
+
+@pytest.mark.parametrize("name", ANYWHERE)
+def test_the_form_is_right(installed, name):
+    net = Net(ANYWHERE[name], weight=param(2, 5, 3), scale=torch.randn(7, dtype=torch.float64))
+    check(net, (torch.randn(1, 2, 5, 7).half().float(),))
+
+
+def assert_rewrite_is_equal(f, x):
+    module = torch.export.export(Fn(f), (x,)).module()
+    ExactForms()(module)
+    module.recompile()
+    torch.testing.assert_close(module(x), f(x))
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 3), st.booleans(), st.booleans(), st.booleans(), st.data())
+def test_rewritten_average_pools_equal_eager(dims, batched, ceil_mode, count_include_pad, data):
+    kernel, stride = (data.draw(st.lists(st.integers(1, 4), min_size=dims, max_size=dims)) for _ in range(2))
+    padding = [data.draw(st.integers(0, size // 2)) for size in kernel]
+    divisor = data.draw(st.lists(st.integers(1, 5), max_size=dims > 1))
+    x = torch.randn(*[2] * (1 + batched), *(size + data.draw(st.integers(0, 4)) for size in kernel))
+    pool = getattr(F, f"avg_pool{dims}d")
+    assert_rewrite_is_equal(lambda x: pool(x, kernel, stride, padding, ceil_mode, count_include_pad, *divisor), x)
+
+
+@settings(max_examples=15)
+@given(st.fixed_dictionaries({"size": st.integers(1, 12)}) | st.fixed_dictionaries({"scale_factor": st.floats(0.5, 3)}))
+def test_rewritten_nearest_resizes_equal_eager(options):
+    assert_rewrite_is_equal(lambda x: F.interpolate(x, **options), torch.randn(1, 2, 3, 4))
+
+
+@settings(max_examples=8)
+@given(st.floats(0.2, 3), st.floats(0.2, 3), st.floats(0.2, 3))
+def test_rewritten_elus_equal_eager(alpha, scale, input_scale):
+    assert_rewrite_is_equal(
+        lambda x: (torch.ops.aten.elu(x, alpha, scale, input_scale), F.celu(x, alpha)), torch.randn(9)
+    )
