@@ -79,7 +79,17 @@ def _scatter_legacy_reduce(data: Tensor, dim: int, index: Tensor, source: Tensor
     return scatter_reduce(data, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
+def adaptive_avg_pool3d(x: Tensor, output_size: list[int]) -> Tensor:
+    """The mean of a box is the mean along each of its dims in turn."""
+    for dim, count in enumerate(output_size, x.dim() - 3):
+        size = x.shape[dim]
+        windows = [(i * size // count, ((i + 1) * size + count - 1) // count) for i in range(count)]
+        x = torch.cat([x.narrow(dim, start, end - start).mean(dim, keepdim=True) for start, end in windows], dim)
+    return x
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._adaptive_avg_pool3d.default: adaptive_avg_pool3d,
     aten.scatter_reduce.two: scatter_reduce,
     aten.scatter.reduce: _scatter_legacy_reduce,
     aten.scatter.value_reduce: _scatter_legacy_reduce,

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.exir.cpu_decompositions import scatter_reduce
+from etnpu.exir.cpu_decompositions import adaptive_avg_pool3d, scatter_reduce
 
 
 @settings(max_examples=300)
@@ -23,3 +23,10 @@ def test_scatter_reduce_equals_eager(shape, reduce, include_self, dtype, data):
         scatter_reduce(base, dim, index, source, reduce, include_self=include_self),
         base.scatter_reduce(dim, index, source, reduce, include_self=include_self),
     )
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(1, 5), min_size=4, max_size=5), st.lists(st.integers(1, 6), min_size=3, max_size=3))
+def test_adaptive_avg_pool3d_equals_eager(shape, output_size):
+    x = torch.randn(shape)
+    torch.testing.assert_close(adaptive_avg_pool3d(x, output_size), torch.nn.AdaptiveAvgPool3d(output_size)(x))
