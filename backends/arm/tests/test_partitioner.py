@@ -85,7 +85,7 @@ def test_an_op_with_no_cpu_kernel_is_left_for_the_users_runtime_with_a_warning()
 def test_only_the_float_softmax_of_attention_is_on_the_cpu():
     edge = check(*attention(), "tosa-int", float_modules=["softmax"])
     assert (len(delegates(edge)), cpu_compute_ops(edge)) == (2, ["aten._softmax.default"])
-    assert causes(edge)["aten._softmax.default"] in (Cause.DTYPE, Cause.NO_BUILDER)
+    assert causes(edge)["aten._softmax.default"] == Cause.DTYPE
 
 
 def test_to_backend_leaves_the_program_that_it_is_called_on():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from executorch.backends.arm.constants import DQ_OPS, Q_OPS
+from executorch.backends.arm.operator_support.tosa_profile_supported_op_lists import TOSA_PRO_FP_SupportList
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Graph, Node
@@ -49,6 +50,8 @@ def reason_for(node: Node, message: str | None) -> Reason:
     if message is None:  # Stock de-tags a float output without a word.
         return Reason(Cause.BOUNDARY, _FLOAT_RESULT)
     if message.startswith(_STOCK_UNSUPPORTED):
+        if node.target in TOSA_PRO_FP_SupportList:
+            return Reason(Cause.DTYPE, "Arm's backend lowers this op in float only, unless the quantizer rewrites it.")
         return Reason(Cause.NO_BUILDER, "Arm's backend has no lowering of this op for the target's TOSA profile.")
     found = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, message, re.IGNORECASE))
     return Reason(_OWN_CAUSES.get(message) or next(found, Cause.REJECTED), message)
