@@ -33,6 +33,15 @@ class Outcome:
         self.failures: dict[str, str] = {}
         self.subtests = 0
         self.skipped = False
+        self.hidden = ""
+
+    def pytest_runtest_makereport(self, call: pytest.CallInfo) -> None:
+        """`pytest.raises` hides the error that was not the one it wanted, which is the one that says what happened."""
+        error = call.excinfo and call.excinfo.value
+        hidden = error.__context__ if error and error.__suppress_context__ and not error.__cause__ else None
+        self.hidden = f"{type(hidden).__name__}: {hidden}, then " if hidden else ""
+        if hidden:
+            error.__suppress_context__ = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         is_subtest = hasattr(report, "context")
@@ -41,7 +50,7 @@ class Outcome:
         if report.failed:
             print(report.longreprtext, flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
-            message = " ".join((crash.message if crash else report.longreprtext).split())
+            message = " ".join((self.hidden + (crash.message if crash else report.longreprtext)).split())
             self.failures.setdefault(f"subtest {self.subtests}" if is_subtest else "", message[:300])
 
     def result(self) -> Result:
