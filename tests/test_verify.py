@@ -96,6 +96,12 @@ def test_the_fault_is_found_in_a_later_delegate_and_stretch_and_its_id_can_be_sk
     assert etnpu.verify(htp.lower(model, x, skip_node_id_set={*skipped, result.op.node_id}), model, x)
 
 
+@pytest.mark.usefixtures("wrong_tanh")
+def test_a_channels_last_convolution_is_not_blamed_for_a_later_fault(x):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten()).to(memory_format=torch.channels_last)
+    assert etnpu.verify(htp.lower(model, x), model, x).op.op == "aten.tanh.default"
+
+
 def test_a_fault_that_needs_two_ops_together_is_found_by_bisection(model, x, monkeypatch):
     class WrongWhenFused(builders["aten.tanh.default"]):
         def define_node(self, node, wrappers):

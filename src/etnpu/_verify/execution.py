@@ -6,7 +6,7 @@ import contextlib
 import copy
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
 import torch
@@ -24,7 +24,7 @@ from etnpu._verify.simulation import simulate
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.exir.out_variants import without_out_variants
 
-Lowered = EdgeProgramManager | ExecutorchProgramManager
+Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
 _ARM_BACKENDS = {"TOSABackend", "EthosUBackend", "VgfBackend"}
 
 
@@ -59,13 +59,25 @@ def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBacken
         return _reference_model().run_as(inside, part, inputs)
     with _compiler_session(inside):
         compiled = to_backend(inside.backend_id, part, inside.compile_specs)
-    return _run_pte(compiled.buffer(), "forward", inputs, user_inputs(part))
+    slots = user_inputs(part)
+    if inside.backend_id != "QnnBackend":
+        return _run_pte(compiled.buffer(), "forward", inputs, slots)
+    # QNN takes all memory as contiguous, whatever dim order the graph gives a tensor.
+    relabelled = [_labelled_as(value, slot.meta["val"]) for value, slot in zip(inputs, slots, strict=True)]
+    return [
+        y.permute(y.dim_order()).reshape(y.shape) for y in _run_pte(compiled.buffer(), "forward", relabelled, slots)
+    ]
+
+
+def _labelled_as(value: torch.Tensor, slot: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous copy, under the strides of `slot`'s dim order."""
+    return value.contiguous().as_strided(value.shape, _lay_out(value, slot).stride())
 
 
 def _serialized(edge: EdgeProgramManager) -> ExecutorchProgramManager:
     """`to_executorch` edits the program that it is given, and cannot take it again if that dropped outputs."""
     for program in map(edge.exported_program, edge.methods):
-        if len(program.graph.output_node().args[0]) != len(program.graph_signature.output_specs):  # type: ignore[arg-type]
+        if len(program.graph.output_node().args[0]) != len(program.graph_signature.output_specs):
             raise ValueError("to_executorch() has used up this edge program. Pass what it returned to etnpu.verify.")
     return copy.deepcopy(edge).to_executorch()
 

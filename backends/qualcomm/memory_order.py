@@ -1,0 +1,77 @@
+"""Converts the channels-last and transposed tensors that enter and leave a QNN delegate.
+
+QNN's runtime takes a tensor's memory as contiguous, whatever its dim order, and so computes on shuffled values.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, TensorArgument
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from etnpu.exir.reasons import Cause, Reason, record_reason
+
+_CONVERSION = Reason(Cause.BOUNDARY, "QNN takes and returns only contiguous tensors")
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+def make_boundaries_contiguous(program: ExportedProgram) -> None:
+    """Edits a lowered program, whose own inputs keep their dim order. So do its outputs, if they are channels-last."""
+    changed = False
+    for call in program.graph.find_nodes(op="call_function", target=executorch_call_delegate):
+        delegate = getattr(program.graph_module, call.args[0].target)
+        if delegate.backend_id != "QnnBackend":
+            continue
+        for source in filter(_is_permuted, call.all_input_nodes):
+            call.replace_input_with(source, _reordered(source, before=call))
+            changed = True
+        for result in list(filter(_is_permuted, call.users)):
+            _convert_result(program, result, delegate.original_module)
+            changed = True
+    if changed:
+        program.graph_module.recompile()
+
+
+def _convert_result(program: ExportedProgram, result: Any, inner: ExportedProgram) -> None:
+    """Serialization learns the order of a delegate's result by tracing `inner`, so that has to tell the truth."""
+    call, index = result.args
+    output: Any = inner.graph.output_node()
+    specs = inner.graph_signature.output_specs
+    position = [i for i, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT][index]
+    values = list(output.args[0])
+    values[position] = contiguous = _reordered(values[position], before=output)
+    output.args = (tuple(values),)
+    specs[position].arg = TensorArgument(contiguous.name)
+    inner.graph_module.recompile()
+
+    if result.meta["val"].dim_order() == _CHANNELS_LAST:  # The CPU kernel can make no other permuted order.
+        restored = _reordered(result, before=result.next, order=_CHANNELS_LAST)
+        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+            result.replace_all_uses_with(restored, lambda user: user is not restored)
+    result.meta["val"] = result.meta["val"].contiguous()
+    call.meta["val"] = [result.meta["val"] if i == index else value for i, value in enumerate(call.meta["val"])]
+
+
+def _is_permuted(node: Node) -> bool:
+    value = node.meta.get("val")
+    if not isinstance(value, torch.Tensor) or value.is_contiguous():
+        return False
+    order = [dim for dim in value.dim_order() if not statically_known_true(value.shape[dim] == 1)]
+    return order != sorted(order)
+
+
+def _reordered(source: Node, *, before: Node, order: tuple[int, ...] | None = None) -> Node:
+    """A copy in the dim order `order`, which by default is the contiguous one."""
+    value = source.meta["val"]
+    options: dict[str, Any] = {"dim_order": list(order or range(value.dim()))}
+    with source.graph.inserting_before(before):
+        node = source.graph.call_function(exir_ops.edge.dim_order_ops._to_dim_order_copy.default, (source,), options)
+    node.meta["val"] = value if order else value.contiguous()
+    record_reason(node, _CONVERSION)
+    return node
