@@ -115,6 +115,29 @@ def test_a_written_buffer_keeps_its_first_value(command, options):
     torch.testing.assert_close(run_output(x, x), [x * 12, x * 14], atol=0.05, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")
+def test_a_channels_last_model_gives_eagers_answer(command):
+    conv, x = (each.to(memory_format=torch.channels_last) for each in (nn.Conv2d(3, 4, 3), torch.randn(1, 3, 5, 6)))
+    torch.export.save(torch.export.export(conv, (x,)), "conv.pt2")
+    command("conv.pt2 --verify --require-full-delegation")
+    torch.testing.assert_close(run_output(x), [conv(x)], atol=0.01, rtol=0)
+
+
+def test_training_mode_gets_a_warning(command):
+    x = (torch.randn(2, 4),)
+    for module in (nn.BatchNorm1d(4), nn.Dropout()):
+        assert not pipeline.is_in_training_mode(torch.export.export(module.eval(), x))
+        program = torch.export.export(module.train(), x)
+        assert pipeline.is_in_training_mode(program)
+    torch.export.save(program, "dropout.pt2")
+    assert "Call model.eval()" in command("dropout.pt2").err
+
+
+def test_an_soc_without_fp16_says_so(command):
+    warning = command("model.pt2 --soc qcm6490").err
+    assert "Nothing was delegated" in warning and "doesn't support FP16" in warning
+
+
 def test_required_delegation_names_the_op_and_still_saves_the_report(command):
     shown = command("model.pt2 --skip-node ATEN_TANH_DEFAULT --require-full-delegation --report r.json", 3)
     assert "1 op on the CPU.\n  aten_tanh_default (aten.tanh.default)" in shown.err

@@ -138,7 +138,7 @@ def _split(tensor: torch.Tensor, slot: Node, program: ExportedProgram) -> list[t
         return list(tensor)
     if tensor.dim() and example.dim():
         size = example.shape[0]
-        batch = size.node.hint if isinstance(size, torch.SymInt) else size
+        batch: Any = size.node.hint if isinstance(size, torch.SymInt) else size
         if batch and fits_shape(program, example, (batch, *tensor.shape[1:])):
             if len(tensor) % batch and not isinstance(size, torch.SymInt):
                 raise ValueError(f"its {len(tensor)} rows for '{slot.name}' do not make whole batches of {batch}")

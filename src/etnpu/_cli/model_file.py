@@ -8,10 +8,12 @@ import re
 import zipfile
 import zlib
 
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from etnpu._cli.errors import CommandError, brief
+from etnpu.backends.transforms.emitter import arguments
 
 _HOW = "Make one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 _GRAPH = re.compile(r"[^/]+/models/[^/]+\.json")
@@ -39,6 +41,16 @@ def load_model(path: str) -> ExportedProgram:
             "torch. If it has custom ops or classes, lower it from a script that imports them."
         ) from error
     return program
+
+
+def is_in_training_mode(program: ExportedProgram) -> bool:
+    """Whether a dropout drops or a batch norm updates its statistics."""
+    for node in program.graph.nodes:
+        if isinstance(node.target, OpOverload) and re.search("dropout|batch_norm", node.target.name()):
+            given = arguments(node)
+            if (given.get("train") and given.get("p")) or (given.get("training") and given.get("running_mean")):
+                return True
+    return False
 
 
 def open_archive(path: str) -> zipfile.ZipFile:

@@ -16,10 +16,10 @@ import etnpu
 from etnpu._cli.calibration import Sample, load_samples
 from etnpu._cli.errors import CommandError
 from etnpu._cli.job import Announce, Outcome
-from etnpu._cli.model_file import load_model
+from etnpu._cli.model_file import is_in_training_mode, load_model
 from etnpu._cli.quantization import export_like, quantize
 from etnpu._cli.skips import Skips
-from etnpu._cli.summary import not_fully_delegated, summarize
+from etnpu._cli.summary import not_fully_delegated, nothing_delegated, summarize
 from etnpu._cli.targets import Target, find_target
 from etnpu._verify.diagnosis import is_quantized
 
@@ -33,6 +33,7 @@ def run_pipeline(options: Namespace, folder: Path, announce: Announce) -> Outcom
 
     announce("Reading the model")
     model = load_model(options.model)
+    in_training = is_in_training_mode(model)
     precision = _precision(target, options.quantize, is_quantized(model))
     samples = load_samples(options.calibration, model) if options.calibration else []
     if options.verify and not samples and model.example_inputs is None:
@@ -50,8 +51,10 @@ def run_pipeline(options: Namespace, folder: Path, announce: Announce) -> Outcom
     edge = target.lower(program, is_quantized(program), skips)
     report = etnpu.report(edge)
     outcome = Outcome(summarize(report, target.name, precision, hint=not options.report), skips.unmatched(report))
+    if in_training:
+        outcome.warnings.append("The model was exported in training mode. Call model.eval() before exporting it.")
     if not report.delegates:
-        outcome.warnings.append(f"Nothing was delegated, so {target.name} would run the whole model on its CPU.")
+        outcome.warnings.append(nothing_delegated(report, target.name))
     if options.report:
         outcome.report = folder / f"report{Path(options.report).suffix}"
         report.save(outcome.report)

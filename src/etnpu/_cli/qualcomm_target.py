@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
-from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
@@ -11,6 +10,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from etnpu._cli.errors import CommandError, suggestion
 from etnpu._cli.skips import Skips
+from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 
 
 class QualcommTarget:
@@ -23,8 +23,7 @@ class QualcommTarget:
                 "Arm's are named like ethos-u85-256 and TOSA-1.0+INT."
             )
         self._soc = socs[self.name]
-        arch = qnn.get_soc_to_htp_arch_map()[self.name]
-        self.float_type = "fp16" if arch > HtpArch.V68 else None
+        self.float_type: str | None = "fp16"  # Only the compiler knows the SoCs that lack it.
         self.schemes: tuple[str, ...] = ("8a8w", "16a8w", "16a4w", "16a16w")
 
     def quantizer(self, scheme: str) -> QnnQuantizer:
@@ -39,6 +38,8 @@ class QualcommTarget:
         options = qnn.generate_htp_compiler_spec(use_fp16=not quantized)
         specs = qnn.generate_qnn_executorch_compiler_spec(self._soc, options)
         # A buffer that a QNN delegate owns and writes to starts as uninitialized memory.
-        return qnn.to_edge_transform_and_lower_to_qnn(
+        edge = qnn.to_edge_transform_and_lower_to_qnn(
             program, None, specs, skip_node_id_set=skips.node_ids, skip_node_op_set=skips.ops, skip_mutable_buffer=True
         )
+        make_boundaries_contiguous(edge.exported_program())
+        return edge

@@ -19,6 +19,13 @@ def summarize(report: Report, target: str, precision: str, *, hint: bool) -> str
     return wording.printable("\n".join(lines))
 
 
+def nothing_delegated(report: Report, target: str) -> str:
+    reasons = (op.detail for op in report.cpu_ops if op.cause not in (Cause.BOUNDARY, Cause.NO_RUNTIME_INPUT))
+    first = next(filter(None, reasons), None)
+    why = f" The first reason: {first.rstrip('.')}." if first else ""
+    return wording.printable(f"Nothing was delegated, so {target} would run the whole model on its CPU.{why}")
+
+
 def not_fully_delegated(report: Report) -> str:
     ops = [op for op in report.cpu_ops if op.cause != Cause.BOUNDARY] or list(report.cpu_ops)
     lines = []

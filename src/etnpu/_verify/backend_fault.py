@@ -46,7 +46,7 @@ class Fault:
 def find_backend_fault(program: ExportedProgram, inputs: Sequence[Any], tolerance: float) -> Fault | None:
     whole = _Search(program, inputs, None, tolerance)
     outer = whole.first_wrong_op()
-    delegate = outer and graphs.delegate_of(outer.ops[0])
+    delegate = graphs.delegate_of(outer.ops[0]) if outer else None
     if outer is None or delegate is None:
         return outer
     call_inputs = [whole.values.get(node) for node in outer.ops[0].args[1:]]  # type: ignore[arg-type]
