@@ -10,14 +10,7 @@ from typing import Any
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
-from torch.export.graph_signature import (
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-)
+from torch.export import graph_signature as gs
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_structure
 
@@ -47,11 +40,11 @@ def delegates(program: ExportedProgram) -> Iterator[LoweredBackendModule]:
     return (module for module in program.graph_module.modules() if isinstance(module, LoweredBackendModule))
 
 
-def stored_value(program: ExportedProgram, spec: InputSpec) -> Any:
+def stored_value(program: ExportedProgram, spec: gs.InputSpec) -> Any:
     return (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
 
 
-def placeholders(program: ExportedProgram) -> dict[Node, InputSpec]:
+def placeholders(program: ExportedProgram) -> dict[Node, gs.InputSpec]:
     return dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
 
 
@@ -63,7 +56,9 @@ def user_outputs(program: ExportedProgram, outputs: Sequence[Any]) -> list[Any]:
 def runtime_inputs(program: ExportedProgram) -> list[Node]:
     """The placeholders whose values can change from one run to the next."""
     state = set(program.graph_signature.buffers_to_mutate.values())
-    return [n for n, spec in placeholders(program).items() if spec.kind == InputKind.USER_INPUT or spec.target in state]
+    return [
+        n for n, spec in placeholders(program).items() if spec.kind == gs.InputKind.USER_INPUT or spec.target in state
+    ]
 
 
 def needed_for(outputs: Sequence[Node], is_given: Callable[[Node], bool]) -> set[Node]:
@@ -95,13 +90,13 @@ def extract(program: ExportedProgram, outputs: Sequence[Node], given: set[Node])
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output([copies[node] for node in outputs])
 
-    def argument(node: Node) -> TensorArgument:
-        return TensorArgument(copies[node].name)
+    def argument(node: Node) -> gs.TensorArgument:
+        return gs.TensorArgument(copies[node].name)
 
-    signature = ExportGraphSignature(
-        [InputSpec(spec.kind, argument(node), spec.target, spec.persistent) for node, spec in constants.items()]
-        + [InputSpec(InputKind.USER_INPUT, argument(node), None) for node in inputs],
-        [OutputSpec(OutputKind.USER_OUTPUT, argument(node), None) for node in outputs],
+    signature = gs.ExportGraphSignature(
+        [gs.InputSpec(spec.kind, argument(node), spec.target, spec.persistent) for node, spec in constants.items()]
+        + [gs.InputSpec(gs.InputKind.USER_INPUT, argument(node), None) for node in inputs],
+        [gs.OutputSpec(gs.OutputKind.USER_OUTPUT, argument(node), None) for node in outputs],
     )
     calling = ModuleCallSignature([], [], tree_structure(((0,) * len(inputs), {})), tree_structure([0] * len(outputs)))
     targets = {spec.target for spec in constants.values()}
