@@ -50,7 +50,10 @@ def input_sharing_memory(node: Node, value: Any) -> Node | None:
 
 
 class Aliases:
-    """A snapshot of the graph. The owner of a node is the node that allocated its memory."""
+    """A snapshot of the graph. The owner of a node is the node that allocated its memory.
+
+    Taking it also restores the storage offsets of views, which saving a program drops.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.bases: dict[Node, Node] = {}
@@ -61,6 +64,7 @@ class Aliases:
         for node in graph.nodes:
             base = attributes.setdefault(node.target, node) if node.op == "get_attr" else self._base(node)
             if base is not None and base is not node:
+                _restore_offset(node)
                 self.bases[node] = base
                 self._owners[node] = self.owner(base)
                 self._views[self.owner(base)].append(node)
@@ -103,6 +107,12 @@ class Aliases:
         if all("val" in x.meta for x in node.all_input_nodes):
             return input_sharing_memory(node, recompute(node))
         return None
+
+
+def _restore_offset(view: Node) -> None:
+    has_values = view.op == "call_function" and all("val" in x.meta for x in (view, *view.all_input_nodes))
+    if has_values and not view.meta.get("unbacked_bindings") and not input_sharing_memory(view, view.meta["val"]):
+        view.meta["val"] = recompute(view)
 
 
 def _storages(value: Any) -> set[StorageWeakRef]:

@@ -106,6 +106,7 @@ class _Functionalizer:
             before = self.latest.get(owner, owner)
             after = emit(aten.alias.default, before)  # The meta kernel refuses some views that eager can fill.
             after.target, after.args = aten.as_strided_scatter.default, (before, result, *_geometry(target, after))
+            after._rename(node.name + "_write")  # An error about the write names this node.
             after.meta[FILLS_WITH_ONE_VALUE] = node.target in _FILLS
             after.meta["val"] = _like(owner.meta["val"])
             self.latest[owner] = after
