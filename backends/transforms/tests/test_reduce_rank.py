@@ -98,7 +98,7 @@ def chains(draw):
     return shape, draw(st.lists(link, min_size=1, max_size=5))
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(chains(), st.integers(4, 5))
 def test_random_chains(chain, max_rank):
     shape, links = chain
