@@ -108,7 +108,7 @@ def written_groups(
     for node in module.graph.nodes:
         # Fake values show views that schemas hide, and schemas show those that deserializing has separated.
         storages = (("fake", storage.cdata) for storage in _storages(node))
-        memory.union(node, *storages, *_viewed_by(node), *writers.get(node, ()))
+        memory.union(node, *storages, *viewed_by(node), *writers.get(node, ()))
     for node, tensor in tensors.items():
         memory.union(node, tensor.untyped_storage().data_ptr())
     last_writer = {memory[node]: node for node in writers}
@@ -141,7 +141,8 @@ def _written_by(module: GraphModule, node: Node) -> list[Node]:
     return [operand for operand, mark in _annotated_operands(node) if mark.is_write]
 
 
-def _viewed_by(node: Node) -> list[Node]:
+def viewed_by(node: Node) -> list[Node]:
+    """The operands whose memory the result of `node` may share."""
     if node.target is operator.getitem or _packet(node) in _UNDECLARED_VIEWS:
         return value_inputs(node)
     return [operand for operand, _ in _annotated_operands(node)] if hasattr(node.target, "_schema") else []

@@ -9,6 +9,7 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.constant_analysis import is_static
+from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.rules import DialectEmitter, apply_rules, dtype_of, is_dequantized
 
 aten = torch.ops.aten
@@ -20,6 +21,13 @@ class FlattenIndex(ExportPass):
     def call(self, graph_module: GraphModule) -> PassResult:
         rules = dict.fromkeys(("index", "_unsafe_index"), flatten_index)
         return PassResult(graph_module, apply_rules(graph_module, rules))
+
+
+class WrapNegativeIndices(ExportPass):
+    """Counts the positions of a single lookup from the start, for a backend that misreads negative ones."""
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        return PassResult(graph_module, apply_rules(graph_module, {"index": _wrap}))
 
 
 def is_single_lookup(node: Node) -> bool:
@@ -51,13 +59,25 @@ def flatten_index(node: Node, emit: DialectEmitter) -> Node | None:
     position = None
     for dim, index in indices.items():
         index = emit.reshape(emit.cast(index, torch.int64), [*[1] * (rank - _rank(index)), *index.meta["val"].shape])
-        index = emit(aten.where.self, emit(aten.lt.Tensor, index, 0), emit(aten.add.Tensor, index, shape[dim]), index)
+        index = _from_start(emit, index, shape[dim])
         position = (
             index if position is None else emit(aten.add.Tensor, emit(aten.mul.Tensor, position, shape[dim]), index)
         )
     flat = emit.reshape(position, [position.meta["val"].numel()])  # type: ignore[arg-type, union-attr]
     picked = emit(aten.index_select.default, data, 1 if before else 0, flat)
     return emit.reshape(picked, list(node.meta["val"].shape))
+
+
+def _wrap(node: Node, emit: DialectEmitter) -> Node | None:
+    data, indices = arguments(node).values()
+    if not is_single_lookup(node) or not isinstance(size := data.meta["val"].shape[len(indices) - 1], int):
+        return None
+    node.update_arg(1, [*indices[:-1], _from_start(emit, indices[-1], size)])
+    return node
+
+
+def _from_start(emit: DialectEmitter, index: Node, size: int) -> Node:
+    return emit(aten.where.self, emit(aten.lt.Tensor, index, 0), emit(aten.add.Tensor, index, size), index)
 
 
 def _holds_positions(index: Node) -> bool:

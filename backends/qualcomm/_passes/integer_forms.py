@@ -49,7 +49,7 @@ _NEEDS_INT32 = {
 
 def lower_integer_forms(module: GraphModule) -> bool:
     """Each stage may emit what a later one rewrites."""
-    return any([apply_rules(module, stage) for stage in _STAGES])  # noqa: C419  (every stage runs)
+    return apply_rules(module, *_STAGES)
 
 
 def before_narrowing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,6 +131,19 @@ def _sum(node: Node, emit: DialectEmitter) -> Node | None:
     )
 
 
+def _cast_positions(node: Node, emit: DialectEmitter) -> Node | None:
+    """HTP returns them as int32. With no cast, stock lets them fill half of an int64 output."""
+    positions = [item for item in node.users if item.args[1] == 1]
+    for item in positions:
+        narrow = emit.cast(item, torch.int32)
+        wide = emit.cast(narrow, torch.int64)
+        item.append(narrow)
+        narrow.append(wide)
+        item.replace_all_uses_with(wide)
+        narrow.update_arg(0, item)
+    return node if positions else None
+
+
 def _pad(node: Node, emit: DialectEmitter) -> Node | None:
     named = arguments(node)
     result, amounts = named["self"], named["pad"]
@@ -207,5 +220,6 @@ _STAGES: tuple[dict[str, Rule], ...] = (
         "sign": _on_integers(lambda node, emit: emit(aten.clamp.default, node.args[0], -1, 1)),
         "constant_pad_nd": _on_integers(_pad),
         "sum": _sum,
+        **dict.fromkeys(("topk", "sort"), _cast_positions),
     },
 )

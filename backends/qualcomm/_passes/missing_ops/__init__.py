@@ -1,0 +1,1 @@
+"""The rules of `DecomposeMissingOps`, by kind of op."""
