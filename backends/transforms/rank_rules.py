@@ -94,7 +94,7 @@ def shape_of(node: Node) -> Shape:
 def base_name(node: Node) -> str:
     """`view` for `aten.view.default` and for the edge op `view_copy`."""
     name = node.target._schema.name.partition("::")[2]  # type: ignore[union-attr]
-    return name if name in RULES else name.removesuffix("_copy")
+    return name if name in RULES or name == "index_copy" else name.removesuffix("_copy")
 
 
 def rule_for(node: Node) -> Callable[[Site], Result] | None:
@@ -140,6 +140,14 @@ def _repeat(site: Site) -> Result:
     before = [n for size in sizes for n in (1, size)]
     after = [n for size, whole in zip(sizes, target) for n in (whole // size, size)]
     return broadcast(site.x, before, after, site.max_rank)
+
+
+def _repeat_interleave(site: Site) -> Result:
+    if not isinstance(repeats := site.given.get("repeats"), int):
+        return None
+    unit = 1 if site.given["dim"] is None else site.around(site.dim())[1]
+    rows = site.x.numel // unit
+    return broadcast(site.x, (rows, 1, unit), (rows, repeats, unit), site.max_rank)
 
 
 def _chosen(site: Site) -> range:
@@ -222,6 +230,31 @@ def _pad(site: Site) -> Result:
 def _along_one_dim(site: Site) -> Result:
     x, axis = with_axis(site.x, *site.around(site.dim()), site.max_rank)
     return site.again_on(x, dim=axis)
+
+
+def _gather(site: Site) -> Result:
+    dim, index = site.dim(), site.given["index"]
+    x, shape = site.x, list(site.shape)
+    for other, size in enumerate(shape_of(index)):
+        if other != dim:  # An index that is smaller than its input reads only the start of it.
+            x = pick(x, math.prod(shape[:other]), math.prod(shape[other + 1 :]), range(size), site.max_rank)
+            shape[other] = size
+    rows, unit = math.prod(shape[:dim]), math.prod(shape[dim + 1 :])
+    indices = reshape(site.elements(index), (rows, shape_of(index)[dim], unit))
+    return site.again_on(reshape(x, (rows, shape[dim], unit)), dim=1, index=indices)
+
+
+def _index(site: Site) -> Result:
+    (dim, index), *others = ((at, x) for at, x in enumerate(site.given["indices"]) if x is not None)
+    if others or index.meta["val"].dtype in (torch.bool, torch.uint8):
+        return None
+    rows, unit = site.around(dim)
+    flat = site.plans(reshape(site.elements(index), [index.meta["val"].numel()]), site.emit)
+    return site.again_on(reshape(site.x, (rows, site.shape[dim], unit)), indices=[None, flat])
+
+
+def _on_images(site: Site) -> Result:
+    return site.again_on(reshape(site.x, (math.prod(site.shape[:-3]), *site.shape[-3:])))
 
 
 def _reduction(site: Site) -> Result:
@@ -328,6 +361,7 @@ _NAMES: dict[Callable[[Site], Result], str] = {
     _permute: "permute transpose swapaxes swapdims movedim moveaxis mT numpy_T",
     _expand: "expand expand_as broadcast_to",
     _repeat: "repeat tile",
+    _repeat_interleave: "repeat_interleave",
     _slice: "slice select narrow",
     _slice_scatter: "slice_scatter select_scatter",
     _copy: "copy",
@@ -337,6 +371,9 @@ _NAMES: dict[Callable[[Site], Result], str] = {
     _flip: "flip",
     _pad: "pad constant_pad_nd",
     _along_one_dim: "softmax _softmax _safe_softmax log_softmax _log_softmax cumsum index_select glu topk sort",
+    _gather: "gather",
+    _index: "index",
+    _on_images: "pixel_shuffle pixel_unshuffle",
     _reduction: "sum mean amax amin max min argmax argmin prod any all var std var_mean logsumexp linalg_vector_norm",
     _on_last_dims: "linear layer_norm native_layer_norm rms_norm",
     _matmul: "matmul",

@@ -26,7 +26,7 @@ from etnpu.backends.transforms.emit_movement import (
     source_of,
 )
 from etnpu.backends.transforms.functionalize_views import can_functionalize, functionalize
-from etnpu.backends.transforms.movement import Step, merge_leading, reshape
+from etnpu.backends.transforms.movement import MIN_RANK_LIMIT, Step, merge_leading, reshape
 from etnpu.backends.transforms.rank_rules import RESHAPES, Site, base_name, permutation, rule_for, shape_of
 from etnpu.backends.transforms.refresh_strides import refresh_strides
 from etnpu.backends.transforms.strided_plan import Limits
@@ -46,27 +46,33 @@ class ReduceRank(PassBase):
     def __init__(self, max_rank: int = 5) -> None:
         self.limits = Limits(max_rank=max_rank)
 
+    def max_rank_of(self, node: Node) -> int:
+        """A backend overrides this for ops with a lower limit than the rest. No limit is below four."""
+        return self.limits.max_rank
+
     def call(self, graph_module: GraphModule) -> PassResult:
-        graph, max_rank = graph_module.graph, self.limits.max_rank
-        if not any(_rank(node) > max_rank for node in graph.nodes):
+        graph = graph_module.graph
+        high = (node for node in graph.nodes if _rank(node) > MIN_RANK_LIMIT)
+        if not any(_is_candidate(x, self.max_rank_of(x)) for node in high for x in (node, *node.users)):
             return PassResult(graph_module, False)
         aliases, functionalized = None, False
         if any(map(written_by, graph.nodes)):
             aliases = Aliases(graph)
-            exposed = [x for node in graph.nodes for x in _written_later(node, aliases, max_rank)]
+            exposed = [x for node in graph.nodes for x in _written_later(node, aliases, self.max_rank_of(node))]
             exposed = [x for x in dict.fromkeys(map(aliases.owner, exposed)) if not _is_only_written_back(x, aliases)]
             if functionalized := functionalize(graph, [x for x in exposed if can_functionalize(x, aliases)], aliases):
                 DecomposeAsStrided(limits=self.limits)(graph_module)
                 aliases = Aliases(graph)
-        modified = _Reducer(graph, max_rank, aliases).run() or functionalized
+        modified = _Reducer(graph, self, aliases).run() or functionalized
         if modified:
             graph_module.recompile()
         return PassResult(graph_module, modified)
 
 
 class _Reducer:
-    def __init__(self, graph: Graph, max_rank: int, aliases: Aliases | None) -> None:
-        self.graph, self.max_rank, self.aliases = graph, max_rank, aliases
+    def __init__(self, graph: Graph, owner: ReduceRank, aliases: Aliases | None) -> None:
+        self.graph, self.aliases = graph, aliases
+        self.max_rank, self.max_rank_of = owner.limits.max_rank, owner.max_rank_of
         self.plans = PlanEmitter()
         self.carried: dict[Node, Step] = {}
         self.parts: dict[Node, list[Step]] = {}  # of ops with several results
@@ -84,7 +90,7 @@ class _Reducer:
             if node.target is operator.getitem and node.args[0] in self.parts:
                 self._replace(node, self.parts[node.all_input_nodes[0]][node.args[1]])  # type: ignore[index]
             elif self._wants(node) and (rule := rule_for(node)):
-                result = rule(Site(node, self._elements, self.plans, self.max_rank, self.orders))
+                result = rule(Site(node, self._elements, self.plans, self.max_rank_of(node), self.orders))
                 if isinstance(result, list):
                     self.parts[node] = result
                 elif result is not None:
@@ -102,7 +108,7 @@ class _Reducer:
     def _guard_against_writes(self, aliases: Aliases) -> None:
         harmless = functools.cache(lambda owner: _is_only_written_back(owner, aliases))
         for node in self.graph.nodes:
-            owners = [aliases.owner(x) for x in _written_later(node, aliases, self.max_rank)]
+            owners = [aliases.owner(x) for x in _written_later(node, aliases, self.max_rank_of(node))]
             if not all(map(harmless, owners)):
                 self.left_alone.add(node)
             elif owners and aliases.owner(node) is node:
@@ -110,7 +116,7 @@ class _Reducer:
 
     def _wants(self, node: Node) -> bool:
         follows = (is_quantize(node) or is_dequantize(node)) and node.args[0] in self.carried
-        return node not in self.left_alone and (follows or _is_candidate(node, self.max_rank))
+        return node not in self.left_alone and (follows or _is_candidate(node, self.max_rank_of(node)))
 
     def _elements(self, node: Node) -> Step:
         return self.carried.get(node) or source_of(node)

@@ -58,6 +58,9 @@ OPS = {
     "one_dim": lambda x: (x.softmax(-1), x.log_softmax(2), x.cumsum(1), F.glu(x, 3)),
     "last_dims": lambda x: (F.linear(x, x[0, 0, 0, 0]), F.layer_norm(x, (3, 2)), F.rms_norm(x, (2,))),
     "matmul": lambda x: (x @ x.mT, x @ x[0, 0, 0, 0].t(), x[:, :1, :, :1] @ x[:1, :, :1].mT, x @ x[0, 0, 0, 0, 0]),
+    "interleave": lambda x: (x.repeat_interleave(2, -2), x.repeat_interleave(3)),
+    "lookups": lambda x: (x[:, :, :, torch.tensor([[2], [-1]])], x.gather(3, (x[:1, :, :, :3, 1:] > 0).long())),
+    "images": lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x.transpose(1, 4).transpose(2, 4), 2)),
     "filled": lambda x: (x + torch.ones(SHAPE), x + torch.full_like(x, 3), x * x.new_full(SHAPE, 2)),
     "in_place": written_through_a_slice,
 }
@@ -72,7 +75,7 @@ def test_each_kind_of_op_is_done_in_five_dims(name):
 
 
 def test_an_edge_graph_gets_edge_ops():
-    f = lambda x: (flat(OPS["broadcast"])(x), high(x)[0].repeat_interleave(2, 1), flat(OPS["splits"])(x))
+    f = lambda x: (flat(OPS["broadcast"])(x), flat(OPS["splits"])(x))
     inputs = (torch.randn(12, 24),)
     program = exir.to_edge(torch.export.export(Fn(f), inputs)).transform([ReduceRank()]).exported_program()
     assert_same(f, program.module(), inputs, **CLOSE)
@@ -113,6 +116,18 @@ def test_random_chains(chain, max_rank):
     module = rewritten(f, inputs, ReduceRank(max_rank))
     assert_same(f, module, inputs, **CLOSE)
     assert top_rank(module) <= max_rank
+
+
+def test_an_op_can_have_a_lower_limit_than_the_rest():
+    class TanhInFour(ReduceRank):
+        def max_rank_of(self, node):
+            return 4 if node.target is torch.ops.aten.tanh.default else 5
+
+    f, inputs = lambda x: x.relu().tanh().tanh() + x, (torch.randn(2, 3, 2, 4, 3),)
+    module = rewritten(f, inputs, TanhInFour())
+    assert_same(f, module, inputs)
+    ranks = [(name, node.meta["val"].dim()) for name, node in zip(op_names(module), calls(module))]
+    assert ranks == [("relu", 5), ("reshape", 4), ("tanh", 4), ("tanh", 4), ("reshape", 5), ("add", 5)]
 
 
 def test_window_partition_is_one_permute():
