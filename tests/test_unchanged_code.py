@@ -33,7 +33,7 @@ def project(tmp_path, monkeypatch):
         Path(name).write_text(text)
     yield
     etnpu.uninstall()
-    for name in ("neighbour", "app"):
+    for name in ("neighbour", "app", "app.conftest", "test_suite"):
         sys.modules.pop(name, None)
 
 
@@ -82,9 +82,10 @@ def suite(test):
     return ["-p", "etnpu.pytest_plugin", "-p", "no:cacheprovider", "--import-mode=importlib", "test_suite.py"]
 
 
-def test_the_flag_installs_before_collection_and_uninstalls_at_the_end(monkeypatch):
+def test_the_flag_installs_before_conftests_load_and_uninstalls_at_the_end(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    arguments = suite(f"early = {IS_INSTALLED}\ndef test(): assert early and {IS_INSTALLED}")
+    Path("app/conftest.py").write_text(f"assert {IS_INSTALLED}")
+    arguments = [*suite(f"def test(): assert {IS_INSTALLED}"), "app"]
     assert pytest.main(["--etnpu", *arguments]) == pytest.ExitCode.OK
     assert EdgeProgramManager.to_backend is sys.stock
 

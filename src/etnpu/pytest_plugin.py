@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 
 import pytest
 
@@ -35,7 +36,9 @@ def _install_for(config: pytest.Config) -> None:
 
     stack = contextlib.ExitStack()
     try:
-        stack.enter_context(etnpu.installed())
+        # Importing ExecuTorch warns of deprecations, which a suite run with `-W error` did not ask for.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            stack.enter_context(etnpu.installed())
     except SeamError as error:
         raise pytest.UsageError(str(error)) from None
     config.add_cleanup(stack.close)
