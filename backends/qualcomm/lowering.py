@@ -18,6 +18,7 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import SkipSets, warn_about_unmatched
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.lowering import Lower, by_method
@@ -52,6 +53,7 @@ def self_contained(stock: Lower) -> Lower:
             edge = stock(**{**call, "programs": programs, "transform_passes": passes, "compile_config": config})
         for method in qnn:
             repair(edge.exported_program(method), _qnn_only_ops(), config)
+            make_boundaries_contiguous(edge.exported_program(method))
         return edge
 
     return lower

@@ -6,7 +6,7 @@ import torch
 from executorch.backends.qualcomm import _passes as stock
 
 from etnpu.backends.qualcomm import compile_failures, lowering, sdk
-from etnpu.backends.qualcomm._passes import nested_graphs, spared_nodes
+from etnpu.backends.qualcomm._passes import i64_to_i32, spared_nodes
 from etnpu.backends.qualcomm._passes.decompose_min_max_dim import DecomposeMinMaxDim
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
 from etnpu.backends.qualcomm._passes.exact_forms import ExactForms
@@ -35,18 +35,20 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:lift_constant_tensor_pass", becomes(lift_constants)),
     Seam(f"{_PASSES}:QnnPassManager._transform", lowering.reserving_names),
     Seam(f"{_PASSES}:QnnPassManager.transform_for_export_pipeline", lowering.marking_prepared),
-    Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", nested_graphs.narrowing_inputs),
+    Seam(f"{_QNN}._passes:I64toI32._cast_constant_to_int32", i64_to_i32.narrowing_inputs),
     Seam(f"{_QNN}._passes:I64toI32.I64_OPS", lambda ops: {*ops, torch.ops.aten.scalar_tensor.default}),
     Seam(f"{_QNN}._passes:DecomposeMinMaxDim.call", becomes(lambda _, module: DecomposeMinMaxDim().call(module))),
     Seam(f"{_QNN}._passes:DecomposeCDist.call", spared_nodes.sparing(spared_nodes.other_distances)),
     Seam(f"{_QNN}._passes:DecomposePad.call", spared_nodes.sparing(spared_nodes.unbatched_3d_pads)),
     Seam(f"{_QNN}._passes:DecomposeLinalgVectorNorm.call", spared_nodes.sparing(spared_nodes.other_norms)),
+    Seam(f"{_QNN}._passes:DecomposeColIm.call", spared_nodes.sparing(spared_nodes.partial_windows)),
+    Seam(f"{_QNN}._passes:I64toI32._record_original_output_dtype", i64_to_i32.recording_tensors_only),
     Seam(f"{_QNN}._passes:CanonicalizeConv.call", spared_nodes.sparing(spared_nodes.computed_conv_weights)),
     Seam(
         f"{_QNN}._passes:LayoutTransform.layout_type",
         lambda known: {r: ("abcdefghijklmnop"[:r],) * 2 for r in range(17)} | known,
     ),
-    Seam(f"{_QNN}._passes:I64toI32.call_submodule", nested_graphs.narrowing_top_graph_only),
+    Seam(f"{_QNN}._passes:I64toI32.call_submodule", i64_to_i32.narrowing_top_graph_only),
     Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([_EXACT, *(e for f in _FEATURES for e in f.ANNOTATION)])),
     Seam(
         f"{_HTP_PASSES}.get_export_passes",

@@ -1,6 +1,6 @@
 """Keeps from stock's passes the forms of an op that they abort on or get wrong.
 
-A spared ATen op gets exir's ordinary decomposition. A spared convolution stays on the CPU.
+A spared ATen op gets exir's ordinary decomposition. A spared edge op stays on the CPU.
 """
 
 from __future__ import annotations
@@ -66,6 +66,16 @@ def other_norms(_: Any, graph: Graph) -> list[Node]:
     """Stock divides by the order, ignores `dtype`, and flattens what `keepdim` should keep."""
     norms = _calls(graph, aten.linalg_vector_norm.default)
     return [n for n, named in norms if named["ord"] == 0 or named["dtype"] or (named["keepdim"] and not named["dim"])]
+
+
+def partial_windows(_: Any, graph: Graph) -> list[Node]:
+    """`DecomposeColIm` takes windows that do not overlap for a tiling, even where pixels are left over."""
+    found = []
+    for node, named in _calls(graph, exir_ops.edge.aten.im2col.default):
+        dims = zip(named["self"].meta["val"].shape[-2:], named["kernel_size"], named["stride"], named["padding"])
+        if any(kernel == stride and (size + 2 * pad) % kernel for size, kernel, stride, pad in dims):
+            found.append(node)
+    return found
 
 
 def computed_conv_weights(canonicalize: Any, graph: Graph) -> list[Node]:

@@ -50,6 +50,8 @@ def must_stay_on_cpu(node: Node) -> Reason | None:
 def known_crash(node: Node) -> Reason | None:
     """Edge ops that HTP accepts one by one, and that then take the process down in its compiler."""
     op = aten_op(node)
+    if any(tensor.numel() == 0 for tensor in _tensors(node)) and base_name(node) == "repeat":
+        return Reason(Cause.SHAPE, "an empty repeat crashes HTP's compiler")
     if op in _SCATTERS and node.meta["val"].dim() >= 5:
         return Reason(Cause.SHAPE, "a scatter of rank 5 crashes HTP's compiler")
     if op_name(node.target) in _CASTS and node.meta["val"].dtype == torch.int64 and node.meta["val"].dim() >= 5:

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.runtime import Runtime
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etnpu.backends.qualcomm._passes.exact_forms import ExactForms
-from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.tests.toy import Fn, Net, param
 
 ON_HTP = {
@@ -31,7 +32,9 @@ ANYWHERE = {
     "computed_conv_weights": lambda m, x: (F.conv1d(x[0], m.weight * x.mean()), F.conv1d(x[0], x[0, :, :, :3])),
     "cross_entropy": lambda m, x: F.cross_entropy(x, x.argmin(1)),
     "softmax_of_rank_0_and_6": lambda m, x: (x.sum().softmax(0), x.view(2, 1, 5, 1, 7, 1).softmax(0)),
-    "unfold": lambda m, x: F.unfold(x, (2, 3), padding=1, stride=(1, 2)),
+    "unfold": lambda m, x: (F.unfold(x, (2, 3), padding=1, stride=(1, 2)), F.unfold(x, 2, stride=2)),
+    "empty_repeat": lambda m, x: (x.repeat(0, 1, 1, 1), x.tanh()),
+    "channels_last_result": lambda m, x: x.tanh().to(memory_format=torch.channels_last),
     "alpha": lambda m, x: (torch.rsub(x, x.tanh(), alpha=2), x.neg().add_(x.tanh(), alpha=3)),
 }
 
@@ -46,6 +49,13 @@ def test_the_form_is_right_in_one_delegate(installed, name, mode):
 def test_the_form_is_right(installed, name):
     net = Net(ANYWHERE[name], weight=param(2, 5, 3), scale=torch.randn(7, dtype=torch.float64))
     check(net, (torch.randn(1, 2, 5, 7).half().float(),))
+
+
+def test_a_size_can_be_returned(installed):
+    x, dynamic = torch.randn(4, 3), (({0: torch.export.Dim("rows", max=4)},),)
+    edge = lower(Fn(lambda x: (x.tanh(), x.shape[0] * 2)), (x,), dynamic_shapes=dynamic)
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    assert program.load_method("forward").execute([x[:3]])[1] == 6
 
 
 def assert_rewrite_is_equal(f, x):

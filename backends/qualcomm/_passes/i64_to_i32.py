@@ -1,4 +1,4 @@
-"""Lets `I64toI32` run on a graph with control flow. Nested graphs stay on the CPU, so they keep their int64."""
+"""Lets `I64toI32` run on graphs that return sizes or have control flow, whose nested graphs keep their int64."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from executorch.backends.qualcomm.utils.constants import QCOM_ORIG_DTYPE
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -47,6 +48,22 @@ def narrowing_top_graph_only(stock: Callable[..., Any]) -> Callable[..., Any]:
             del cast_pass._in_top_graph
 
     return call_submodule
+
+
+def recording_tensors_only(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
+    """Extends `I64toI32._record_original_output_dtype`, which asks every output for its dtype."""
+
+    def record(cast_pass: Any, graph_module: GraphModule) -> None:
+        outputs = graph_module.graph.output_node().all_input_nodes
+        numbers = {node: node.meta["val"] for node in outputs if not isinstance(node.meta["val"], torch.Tensor)}
+        for node in numbers:
+            node.meta["val"] = ()
+        stock(cast_pass, graph_module)
+        for node, value in numbers.items():
+            node.meta["val"] = value
+            node.meta.pop(QCOM_ORIG_DTYPE, None)
+
+    return record
 
 
 def _widen_operands(node: Node, cast: Any) -> None:
