@@ -1,9 +1,11 @@
 """The speed-ups by name, and the calls during which they apply."""
 
 from etnpu.exir.seam import EntryPointSeam, Seam
+from etnpu.exir.speed.carving import local_carving
 from etnpu.exir.speed.collector import fewer_collections
 from etnpu.exir.speed.decomposition import templated_decomposition
 from etnpu.exir.speed.deferred_code import deferred_code
+from etnpu.exir.speed.delegate_insertion import batched_insertion
 from etnpu.exir.speed.op_registry import one_registry_scan
 from etnpu.exir.speed.retrace import remembered_retrace
 from etnpu.exir.speed.scope import Speedups, sped_up
@@ -16,6 +18,8 @@ SPEEDUPS: Speedups = {
     "one_registry_scan": one_registry_scan,
     "templated_decomposition": templated_decomposition,
     "remembered_retrace": remembered_retrace,
+    "local_carving": local_carving,
+    "batched_insertion": batched_insertion,
 }
 
 _PROGRAM = "executorch.exir.program._program"
