@@ -1,9 +1,7 @@
-"""Decomposes an already functional program op by op, tracing each distinct call once.
+"""Decomposes a program that `run_decompositions` has just returned, without tracing it again.
 
-Lowering calls `run_decompositions` three times, and each call traces the whole model twice. The first makes the
-program functional and puts its inputs in their final order, and is left to torch. After that an op's
-decomposition depends only on its own arguments, so one trace of the op alone is a template for all equal calls.
-Whatever this does not cover (symbolic shapes, control flow, new constants) goes to torch whole.
+Lowering calls `run_decompositions` three times. After the first the program is functional and its inputs are in
+their final order, so only the ops in the table and the nodes edited since can change, and each by a template.
 """
 
 from __future__ import annotations
@@ -13,184 +11,71 @@ import copy
 import logging
 import operator
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from executorch.exir._program_utils import _get_updated_graph_signature
-from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context, _detect_fake_mode_from_gm, _special_op_to_preserve_cia
-from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.exported_program import _override_composite_implicit_decomp
-from torch.export.graph_signature import InputKind
-from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx import Node
 from torch.fx.proxy import _COPY_META_FIELDS
-from torch.fx.traceback import NodeSource, NodeSourceAction
-from torch.utils._pytree import tree_map
 
 from etnpu.exir.seam import Seam, applied
-from etnpu.exir.speed.fake_values import Layout, NotStatic, argument_key
+from etnpu.exir.speed.fake_values import Layout
+from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
+from etnpu.exir.speed.stamping import Stamper, check_static
 
 logger = logging.getLogger(__name__)
 
-Table = dict[torch._ops.OperatorBase, Callable[..., Any]]
-
-# What torch's own retrace carries from a node to those that replace it.
-_INHERITED = (*_COPY_META_FIELDS, "stack_trace", "seq_nr")
 _WEIGHT_LABELS = tuple(key for key in _COPY_META_FIELDS if key not in ("custom", "nn_module_stack"))
 
 
-class NotCovered(Exception):
-    """Only a trace of the whole program is sure to give torch's result."""
+class Snapshot:
+    """A graph's nodes as they were traced. FX replaces a node's `args` and `kwargs` on any edit to them."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        self._traced = {node: self._parts(node) for node in graph.nodes}
+
+    def is_edited(self, node: Node) -> bool:
+        return node not in self._traced or any(map(operator.is_not, self._traced[node], self._parts(node)))
+
+    def has_traced_layout(self, node: Node, new: Any) -> bool:
+        """Whether `new` can stand for `node` with no change to what the users of `node` compute."""
+        if not isinstance(new, Node) or node not in self._traced:
+            return False
+        return Layout.of(new.meta["val"]) == Layout.of(self._traced[node][-1])
+
+    @staticmethod
+    def _parts(node: Node) -> tuple[Any, ...]:
+        return node.target, node.args, node.kwargs, node.meta.get("val")
 
 
-class _Templates(contextlib.ExitStack):
-    """Traces single calls under the conditions of `run_decompositions`, which are set up on first use."""
-
-    def __init__(self, mode: Any, composite: Table, python: Table) -> None:
-        super().__init__()
-        self._mode, self._composite, self._python = mode, composite, python
-        self._traced: dict[Hashable, Graph] = {}
-
-    def decomposes(self, op: Any) -> bool:
-        return (
-            op in self._python
-            or self._composite.get(op, _special_op_to_preserve_cia) is not _special_op_to_preserve_cia
-        )
-
-    def of(self, op: Any, arguments: Any, inputs: list[Node]) -> Graph:
-        """The graph of `op(*arguments)`, with one placeholder for each of `inputs`."""
-        values = [node.meta["val"] for node in inputs]
-        position = {node: f"%{index}" for index, node in enumerate(inputs)}
-        key = op, argument_key(map_arg(arguments, position.__getitem__)), argument_key(values)
-        if key not in self._traced:
-            self._traced[key] = self._trace(op, arguments, inputs, values)
-        return self._traced[key]
-
-    def _trace(self, op: Any, arguments: Any, inputs: list[Node], values: list[Any]) -> Graph:
-        def call(*tensors: torch.Tensor) -> Any:
-            functional = dict(zip(inputs, map(to_fun, tensors)))
-            args, kwargs = map_arg(arguments, functional.__getitem__)
-            return tree_map(from_fun, op(*args, **kwargs))
-
-        if not self._traced:
-            self.enter_context(_override_composite_implicit_decomp(self._composite))
-            self.enter_context(_ignore_backend_decomps())
-            self.enter_context(_compiling_state_context())
-        fresh = [Layout.of(value)._replace(requires_grad=False).make(self._mode) for value in values]
-        with (
-            self._mode,
-            torch.no_grad(),
-            enable_python_dispatcher(),
-            FunctionalTensorMode(export=True, _allow_token_discovery=True),
-            torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)),
-        ):
-            graph = make_fx(call, decomposition_table=self._python)(*fresh).graph
-        if graph.find_nodes(op="get_attr"):
-            raise NotCovered(f"{op} makes a constant")
-        return graph
-
-
-class _Rewriter:
-    def __init__(self, templates: _Templates, mode: Any) -> None:
-        self.graph = Graph()
-        self._templates, self._mode = templates, mode
-        self.new: dict[Node, Any] = {}
-        self._relaid: set[Node] = set()  # Old nodes whose new value has another layout.
-
-    def visit(self, node: Node) -> None:
-        if node.op in ("placeholder", "output"):
-            self.new[node] = self.graph.node_copy(node, self.new.__getitem__)
-        elif node.target is operator.getitem and not isinstance(items := self.new[node.args[0]], Node):  # type: ignore[index]
-            self._replace(node, items[node.args[1]])
-        elif self._templates.decomposes(node.target) or not self._relaid.isdisjoint(node.all_input_nodes):
-            self._replace(node, self._expand(node))
-        else:
-            arguments = map_arg((node.args, node.kwargs), self.new.__getitem__)
-            self.new[node] = self._add(node.target, arguments, node, node.meta, node.meta.get("val"))
-
-    def _expand(self, node: Node) -> Any:
-        arguments = map_arg((node.args, node.kwargs), self.new.__getitem__)
-        inputs = list(dict.fromkeys(self.new[source] for source in node.all_input_nodes))
-        template = self._templates.of(node.target, arguments, inputs)
-        made = dict(zip(template.find_nodes(op="placeholder"), inputs))
-        for step in template.nodes:
-            if step.op == "call_function":
-                arguments = map_arg((step.args, step.kwargs), made.__getitem__)
-                made[step] = self._add(step.target, arguments, node, step.meta, self._value(step, arguments[0]))
-        result = template.process_outputs(map_arg(template.output_node().args[0], made.__getitem__))
-        if result in inputs and any(user.op == "output" for user in node.users):
-            raise NotCovered(f"the output {node.name} becomes another value")
-        return result
-
-    def _value(self, step: Node, args: tuple[Any, ...]) -> Any:
-        if step.target is operator.getitem:
-            return args[0].meta["val"][args[1]]
-        return tree_map(lambda v: v if v is None else Layout.of(v).make(self._mode), step.meta.get("val"))
-
-    def _replace(self, node: Node, new: Any) -> None:
-        self.new[node] = new
-        if isinstance(new, Node) and argument_key(new.meta["val"]) != argument_key(node.meta["val"]):
-            self._relaid.add(node)
-
-    def _add(self, target: Any, arguments: Any, source: Node, traced: dict[str, Any], value: Any) -> Node:
-        name = None if target is operator.getitem else target.overloadpacket.__name__
-        node = self.graph.create_node("call_function", target, *arguments, name=name)
-        node.meta.update({key: source.meta[key] for key in _INHERITED if key in source.meta})
-        if "custom" in node.meta:
-            node.meta["custom"] = copy.copy(node.meta["custom"])
-        node.meta["from_node"] = [NodeSource(source, "decompose", NodeSourceAction.CREATE)]
-        node.meta["val"] = value
-        if "tensor_meta" in traced:
-            node.meta["tensor_meta"] = traced["tensor_meta"]
-        return node
-
-
-def _check_covered(program: ExportedProgram) -> None:
-    if any(entry.signature and entry.signature.inputs + entry.signature.outputs for entry in program.module_call_graph):
-        raise NotCovered("it preserves module call signatures")
-    if any(spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ) for spec in program.graph_signature.input_specs):
-        raise NotCovered("it has effects")
-    for node in program.graph.nodes:
-        if node.op == "output":
-            continue
-        is_op = isinstance(node.target, torch._ops.OpOverload) and not node.target._schema.is_mutable
-        if not (is_op or node.target is operator.getitem or node.op == "placeholder"):
-            raise NotCovered(f"{node.name} is not a functional op")
-        if node.op != "placeholder" or getattr(node.meta["val"], "constant", None) is None:
-            argument_key(node.meta.get("val"))
-
-
-def _label_weights_as_their_users(program: ExportedProgram, new: dict[Node, Any]) -> None:
-    """As torch's retrace does. `get_source_partitions` finds a module's weights by these labels."""
-    signature = program.graph_signature
-    weights = {*signature.inputs_to_parameters, *signature.inputs_to_buffers}
-    for node in program.graph.find_nodes(op="placeholder"):
-        if node.name in weights:
-            for user in sorted(user for user in node.users if user.op == "call_function"):
-                new[node].meta.update({key: user.meta[key] for key in _WEIGHT_LABELS if key in user.meta})
-
-
-def decompose_functional(program: ExportedProgram, composite: Table, python: Table) -> ExportedProgram:
-    """`run_decompositions` for a program that it has returned before. Leaves `program` as it is."""
-    _check_covered(program)
-    mode = _detect_fake_mode_from_gm(program.graph_module)
-    with _Templates(mode, composite, python) as templates:
-        rewriter = _Rewriter(templates, mode)
-        for node in program.graph.nodes:
-            rewriter.visit(node)
-    _label_weights_as_their_users(program, rewriter.new)
-    graph = rewriter.graph
-    graph.eliminate_dead_code()
-    module = torch.fx.GraphModule(torch.nn.Module(), graph)
+def decompose_functional(
+    program: ExportedProgram, traced: Snapshot, composite: Table, python: Table
+) -> ExportedProgram:
+    """`run_decompositions` with the two halves of its table. Leaves `program` as it is."""
+    _check_covered(program, traced)
+    ops = {*python, *(op for op, rule in composite.items() if rule is not _special_op_to_preserve_cia)}
+    changing = {node for node in program.graph.nodes if node.target in ops or traced.is_edited(node)}
+    # A trace unpacks every item of a result anew, and even the unused ones take up names.
+    changing.update(node.args[0] for node in program.graph.find_nodes(op="call_function", target=operator.getitem))
+    stamper = Stamper(Templates(python), _detect_fake_mode_from_gm(program.graph_module))
+    with contextlib.ExitStack() as conditions:
+        if changing:
+            conditions.enter_context(_override_composite_implicit_decomp(composite))
+            conditions.enter_context(_ignore_backend_decomps())
+            conditions.enter_context(_compiling_state_context())
+        _rewrite(program.graph, traced, stamper, changing)
+    _label_weights_as_their_users(program, stamper.new)
+    stamper.graph.eliminate_dead_code()
+    module = torch.fx.GraphModule(torch.nn.Module(), stamper.graph)
     module.meta.update(program.graph_module.meta)
     return ExportedProgram(
         root=module,
-        graph=graph,
+        graph=module.graph,
         graph_signature=_get_updated_graph_signature(program.graph_signature, module),
         state_dict=dict(program.state_dict),
         range_constraints=dict(program.range_constraints),
@@ -200,8 +85,53 @@ def decompose_functional(program: ExportedProgram, composite: Table, python: Tab
     )
 
 
+def _check_covered(program: ExportedProgram, traced: Snapshot) -> None:
+    if any(entry.signature and entry.signature.inputs + entry.signature.outputs for entry in program.module_call_graph):
+        raise NotCovered("it preserves module call signatures")
+    if program.graph_signature.user_inputs_to_mutate:
+        raise NotCovered("it writes to an input, for which each trace adds a copy")
+    for node in program.graph.nodes:
+        if node.op == "placeholder":
+            Layout.of(node.meta.get("val"))
+        elif node.op != "output":
+            check_static(node)
+        if traced.is_edited(node) and (node.op != "call_function" or _writes(node)):
+            raise NotCovered(f"{node.name} changes the inputs or outputs, or works in place")
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _rewrite(graph: torch.fx.Graph, traced: Snapshot, stamper: Stamper, changing: set[Node]) -> None:
+    moved: set[Node] = set()  # Nodes whose new value has another layout, or is a list of nodes.
+    for node in graph.nodes:
+        if node.op != "call_function":
+            stamper.new[node] = stamper.graph.node_copy(node, stamper.new.__getitem__)
+        elif node not in changing and moved.isdisjoint(node.all_input_nodes):
+            stamper.keep(node)
+        else:
+            stamper.expand(node, node)
+            new = stamper.new[node]
+            if not traced.has_traced_layout(node, new):
+                moved.add(node)
+            is_old_value = node.target is not operator.getitem and new in map(stamper.new.get, node.all_input_nodes)
+            if is_old_value and any(user.op == "output" for user in node.users):
+                raise NotCovered(f"the output {node.name} becomes another value")
+
+
+def _label_weights_as_their_users(program: ExportedProgram, new: dict[Node, Any]) -> None:
+    """As torch's trace does. `get_source_partitions` finds a module's weights by these labels."""
+    signature = program.graph_signature
+    weights = {*signature.inputs_to_parameters, *signature.inputs_to_buffers}
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in weights:
+            for user in sorted(user for user in node.users if user.op == "call_function"):
+                new[node].meta.update({key: user.meta[key] for key in _WEIGHT_LABELS if key in user.meta})
+
+
 def templated_decomposition() -> contextlib.AbstractContextManager[None]:
-    functional: weakref.WeakSet[ExportedProgram] = weakref.WeakSet()
+    functional: weakref.WeakKeyDictionary[ExportedProgram, Snapshot] = weakref.WeakKeyDictionary()
 
     def extend(stock: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
         def decompose(program: ExportedProgram, **options: Any) -> ExportedProgram:
@@ -209,13 +139,13 @@ def templated_decomposition() -> contextlib.AbstractContextManager[None]:
                 return stock(program, **options)
             result = None
             if program in functional and not options["decompose_custom_triton_ops"]:
+                tables = options["cia_to_decomp"], options["python_decomp_table"]
                 try:
-                    result = decompose_functional(program, options["cia_to_decomp"], options["python_decomp_table"])
-                except (NotCovered, NotStatic, RuntimeError, AssertionError) as reason:
-                    # If the program is at fault, torch's trace raises again, naming the node and its source line.
+                    result = decompose_functional(program, functional[program], *tables)
+                except REASONS_TO_TRACE_WHOLE as reason:
                     logger.debug("Tracing the whole program: %r", reason)
             result = result or stock(program, **options)
-            functional.add(result)
+            functional[result] = Snapshot(result.graph)
             return result
 
         return decompose

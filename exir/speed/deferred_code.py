@@ -59,7 +59,7 @@ def _pending(module: GraphModule) -> _PendingCode | None:
 def _defer(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], Any]:
     def recompile(module: GraphModule) -> Any:
         own_class = type(module)
-        if own_class.__bases__ != (GraphModule,):  # A subclass may have its own idea of when code exists.
+        if own_class.recompile is not GraphModule.recompile:  # A subclass with its own idea of when code exists.
             return stock(module)
         if isinstance(module.graph._codegen, _PyTreeCodeGen):
             layout = module.graph._codegen.pytree_info

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(value: Any) -> Layout:
-        if type(value) is not FakeTensor or value.constant is not None:
+        if type(value) is not FakeTensor:
             raise NotStatic
         return _layout(value, value.fake_device)
 
@@ -71,7 +71,7 @@ def argument_key(value: Any) -> Hashable:
         return kind, value
     if kind is float:
         return value.hex()  # Tells -0.0 from 0.0, and makes NaN equal to itself.
-    if kind is FakeTensor:
+    if kind is FakeTensor and value.constant is None:
         return Layout.of(value)
     if isinstance(value, tuple | list):
         return tuple(map(argument_key, value))
@@ -82,14 +82,13 @@ def argument_key(value: Any) -> Hashable:
     raise NotStatic
 
 
-def call_key(op: torch._ops.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+def call_key(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """`argument_key` for a whole call. Every Q and DQ has its own scale and zero point, which shape nothing."""
-    if op in _per_tensor_quantization():
+    if is_per_tensor_quantization(op):
         args = (*args[:1], *(type(number).__name__ for number in args[1:3]), *args[3:])
     return op, argument_key(args), argument_key(kwargs)
 
 
 @functools.cache
-def _per_tensor_quantization() -> frozenset[torch._ops.OpOverload]:
-    ops = torch.ops.quantized_decomposed
-    return frozenset([ops.quantize_per_tensor.default, ops.dequantize_per_tensor.default])
+def is_per_tensor_quantization(op: Any) -> bool:
+    return str(op) in (f"quantized_decomposed.{name}_per_tensor.default" for name in ("quantize", "dequantize"))

@@ -57,6 +57,8 @@ def _describe(result: Any, inputs: Any) -> Result | None:
         layouts = [Layout.of(output) for output in outputs]
     except NotStatic:
         return None
+    if any(output.constant is not None for output in outputs):
+        return None
     fakes = [value for value in tree_leaves(inputs) if isinstance(value, FakeTensor)]
     if any(output.untyped_storage()._cdata == fake.untyped_storage()._cdata for output in outputs for fake in fakes):
         return None

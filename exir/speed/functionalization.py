@@ -1,0 +1,136 @@
+"""Replaces the trace inside `run_decompositions` by templates, and leaves the rest of the work to torch.
+
+torch runs the whole model twice there, to find what it mutates and then to trace it. If no op writes to a tensor
+that anything else can see, each op's trace depends only on its own arguments.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import GraphSignature
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._pytree import tree_leaves, tree_structure
+
+from etnpu.exir.seam import Seam, applied
+from etnpu.exir.speed.fake_values import Layout
+from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
+from etnpu.exir.speed.stamping import Stamper, check_static
+
+logger = logging.getLogger(__name__)
+
+_GUARDS = "_guards_fn"  # Checks the inputs against those of the export, which they are.
+
+
+def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphModule, GraphSignature]:
+    """What AOTAutograd exports for `module`, whose weights are already fake: weights first, then `args`."""
+    _check_covered(module)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    weights, user_inputs = {**parameters, **buffers}, tree_leaves(args)
+    mode = detect_fake_mode()
+    stamper = Stamper(Templates(python), mode)
+    tensors = [*weights.values(), *user_inputs]
+    inputs = [_placeholder(stamper.graph, index, tensor, mode) for index, tensor in enumerate(tensors)]
+    by_tensor = dict(zip(map(id, tensors), inputs))  # Of tied weights the last stands for all, as in torch's trace.
+    for node, tensor in zip(module.graph.find_nodes(op="placeholder"), user_inputs, strict=True):
+        stamper.new[node] = by_tensor[id(tensor)]
+    for node in module.graph.find_nodes(op="get_attr"):
+        if node.target in weights:
+            stamper.new[node] = by_tensor[id(weights[node.target])]
+    outputs = tree_leaves(_stamp(module, stamper, None))
+    if not all(isinstance(output, Node) and output.op != "placeholder" for output in outputs):
+        raise NotCovered("an output is an input or a constant")
+    stamper.graph.output(tuple(outputs))
+    stamper.graph.eliminate_dead_code()
+    names = [node.name for node in inputs]
+    signature = GraphSignature(
+        parameters=list(parameters),
+        buffers=list(buffers),
+        user_inputs=names[len(weights) :],
+        user_outputs=[node.name for node in outputs],
+        inputs_to_parameters=dict(zip(names, parameters)),
+        inputs_to_buffers=dict(zip(names[len(parameters) :], buffers)),
+        buffers_to_mutate={},
+        parameters_to_mutate={},
+        user_inputs_to_mutate={},
+        in_spec=tree_structure((args, {})),
+        out_spec=tree_structure(outputs),
+        backward_signature=None,
+        input_tokens=[],
+        output_tokens=[],
+    )
+    return GraphModule(torch.nn.Module(), stamper.graph), signature
+
+
+def _region(node: Node) -> tuple[GraphModule, tuple[Any, ...]] | None:
+    """The body and operands of a block that turns off gradients or autocast, both of which are off already."""
+    higher_order = torch.ops.higher_order
+    if node.target is higher_order.wrap_with_set_grad_enabled and node.args[0] is False:
+        body, *operands = node.args[1:]
+    elif node.target is higher_order.wrap_with_autocast and node.args[2] is False:
+        body, *operands = node.args[4:]
+    else:
+        return None
+    return node.graph.owning_module.get_submodule(body.target), tuple(operands)  # type: ignore[union-attr]
+
+
+def _check_covered(module: GraphModule) -> None:
+    if torch.is_autocast_enabled("cpu"):
+        raise NotCovered("autocast is on")
+    for node in module.graph.nodes:
+        if region := _region(node):
+            _check_covered(region[0])
+        elif node.op not in ("placeholder", "get_attr", "output") and node.target != _GUARDS:
+            check_static(node)
+
+
+def _placeholder(graph: Graph, index: int, tensor: Any, mode: Any) -> Node:
+    node = graph.placeholder(f"arg{index}_1")
+    value = Layout.of(tensor)._replace(requires_grad=False).make(mode).requires_grad_(tensor.requires_grad)
+    node.meta.update(val=value, tensor_meta=_extract_tensor_metadata(value))
+    return node
+
+
+def _stamp(module: GraphModule, stamper: Stamper, enclosing: Node | None) -> Any:
+    for node in module.graph.nodes:
+        if node.op != "call_function":
+            continue
+        if region := _region(node):
+            body, operands = region
+            stamper.new.update(zip(body.graph.find_nodes(op="placeholder"), map_arg(operands, stamper.lookup)))
+            stamper.new[node] = _stamp(body, stamper, enclosing or node)
+        else:
+            stamper.expand(node, enclosing or node)
+    return map_arg(module.graph.output_node().args[0], stamper.lookup)
+
+
+def _templated(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def export(stack: Any, module: GraphModule, args: Any, **options: Any) -> Any:
+        if not options["kwargs"]:
+            try:
+                return functionalize(module, args, options["decompositions"] or {})
+            except REASONS_TO_TRACE_WHOLE as reason:
+                logger.debug("Tracing the whole program: %r", reason)
+        return stock(stack, module, args, **options)
+
+    return export
+
+
+def _while_decomposing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        with applied([Seam("torch.export._trace:_aot_export_joint_with_descriptors", _templated)]):
+            return stock(*args, **kwargs)
+
+    return decompose
+
+
+def templated_functionalization() -> contextlib.AbstractContextManager[None]:
+    target = "torch.export.exported_program:_decompose_and_get_gm_with_new_signature_constants"
+    return applied([Seam(target, _while_decomposing)])

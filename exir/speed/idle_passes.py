@@ -1,0 +1,86 @@
+"""Skips those of `to_edge`'s passes that would rebuild the graph and find nothing to change.
+
+Only there: a rebuild also renames nodes and refreshes their values, and in `to_edge` the passes around do both.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir import passes
+from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
+from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOperators
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from etnpu.exir.seam import Seam, applied
+
+_PROGRAM = "executorch.exir.program._program"
+_aten = torch.ops.aten
+_PROMOTING = {_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.minimum, _aten.cat, _aten.stack}
+
+Pass = Callable[[GraphModule], PassResult]
+
+
+def _has_number_for_tensor(node: Node) -> bool:
+    """Whether a Python number or a symbol stands where the schema has a tensor."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return False
+    given = {**dict(zip((argument.name for argument in schema.arguments), node.args)), **node.kwargs}
+    tensors = [given.get(argument.name) for argument in schema.arguments if isinstance(argument.type, torch.TensorType)]
+    values = [tensor.meta.get("val", 0) if isinstance(tensor, Node) else tensor for tensor in tensors]
+    return not all(value is None or isinstance(value, torch.Tensor) for value in values)
+
+
+def _has_mixed_types(node: Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _PROMOTING:
+        return False
+    dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in (node, *node.all_input_nodes)}
+    return len(dtypes) > 1 or None in dtypes or _has_number_for_tensor(node)
+
+
+# For each pass, a test that holds for every node that it could change.
+_COULD_CHANGE: dict[type, Callable[[Node], bool]] = {
+    passes.NormalizeTransposePass: lambda node: node.target is _aten.t.default,
+    passes.ReplaceBrokenOpsWithFunctionalOpsPass: lambda node: getattr(node.target, "is_view", False),
+    passes.ScalarToTensorPass: _has_number_for_tensor,
+    passes.SymToTensorPass: _has_number_for_tensor,
+    RemoveMixedTypeOperators: _has_mixed_types,
+    passes.MemoryFormatOpsPass: lambda node: node.target in DimOrderOpsMap,
+}
+
+
+def unless_idle(stock: Pass) -> Pass:
+    could_change = _COULD_CHANGE.get(type(inspect.unwrap(stock)))
+    if could_change is None:
+        return stock
+
+    def run(module: GraphModule) -> PassResult:
+        has_subgraphs = next(module.children(), None) is not None
+        if has_subgraphs or any(could_change(node) for node in module.graph.nodes if node.op == "call_function"):
+            return stock(module)
+        return PassResult(module, False)
+
+    return run
+
+
+def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def get_passes(config: Any) -> Any:
+        before, after = stock(config)
+        return [unless_idle(each) for each in before], after
+
+    return get_passes
+
+
+def skipped_idle_passes() -> contextlib.AbstractContextManager[None]:
+    return applied(
+        [
+            Seam(f"{_PROGRAM}:_get_aten_to_edge_passes", _guarded),
+            Seam(f"{_PROGRAM}:MemoryFormatOpsPass", lambda stock: lambda: unless_idle(stock())),
+        ]
+    )

@@ -1,0 +1,91 @@
+"""Traces one op call alone, as `run_decompositions` would trace it in a model, and keeps the graph as a template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.traceback import preserve_node_meta
+from torch.utils._pytree import tree_leaves, tree_map
+
+from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
+
+Table = dict[torch._ops.OperatorBase, Callable[..., Any]]
+
+
+class NotCovered(Exception):
+    """Only a trace of the whole program is sure to give torch's result."""
+
+
+# If the program is at fault, torch's own trace raises again, and names the node and its source line.
+REASONS_TO_TRACE_WHOLE = (NotCovered, NotStatic, RuntimeError, AssertionError, ValueError, TypeError, IndexError)
+
+
+@dataclass(frozen=True)
+class Template:
+    graph: Graph
+    writes: tuple[int, ...]  # The inputs that the op changed. The schema of `batch_norm`, for one, does not say.
+    shares_storage: bool
+
+
+class Templates:
+    """The caller has put the decompositions of composite ops in force. `python` holds the others."""
+
+    def __init__(self, python: Table) -> None:
+        self._python = python
+        self._traced: dict[Hashable, Template] = {}
+        # With no shape environment, an op that reads its input's data raises and leaves no symbol behind.
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def of(self, op: Any, arguments: Any, inputs: dict[Node, Layout]) -> Template:
+        """The template of `op` on `(args, kwargs)`, with a placeholder for each of `inputs`."""
+        position = {node: f"%{index}" for index, node in enumerate(inputs)}
+        key = call_key(op, *map_arg(arguments, position.__getitem__)), tuple(inputs.values())
+        if key not in self._traced:
+            self._traced[key] = self._trace(op, arguments, inputs)
+        return self._traced[key]
+
+    def _trace(self, op: Any, arguments: Any, inputs: dict[Node, Layout]) -> Template:
+        facts: dict[str, Any] = {}
+
+        def call(*tensors: torch.Tensor) -> Any:
+            functional = dict(zip(inputs, map(to_fun, tensors)))
+            args, kwargs = map_arg(arguments, functional.__getitem__)
+            result = tree_map(from_fun, op(*args, **kwargs))
+            after = map(from_fun, functional.values())
+            facts["writes"] = tuple(i for i, (old, new) in enumerate(zip(tensors, after)) if old is not new)
+            facts["shares_storage"] = not _storages(result).isdisjoint(_storages(tensors))
+            return result
+
+        with (
+            unset_fake_temporarily(),
+            tracing(TracingContext(self._mode)),
+            self._mode,
+            torch.no_grad(),
+            enable_python_dispatcher(),
+            preserve_node_meta(),
+            FunctionalTensorMode(_allow_token_discovery=True),
+            torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)),
+        ):
+            # Leaves, as weights are. How `matmul` decomposes depends on `requires_grad`.
+            fakes = [
+                layout._replace(requires_grad=False).make(self._mode).requires_grad_(layout.requires_grad)
+                for layout in inputs.values()
+            ]
+            graph = make_fx(call, decomposition_table=self._python)(*fakes).graph
+        if graph.find_nodes(op="get_attr"):
+            raise NotCovered(f"{op} makes a constant")
+        return Template(graph, **facts)
+
+
+def _storages(values: Any) -> set[int]:
+    return {value.untyped_storage()._cdata for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
