@@ -1,0 +1,45 @@
+"""The speed-ups change neither the graphs that HTP gets nor its answers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_sharing_weights
+from etnpu.backends.qualcomm.tests import harness
+from etnpu.exir.speed.scope import disabled
+from etnpu.exir.tests.same_graph import differences
+from etnpu.exir.tests.toy import Net, delegates
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+def _forward(m, x):
+    y = m.depthwise(m.norm(m.conv(x)).relu_()).flatten(2)
+    y = y + (y @ y.transpose(1, 2) * 0.5).softmax(-1) @ y
+    return m.linear(torch.erf(m.conv1d(y)) + 1) * 2
+
+
+@pytest.mark.parametrize(("mode", "plain"), [("fp16", True), ("8a8w", False)])
+def test_same_graphs_and_answers_without_the_speedups(mode, plain):
+    convs = {"conv": nn.Conv2d(2, 4, 3), "depthwise": nn.Conv2d(4, 4, 1, groups=4), "conv1d": nn.Conv1d(4, 4, 1)}
+    model, inputs = Net(_forward, norm=nn.BatchNorm2d(4), linear=nn.Linear(4, 3), **convs), (torch.randn(1, 2, 4, 4),)
+    weights = copy.deepcopy(model.state_dict())
+    lowered = []
+    for names in ((), QNN_SPEEDUPS):
+        with disabled(*names):
+            lowered.append(harness.lower(model, inputs, mode, plain=plain))
+    fast, slow = lowered
+    assert len(delegates(fast)) == 2
+    assert not differences(slow.exported_program(), fast.exported_program())
+    torch.testing.assert_close(harness.run(fast, inputs), harness.run(slow, inputs), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+def test_the_copy_for_preprocess_shares_only_the_weights():
+    program = torch.export.export(nn.Linear(2, 2), (torch.randn(1, 2),))
+    duplicate = copy_sharing_weights(program)
+    assert duplicate.state_dict["weight"] is program.state_dict["weight"]
+    assert duplicate.state_dict is not program.state_dict
+    assert set(duplicate.graph.nodes).isdisjoint(program.graph.nodes)
