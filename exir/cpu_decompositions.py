@@ -88,7 +88,13 @@ def adaptive_avg_pool3d(x: Tensor, output_size: list[int]) -> Tensor:
     return x
 
 
+def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *, dtype=None, **_: draw(x.shape, dtype=dtype or x.dtype)
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.rand_like.default: _like(torch.rand),
+    aten.randn_like.default: _like(torch.randn),
     aten._adaptive_avg_pool3d.default: adaptive_avg_pool3d,
     aten.scatter_reduce.two: scatter_reduce,
     aten.scatter.reduce: _scatter_legacy_reduce,

@@ -163,6 +163,13 @@ def test_methods_with_different_numbers_of_partitions():
         assert_matches(run(edge, (x,), method=name)[0], [net(x)], 0.01)
 
 
+def test_random_like_ops_run_on_the_cpu():
+    x = torch.zeros(40, 50)
+    edge = lower(Fn(lambda x: (torch.rand_like(x) + x, torch.randn_like(x) + x)), (x,))
+    moments = [float(moment) for drawn in run(edge, (x,))[0] for moment in torch.var_mean(drawn)]
+    assert moments == pytest.approx([1 / 12, 0.5, 1, 0], abs=0.2)
+
+
 def test_an_op_with_no_way_to_run_is_named_while_lowering():
     with pytest.raises(repair.NoKernelError, match=r"(?s)aten\.linalg_eig.*toy\.py:\d+.*preserve_ops"):
         lower(Fn(lambda x: torch.linalg.eig(x.tanh())[0]), (torch.randn(3, 3),))
