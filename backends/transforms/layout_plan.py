@@ -76,15 +76,11 @@ Mover = Callable[[Frame, tuple[Shape, ...], int, Rearrangement], Move | None]
 
 
 class LayoutPlan:
-    """Edits the ops, tensors and uses in place.
+    """Edits the ops, tensors and uses in place. The bytes transposed never go above `byte_limit`."""
 
-    A transpose costs its bytes plus `overhead`, and the total of bytes never goes above `byte_limit`.
-    """
-
-    def __init__(self, tensors: Iterable[Tensor], byte_limit: int, overhead: int = 0) -> None:
+    def __init__(self, tensors: Iterable[Tensor], byte_limit: int) -> None:
         self._tensors = [tensor for tensor in tensors if not tensor.is_constant]
-        self._overhead = overhead
-        self._spare_bytes = byte_limit - self._bill(self._tensors, {}, 0).bytes
+        self._spare_bytes = byte_limit - _bill(self._tensors, {}).bytes
 
     def choose_memory_orders(self) -> None:
         self._improve(transposed_to)
@@ -113,42 +109,41 @@ class LayoutPlan:
                     yield tensor, _prefix(use.path, length, tensor.max_rank)
 
     def _take_best(self, offer: Offer) -> bool:
-        for overhead in dict.fromkeys((self._overhead, 0)) if offer else ():
-            movers = self._cut(offer, overhead)
-            taken = {op: move for op, move in offer.items() if op in movers}
-            tensors = _touched(taken)
-            before, after = self._bill(tensors, {}, self._overhead), self._bill(tensors, taken, self._overhead)
-            if after.cost >= before.cost:
-                return False
-            if after.bytes - before.bytes <= self._spare_bytes:
-                self._spare_bytes -= after.bytes - before.bytes
-                _apply(taken)
-                return True
-        return False
+        movers = _cut(offer) if offer else ()
+        taken = {op: move for op, move in offer.items() if op in movers}
+        tensors = _touched(taken)
+        before, after = _bill(tensors, {}), _bill(tensors, taken)
+        if after.cost >= before.cost or after.bytes - before.bytes > self._spare_bytes:
+            return False
+        self._spare_bytes -= after.bytes - before.bytes
+        _apply(taken)
+        return True
 
-    def _bill(self, tensors: Iterable[Tensor], taken: Offer, overhead: int) -> _Bill:
-        cost = moved_bytes = 0
-        for tensor in tensors:
-            charges: dict[Hashable, int] = {}
-            for use in tensor.uses:
-                path = _path(use, taken.get(tensor.writer), taken.get(use.reader))  # type: ignore[arg-type]
-                charges.update(_charges(tensor, path, overhead))
-            cost += sum(charges.values())
-            moved_bytes += tensor.bytes * sum(charge >= _TRANSPOSE for charge in charges.values())
-        return _Bill(cost, moved_bytes)
 
-    def _cut(self, offer: Offer, overhead: int) -> set[Hashable]:
-        choice = Choice()
-        for tensor in _touched(offer):
-            move = offer.get(tensor.writer)  # type: ignore[arg-type]
-            if_stays = _demands(tensor, None, offer, overhead)
-            if_moves = _demands(tensor, move, offer, overhead) if move else if_stays
-            for charge, demand in if_stays.items():
-                _add_demand(choice, demand, tensor.writer, None if if_moves.get(charge) == demand else STAYS)
-            for charge, demand in if_moves.items():
-                if if_stays.get(charge) != demand:
-                    _add_demand(choice, demand, tensor.writer, MOVES)
-        return choice.cheapest()
+def _bill(tensors: Iterable[Tensor], taken: Offer) -> _Bill:
+    cost = moved_bytes = 0
+    for tensor in tensors:
+        charges: dict[Hashable, int] = {}
+        for use in tensor.uses:
+            path = _path(use, taken.get(tensor.writer), taken.get(use.reader))  # type: ignore[arg-type]
+            charges.update(_charges(tensor, path))
+        cost += sum(charges.values())
+        moved_bytes += tensor.bytes * sum(charge >= _TRANSPOSE for charge in charges.values())
+    return _Bill(cost, moved_bytes)
+
+
+def _cut(offer: Offer) -> set[Hashable]:
+    choice = Choice()
+    for tensor in _touched(offer):
+        move = offer.get(tensor.writer)  # type: ignore[arg-type]
+        if_stays = _demands(tensor, None, offer)
+        if_moves = _demands(tensor, move, offer) if move else if_stays
+        for charge, demand in if_stays.items():
+            _add_demand(choice, demand, tensor.writer, None if if_moves.get(charge) == demand else STAYS)
+        for charge, demand in if_moves.items():
+            if if_stays.get(charge) != demand:
+                _add_demand(choice, demand, tensor.writer, MOVES)
+    return choice.cheapest()
 
 
 @dataclass
@@ -160,13 +155,13 @@ class _Demand:
     moving: dict[Op | None, None] = field(default_factory=dict)
 
 
-def _demands(tensor: Tensor, written: Move | None, offer: Offer, overhead: int) -> dict[Hashable, _Demand]:
+def _demands(tensor: Tensor, written: Move | None, offer: Offer) -> dict[Hashable, _Demand]:
     demands: dict[Hashable, _Demand] = {}
     for use in tensor.uses:
         move = offer.get(use.reader)  # type: ignore[arg-type]
-        for charge, cost in _charges(tensor, _path(use, written, None), overhead):
+        for charge, cost in _charges(tensor, _path(use, written, None)):
             demands.setdefault(charge, _Demand(cost)).staying[use.reader if move else None] = None
-        for charge, cost in _charges(tensor, _path(use, written, move), overhead) if move else ():
+        for charge, cost in _charges(tensor, _path(use, written, move)) if move else ():
             demands.setdefault(charge, _Demand(cost)).moving[use.reader] = None
     return demands
 
@@ -185,13 +180,13 @@ def _add_demand(choice: Choice, demand: _Demand, writer: Op | None, when: str | 
             choice.pay_if_any_leaves(STAYS, demand.moving, demand.cost)
 
 
-def _charges(tensor: Tensor, path: Rearrangement, overhead: int) -> list[tuple[Hashable, int]]:
+def _charges(tensor: Tensor, path: Rearrangement) -> list[tuple[Hashable, int]]:
     """What one use costs, under names that are equal where two uses can share a node."""
     if path.is_identity:
         return []
     charges: list[tuple[Hashable, int]] = []
     for count, stage in enumerate(path.stages, 1):
-        cost = (tensor.bytes + overhead) * _BYTE + _TRANSPOSE + tensor.position
+        cost = tensor.bytes * _BYTE + _TRANSPOSE + tensor.position
         charges.append((path.stages[:count], cost + _REFUSED * (len(stage.sizes) > tensor.max_rank)))
     if views := len(path.steps(tensor.max_rank)) - len(path.stages):
         # A view of a wide type usually stands between ops that the vendor's compiler would fuse.

@@ -36,7 +36,6 @@ class PropagateViewCopyPermutePass(PassBase):
 
     direction = 0
     moves_views = True
-    transpose_overhead = 0  # What one more transpose costs, in bytes.
 
     def __init__(self, exported_program: ExportedProgram | None = None) -> None:
         self.exported_program = exported_program
@@ -48,7 +47,7 @@ class PropagateViewCopyPermutePass(PassBase):
             return PassResult(graph_module, False)
         constants = ProgramConstants(graph_module, self.exported_program)
         dataflow = _Dataflow(graph_module, self, constants)
-        plan = LayoutPlan(dataflow.tensors.values(), dataflow.transposed_bytes, self.transpose_overhead)
+        plan = LayoutPlan(dataflow.tensors.values(), dataflow.transposed_bytes)
         plan.choose_memory_orders()
         if self.moves_views:
             plan.choose_shapes()
