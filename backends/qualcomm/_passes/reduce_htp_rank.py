@@ -7,74 +7,43 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.transforms.rank_rules import base_name
+from etnpu.backends.transforms.rank_rules import RESHAPES, base_name
 from etnpu.backends.transforms.reduce_rank import ReduceRank
 
-# What HTP's check refuses at rank 5 in fp16 or in 8a8w, and then ops that are lowered to some of those.
-_AT_MOST_FOUR = frozenset(
-    [
-        "tanh",
-        "gelu",
-        "log",
-        "sqrt",
-        "sin",
-        "cos",
-        "neg",
-        "floor",
-        "ceil",
-        "round",
-        "sign",
-        "atan",
-        "elu",
-        "hardswish",
-        "hardsigmoid",
-        "maximum",
-        "minimum",
-        "bitwise_or",
-        "log_softmax",
-        "_log_softmax",
-        "cumsum",
-        "argmax",
-        "argmin",
-        "topk",
-        "layer_norm",
-        "native_layer_norm",
-        "rms_norm",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-        "__or__",
-        "bitwise_and",
-        "__and__",
-        "bitwise_xor",
-        "__xor__",
-        "softplus",
-        "mish",
-        "selu",
-        "celu",
-        "log_sigmoid",
-        "log2",
-        "log10",
-        "log1p",
-        "tan",
-        "asin",
-        "acos",
-        "atan2",
-        "trunc",
-        "remainder",
-        "fmod",
-        "floor_divide",
-        "repeat_interleave",
-    ]
+_REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w
+    "tanh gelu log sqrt sin cos neg floor ceil round sign atan elu hardswish hardsigmoid maximum minimum bitwise_or"
+    " log_softmax _log_softmax cumsum argmax topk layer_norm native_layer_norm rms_norm pixel_shuffle"
 )
+_LOWERED_TO_THE_LIKE = (
+    "__or__ bitwise_and __and__ bitwise_xor __xor__ argmin pixel_unshuffle softplus mish selu celu log_sigmoid log2"
+    " log10 log1p tan asin acos atan2 trunc remainder fmod floor_divide"
+)
+_ADDS_A_DIM = "repeat_interleave"
+_AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_LOWERED_TO_THE_LIKE} {_ADDS_A_DIM}".split())
 _CASTS = frozenset({"to", "_to_copy", "_to_dim_order_copy", "type_as"})
 
 
 class ReduceHtpRank(ReduceRank):
     def max_rank_of(self, node: Node) -> int:
-        name = base_name(node) if hasattr(node.target, "_schema") else None
-        to_integer = name in _CASTS and node.meta["val"].dtype in (torch.int32, torch.int64)
-        return 4 if name in _AT_MOST_FOUR or to_integer else super().max_rank_of(node)
+        to_integer = _name(node) in _CASTS and node.meta["val"].dtype in (torch.int32, torch.int64)
+        if _name(node) in _AT_MOST_FOUR or to_integer or _is_scaled_then_reshaped(node):
+            return 4
+        return super().max_rank_of(node)
+
+
+def _name(node: Node) -> str | None:
+    return base_name(node) if hasattr(node.target, "_schema") else None
+
+
+def _is_scaled_then_reshaped(node: Node) -> bool:
+    """HTP accepts a product with one number in five dims, and then can fail to compile a reshape of it."""
+    if _name(node) not in ("mul", "div"):
+        return False
+    values = [x.meta.get("val") if isinstance(x, Node) else x for x in node.args]
+    scaled = any(not isinstance(x, torch.Tensor) or statically_known_true(x.numel() == 1) for x in values)
+    return scaled and any(name in RESHAPES or name in _AT_MOST_FOUR for name in map(_name, node.users))
 
 
 def after_reducing_rank(call: Callable[[Any, GraphModule], Any]) -> Callable[[Any, GraphModule], Any]:

@@ -135,6 +135,11 @@ def test_ops_that_htp_runs_only_in_four_dims():
     check(Net(f, norm=nn.LayerNorm(3)), (torch.randn(2, 3, 4, 2, 3),), whole=True)
 
 
+def test_scaling_five_dims_and_then_reshaping_compiles():
+    f = lambda x: ((x * 4).reshape(12, 12), (x / 3).tanh(), (0.5 * x).flatten(0, 1))
+    check(Fn(f), (torch.randn(2, 3, 2, 4, 3),), whole=True)
+
+
 def test_only_the_reshapes_of_inputs_and_outputs_of_rank_six_are_on_the_cpu():
     edge = check(Fn(lambda x: x.permute(5, 3, 1, 4, 2, 0).tanh()), (torch.randn(2, 3, 2, 4, 3, 2),))
     assert [node.target.__name__ for node in cpu_nodes(edge)] == ["aten.view_copy.default"] * 2
