@@ -45,9 +45,10 @@ def _pad_first(pool: Node) -> None:
         if not all(isinstance(size, int) for size in sizes):
             pin_to_cpu(pool, Reason(Cause.SHAPE, "a padded max pool with ceil_mode needs a static height and width"))
             return
-        # Pad just up to the last window: PyTorch drops one that would start in the padding.
+        # Up to the last window, as PyTorch drops one that would start in the padding. With less padding at the end
+        # than at the start, HTP returns zeros in the last column.
         reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(windows, stride, kernel, dilation)]
-        after = [max(end - start - size, 0) for end, start, size in zip(reach, before, sizes)]
+        after = [max(end - start - size, start) for end, start, size in zip(reach, before, sizes)]
 
     encoding = pool.meta.get(QCOM_QUANT_ATTRS)
     lowest = encoded_range(encoding)[0] if encoding else -math.inf

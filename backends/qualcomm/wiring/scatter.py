@@ -10,9 +10,9 @@ from etnpu.backends.qualcomm._passes.keep_conversions import KeepConversions
 from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
 from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
 from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
-from etnpu.backends.qualcomm._passes.pad_last_axis_by_concat import PadLastAxisByConcat
 from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
+from etnpu.backends.qualcomm._passes.rewrite_pad_border import RewritePadBorder
 from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuantizedSums
 from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
 from etnpu.backends.qualcomm.builders import unread_inputs
@@ -37,7 +37,7 @@ PREPROCESS: list[Edit] = [
     before(stock.InsertRequantize, MatchOperandEncodings),
     after(stock.InsertIOQDQ, ExpandPowBase),
     after(stock.FuseConsecutiveCast, SimplifyIndexTransposes),
-    last(PadLastAxisByConcat),
+    last(RewritePadBorder),
 ]
 BUILDERS: list[type] = [ScatterElements]
 SEAMS: list[Seam] = [
