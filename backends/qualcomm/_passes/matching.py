@@ -25,6 +25,11 @@ def mutates(node: Node) -> bool:
     return schema is not None and schema.is_mutable
 
 
+def is_written_back(node: Node) -> bool:
+    """Whether a new value is copied into `node`, as a functional graph does to a mutable buffer."""
+    return any(is_op(user, "aten::copy_") and user.args[0] is node for user in node.users)
+
+
 def viewed(node: Node) -> Node | None:
     """The tensor whose memory an ATen node may return, as views and in-place ops do."""
     producer: Any = node.args[0] if node.target is operator.getitem else node

@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.functionalize_scatter import functionalize_scatters
+from etnpu.backends.qualcomm._passes.matching import is_written_back
 from etnpu.backends.qualcomm._passes.scatter_rewriter import (
     LEGACY,
     MAX_RANK,
@@ -45,7 +46,8 @@ def _refuse_unshared_encodings(scatter: Scatter, emit: ScatterEmitter) -> None:
     """A model quantized without etnpu may have no encoding that holds what the reduction computes."""
     if scatter.reduce is None:
         return
-    encodings = {QParams.of(operand, "dequantize") for operand in scatter.operands if not _is_state(operand)}
+    # A tensor that is written back may have no Q of its own.
+    encodings = {QParams.of(operand, "dequantize") for operand in scatter.operands if not is_written_back(operand)}
     if encodings | {emit.encoding} == {None}:
         return
     if emit.original.target in LEGACY or encodings != {emit.encoding}:
@@ -58,11 +60,6 @@ def _refuse_unshared_encodings(scatter: Scatter, emit: ScatterEmitter) -> None:
         return
     emit.encoding = None
     pin_to_cpu(emit.original, Reason(Cause.DTYPE, f"{lacks}: {_QUANTIZE_AGAIN}"))
-
-
-def _is_state(operand: Node) -> bool:
-    """A tensor that is written back has no Q of its own."""
-    return any(user.target is aten.copy_.default and user.args[0] is operand for user in operand.users)
 
 
 def _replace_legacy_overload(scatter: Scatter, emit: ScatterEmitter) -> Node | None:

@@ -50,5 +50,5 @@ def _extend(node: Node, beyond: int) -> int:
     for position in (2, 3):
         operand: Any = node.args[position]
         zeros = emit(aten.full.default, shape, 0, dtype=operand.meta["val"].dtype)
-        node.update_arg(position, emit(aten.cat.default, [operand, zeros], scatter.dim))
+        node.update_arg(position, emit(aten.cat.default, [zeros, operand], scatter.dim))
     return steps * per_step

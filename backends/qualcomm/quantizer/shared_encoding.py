@@ -25,7 +25,7 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etnpu.backends.qualcomm._passes.matching import is_op, mutates, owner, viewed
+from etnpu.backends.qualcomm._passes.matching import is_op, is_written_back, mutates, owner, viewed
 from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
@@ -141,6 +141,8 @@ def _private_operand(node: Node, position: int, config: Any, spec: QuantizationS
             node.graph.erase_node(operand)
         return filled
 
+    if operand.op != "call_function" and is_written_back(operand):
+        return operand  # It will hold earlier results, which an observer of its own may never see.
     annotation = operand.meta.get(Q_ANNOTATION_KEY)
     if len(operand.users) == 1:
         if operand.op != "call_function" and annotation is None:
