@@ -28,6 +28,7 @@ from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     add_permute,
     has_one_slope,
 )
+from etnpu.backends.qualcomm.builders.op_grid_sample import HAS_PLAIN_GRID
 from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
 
@@ -106,9 +107,8 @@ def _fence(op: Node, order: Dims) -> list[Node]:
     """Makes `op` run in this order, between explicit permutes. Returns the tensors that it writes."""
     permute, graph = PermuteMap(order), op.graph
     with graph.inserting_before(op):
-        for index in range(2 if op.target in _GRID_SAMPLERS else 1):
-            source: Any = op.args[index]
-            op.update_arg(index, _relabel(add_permute(source, order), _shape(source)))
+        source = op.all_input_nodes[0]
+        op.update_arg(0, _relabel(add_permute(source, order), _shape(source)))
 
     items = [user for user in op.users if user.target is operator.getitem and _rank(user) == len(order)]
     written = []
@@ -122,6 +122,8 @@ def _fence(op: Node, order: Dims) -> list[Node]:
         written.append(stored)
     for node in (op, *items):
         node.meta = {**node.meta, QCOM_AXIS_ORDER: order}
+    if op.target in _GRID_SAMPLERS:
+        op.meta[HAS_PLAIN_GRID] = True
     return written
 
 

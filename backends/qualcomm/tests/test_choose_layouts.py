@@ -96,6 +96,15 @@ def test_tiles_keep_the_axis_that_the_model_gave_them(installed):
     harness.check(between_convs(tiles), image(), whole=True)
 
 
+def test_a_sampling_grid_is_not_transposed(qnn_ops):
+    def warp(m, x, grid):
+        return F.grid_sample(F.grid_sample(x, grid, align_corners=False), m.grid, align_corners=False)
+
+    net = Net(warp, grid=torch.rand(1, 4, 3, 2) * 2 - 1)
+    harness.check(net, (*image(), torch.rand(1, 5, 7, 2) * 2 - 1), whole=True, tolerance=0.02)
+    assert qnn_ops == ["Transpose", "GridSample", "GridSample", "Transpose"]
+
+
 def test_a_matmul_after_a_channels_last_op_keeps_its_layout(installed):
     net = Net(lambda m, x, y: torch.bmm(m.norm(x), y).softmax(1), norm=nn.BatchNorm1d(4))
     harness.check(net, (torch.randn(2, 4, 4), torch.randn(2, 4, 4)), whole=True)
