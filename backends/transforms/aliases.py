@@ -40,7 +40,7 @@ def recompute(node: Node) -> Any:
     mode = detect_fake_mode([x.meta["val"] for x in node.all_input_nodes])
     with mode or contextlib.nullcontext():
         if restrides(node):
-            args = (args[0].detach(), *args[1:])
+            args = (node.all_input_nodes[0].meta["val"].detach(), *args[1:])
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 

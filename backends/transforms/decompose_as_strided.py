@@ -205,7 +205,7 @@ class _Rewriter:
         name = next((spec.target for spec in signature.input_specs if spec.arg.name == node.name), None)
         if name is None or name in signature.buffers_to_mutate.values():
             return None
-        return self.program.state_dict.get(name, self.program.constants.get(name))  # type: ignore[return-value]
+        return self.program.state_dict.get(name, self.program.constants.get(name))
 
 
 def erase_unused(graph: Graph, nodes: list[Node]) -> None:
@@ -252,13 +252,13 @@ def _inline_grad_mode_blocks(module: GraphModule) -> None:
     graph = module.graph
     for block in graph.find_nodes(op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled):
         enabled, holder, *operands = block.args
-        body = module.get_submodule(holder.target)
+        body: Any = module.get_submodule(holder.target)
         if any(node.op == "get_attr" for node in body.graph.nodes):
             continue
         with graph.inserting_before(block):
-            results = graph.graph_copy(body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), operands)))
+            results: Any = graph.graph_copy(body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), operands)))
         for item in list(block.users):
-            result = results[item.args[1]]  # type: ignore[index]
+            result = results[item.args[1]]
             if not enabled and getattr(_value(result), "requires_grad", False):
                 result = Emitter(item)(aten.detach.default, result)
             item.replace_all_uses_with(result)

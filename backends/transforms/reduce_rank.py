@@ -88,7 +88,7 @@ class _Reducer:
         has_strides = not any(map(is_edge, original))
         for node in original:
             if node.target is operator.getitem and node.args[0] in self.parts:
-                self._replace(node, self.parts[node.all_input_nodes[0]][node.args[1]])  # type: ignore[index]
+                self._replace(node, self.parts[node.all_input_nodes[0]][node.args[1]])
             elif self._wants(node) and (rule := rule_for(node)):
                 result = rule(Site(node, self._elements, self.plans, self.max_rank_of(node), self.orders))
                 if isinstance(result, list):

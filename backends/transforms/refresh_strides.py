@@ -78,7 +78,7 @@ def _recompute_or_repair(node: Node) -> Any:
         return recompute(node)
     except (RuntimeError, ValueError):
         if node.target in _AS_RESHAPE:
-            node.target = _AS_RESHAPE[node.target]  # type: ignore[index]
+            node.target = _AS_RESHAPE[node.target]
         else:
             first = node.all_input_nodes[0]
             packed = Emitter(node)(aten.clone.default, first, memory_format=torch.contiguous_format)

@@ -33,7 +33,7 @@ class LengthenPairedSlices(PassBase):
 
 def _source_of_pair(node: Node) -> Node | None:
     """The tensor of which `node` joins two slices."""
-    parts = arguments(node)["tensors"] if node.target == _CAT else ()
+    parts = arguments(node)["tensors"] if node.target == _CAT else []
     if len(parts) != 2 or any(part.target != _SLICE for part in parts) or parts[0].args[0] is not parts[1].args[0]:
         return None
     whole = parts[0].args[0]

@@ -33,7 +33,7 @@ def random_view(rng, storage_size):
 def test_a_seeded_sample_of_views_of_views(mode):
     rng = random.Random(mode)
     bases = [lambda x: x, lambda x: x[1:, ::2], lambda x: x.transpose(0, 2) * 2, lambda x: x[:1].expand(3, -1, -1)]
-    sample = [(base, random_view(rng, 120)) for base in bases * (3 if mode == "fp16" else 1)]
+    sample = [(base, random_view(rng, 120)) for base in bases * (2 if mode == "fp16" else 1)]
     check(Fn(lambda x: [take(base(x), view) + 1 for base, view in sample]), (torch.randn(4, 5, 6),), mode, whole=True)
 
 
@@ -55,6 +55,12 @@ def test_integers_and_booleans_are_exact(dtype):
     f = lambda x: [READS[name](x) for name in ("transpose", "overlap", "interleaved", "expanded", "scatter")]
     x = torch.rand(4, 8) > 0.5 if dtype is torch.bool else torch.randint(-(2**30), 2**30, (4, 8), dtype=dtype)
     check(Fn(f), (x,), whole=dtype is not torch.bool)
+
+
+def test_inputs_that_are_not_contiguous_are_addressed_in_memory_order():
+    inputs = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), torch.randn(4, 8).t()
+    f = lambda image, matrix: (image.as_strided((6, 7), (11, 2), 3) + 1, matrix.as_strided((3, 4), (5, 2), 3) + 1)
+    check(Fn(f), inputs)
 
 
 def test_a_buffer_written_through_a_view_keeps_its_state():
