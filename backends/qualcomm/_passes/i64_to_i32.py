@@ -61,7 +61,9 @@ def recording_tensors_only(stock: Callable[[Any, GraphModule], None]) -> Callabl
         stock(cast_pass, graph_module)
         for node, value in numbers.items():
             node.meta["val"] = value
-            node.meta.pop(QCOM_ORIG_DTYPE, None)
+        for node in graph_module.graph.nodes:  # A tuple needs no record either: each of its getitems has one.
+            if not isinstance(node.meta.get("val"), torch.Tensor):
+                node.meta.pop(QCOM_ORIG_DTYPE, None)
 
     return record
 
