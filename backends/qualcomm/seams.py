@@ -3,14 +3,12 @@
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm import _passes as stock
 
 from etnpu.backends.qualcomm import compile_failures, lowering, sdk
 from etnpu.backends.qualcomm._passes import i64_to_i32, spared_nodes
 from etnpu.backends.qualcomm._passes.decompose_min_max_dim import DecomposeMinMaxDim
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
-from etnpu.backends.qualcomm._passes.exact_forms import ExactForms
-from etnpu.backends.qualcomm._passes.pass_list import before, edited, first
+from etnpu.backends.qualcomm._passes.pass_list import edited, first
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.wiring import layout, models, scatter, speed, strided
 from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
@@ -22,7 +20,6 @@ _PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"
 _PASSES = f"{_QNN}._passes.qnn_pass_manager"
 _HTP_PASSES = f"{_QNN}._passes.backends.htp.qnn_htp_pass_manager:QnnHtpPassManager"
 _FEATURES: tuple[Any, ...] = (models, scatter, strided, layout, speed)
-_EXACT = before(stock.LiftConstantScalarOperands, ExactForms)
 
 SEAMS: list[Seam] = [
     Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", sdk.with_packaged_sdk),
@@ -39,6 +36,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_QNN}._passes:I64toI32.I64_OPS", lambda ops: {*ops, torch.ops.aten.scalar_tensor.default}),
     Seam(f"{_QNN}._passes:DecomposeMinMaxDim.call", becomes(lambda _, module: DecomposeMinMaxDim().call(module))),
     Seam(f"{_QNN}._passes:DecomposeCDist.call", spared_nodes.sparing(spared_nodes.other_distances)),
+    Seam(f"{_QNN}._passes:DecomposePDist.call", spared_nodes.sparing(spared_nodes.other_distances)),
     Seam(f"{_QNN}._passes:DecomposePad.call", spared_nodes.sparing(spared_nodes.unbatched_3d_pads)),
     Seam(f"{_QNN}._passes:DecomposeLinalgVectorNorm.call", spared_nodes.sparing(spared_nodes.other_norms)),
     Seam(f"{_QNN}._passes:DecomposeColIm.call", spared_nodes.sparing(spared_nodes.partial_windows)),
@@ -49,10 +47,10 @@ SEAMS: list[Seam] = [
         lambda known: {r: ("abcdefghijklmnop"[:r],) * 2 for r in range(17)} | known,
     ),
     Seam(f"{_QNN}._passes:I64toI32.call_submodule", i64_to_i32.narrowing_top_graph_only),
-    Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([_EXACT, *(e for f in _FEATURES for e in f.ANNOTATION)])),
+    Seam(f"{_HTP_PASSES}.get_annotation_passes", edited([*(e for f in _FEATURES for e in f.ANNOTATION)])),
     Seam(
         f"{_HTP_PASSES}.get_export_passes",
-        edited([_EXACT, *(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)]),
+        edited([*(e for f in _FEATURES for e in f.EXPORT), first(DecomposeUnencodableQdq)]),
     ),
     Seam(f"{_HTP_PASSES}.get_preprocess_passes", edited([e for f in _FEATURES for e in f.PREPROCESS])),
     *(

@@ -54,7 +54,8 @@ def _calls(graph: Graph, *ops: Any) -> list[tuple[Node, dict[str, Any]]]:
 
 
 def other_distances(_: Any, graph: Graph) -> list[Node]:
-    return [node for node, named in _calls(graph, aten.cdist.default, aten._cdist_forward.default) if named["p"] != 2]
+    ops = aten.cdist.default, aten._cdist_forward.default, aten.pdist.default, aten._pdist_forward.default
+    return [node for node, named in _calls(graph, *ops, exir_ops.edge.aten._pdist_forward.default) if named["p"] != 2]
 
 
 def unbatched_3d_pads(_: Any, graph: Graph) -> list[Node]:

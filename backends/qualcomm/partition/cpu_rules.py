@@ -12,7 +12,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.qualcomm._passes.exact_forms import has_inexact_window
+from etnpu.backends.qualcomm._passes.missing_ops.average_pools import has_inexact_window
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.rules import base_name
 from etnpu.exir.cpu_kernels import aten_op
@@ -63,7 +63,7 @@ def known_wrong(node: Node) -> Reason | None:
     """Edge ops with an argument that their builder or HTP ignores, and that no pass has rewritten."""
     name = base_name(node)
     if name == "elu" and not arguments(node)["scale"] == arguments(node)["input_scale"] == 1:
-        return Reason(Cause.REJECTED, "QNN's Elu has no scales: use the form that is not in place")
+        return Reason(Cause.REJECTED, "QNN's Elu has no scales")
     if name in ("add", "sub") and arguments(node).get("alpha", 1) != 1:
         return Reason(Cause.REJECTED, "QNN's builder ignores alpha: multiply the operand instead")
     if name in ("avg_pool2d", "avg_pool3d") and has_inexact_window(node):

@@ -7,7 +7,7 @@ from executorch.runtime import Runtime
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.qualcomm._passes.exact_forms import ExactForms
+from etnpu.backends.qualcomm._passes.decompose_missing_ops import DecomposeMissingOps
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.tests.toy import Fn, Net, param
 
@@ -35,6 +35,7 @@ ANYWHERE = {
     "unfold": lambda m, x: (F.unfold(x, (2, 3), padding=1, stride=(1, 2)), F.unfold(x, 2, stride=2)),
     "empty_repeat": lambda m, x: (x.repeat(0, 1, 1, 1), x.tanh()),
     "channels_last_result": lambda m, x: x.tanh().to(memory_format=torch.channels_last),
+    "pdist": lambda m, x: F.pdist(x[0, 0], 1),
     "alpha": lambda m, x: (torch.rsub(x, x.tanh(), alpha=2), x.neg().add_(x.tanh(), alpha=3)),
 }
 
@@ -60,7 +61,7 @@ def test_a_size_can_be_returned(installed):
 
 def assert_rewrite_is_equal(f, x):
     module = torch.export.export(Fn(f), (x,)).module()
-    ExactForms()(module)
+    DecomposeMissingOps()(module)
     module.recompile()
     torch.testing.assert_close(module(x), f(x))
 

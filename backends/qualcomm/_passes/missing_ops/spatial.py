@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.missing_ops.average_pools import average_pool, per_dim
 from etnpu.backends.transforms.constant_analysis import is_static
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.rules import DialectEmitter, Rule, base_name, on_floats
@@ -89,32 +90,11 @@ def _adaptive_average(node: Node, emit: DialectEmitter) -> Node | None:
     return _resample(node, emit, rank) if any(old % new for old, new in zip(before[-rank:], after[-rank:])) else None
 
 
-def _average_with_overhang(node: Node, emit: DialectEmitter) -> Node | None:
-    """With `ceil_mode`, a window can reach beyond the padding. HTP counts that part, and PyTorch does not."""
-    named, (before, after), rank = arguments(node), _shapes(node), int(base_name(node)[-2])
-    kernel, padding = _per_dim(named["kernel_size"], rank), _per_dim(named["padding"], rank)
-    stride = _per_dim(named["stride"] or kernel, rank)
-    dims = zip(before[-rank:], after[-rank:], kernel, stride, padding)
-    ends = [max((new - 1) * step + window - old - pad, 0) for old, new, window, step, pad in dims]
-    if all(end <= pad for end, pad in zip(ends, padding)):
-        return None
-    amounts = [amount for sides in reversed(list(zip(padding, ends))) for amount in sides]
-    ones = torch.ones(*[1] * (len(before) - rank), *before[-rank:])
-    pool: Any = node.target
-    correction = pool(ones, *node.args[1:], **node.kwargs) / pool(F.pad(ones, amounts), kernel, stride)
-    pooled = emit(pool, emit(aten.pad.default, named["self"], amounts), kernel, stride)
-    return emit(aten.mul.Tensor, pooled, emit.constant(correction.to(node.meta["val"].dtype)))
-
-
-def _per_dim(sizes: Any, rank: int) -> list[int]:
-    return (([sizes] if isinstance(sizes, int) else list(sizes)) * rank)[:rank]
-
-
 def _max_pool1d(node: Node, emit: DialectEmitter) -> Node:
     named = arguments(node)
     options = {**named, "stride": named["stride"] or named["kernel_size"]}
     units = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
-    sizes = [[unit, *_per_dim(options[name], 1)] for name, unit in units.items()]
+    sizes = [[unit, *per_dim(options[name], 1)] for name, unit in units.items()]
     before, after = _shapes(node)
     image = emit.reshape(named["self"], [math.prod(before[:-2]), before[-2], 1, before[-1]])
     return emit.reshape(emit(aten.max_pool2d.default, image, *sizes, named["ceil_mode"]), list(after))
@@ -191,7 +171,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d"), _interpolate),
     **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), _interpolate),
     **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d"), _adaptive_average),
-    **dict.fromkeys(("avg_pool1d", "avg_pool2d", "avg_pool3d"), _average_with_overhang),
+    **dict.fromkeys(("avg_pool1d", "avg_pool2d", "avg_pool3d"), average_pool),
     **dict.fromkeys(("pad", "constant_pad_nd"), _pad),
     "max_pool1d": _max_pool1d,
     "repeat_interleave": _repeat_interleave,
