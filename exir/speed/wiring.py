@@ -12,12 +12,14 @@ from etnpu.exir.speed.op_registry import one_registry_scan
 from etnpu.exir.speed.retrace import remembered_retrace
 from etnpu.exir.speed.scope import Speedups, sped_up
 from etnpu.exir.speed.signature_cache import signature_cache
+from etnpu.exir.speed.unlifting import direct_unlifting
 
 SPEEDUPS: Speedups = {
     "fewer_collections": fewer_collections,
     "deferred_code": deferred_code,
     "signature_cache": signature_cache,
     "one_registry_scan": one_registry_scan,
+    "direct_unlifting": direct_unlifting,
     "templated_decomposition": templated_decomposition,
     "templated_functionalization": templated_functionalization,
     "skipped_idle_passes": skipped_idle_passes,
