@@ -13,11 +13,15 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
-from etnpu.exir.partition import find_partitions
+from etnpu.exir.partition import constant_only_nodes, find_partitions
+from etnpu.exir.partition_size import split_oversized
 from etnpu.exir.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.runtime_inputs import find_runnable_partitions
 from etnpu.exir.validation import validate_partitions
 from etnpu.exir.weights import weight_predicate
+
+# The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
+MOST_HTP_OPS = 6000
 
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
@@ -43,6 +47,8 @@ def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list
     # GPU takes graphs without inputs, and LPAI has placed its boundaries before partitioning.
     if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
         groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
+        constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
+        groups = [piece for nodes in groups for piece in split_oversized(nodes, MOST_HTP_OPS, constants)]
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)
     partitions = [Partition(i, _without_exported_constants(nodes)) for i, nodes in enumerate(groups)]

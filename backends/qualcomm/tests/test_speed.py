@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+from etnpu.backends.qualcomm.partition import search
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_sharing_weights
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.exir.speed.scope import disabled
 from etnpu.exir.tests.same_graph import differences
-from etnpu.exir.tests.toy import Net, delegates
+from etnpu.exir.tests.toy import Net, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -29,7 +30,7 @@ def test_same_graphs_and_answers_without_the_speedups(mode, plain):
     lowered = []
     for names in ((), QNN_SPEEDUPS):
         with disabled(*names):
-            lowered.append(harness.lower(model, inputs, mode, plain=plain))
+            lowered.append(harness.lower(model, inputs, mode, plain=plain, skip_node_op_set={"aten.erf.default"}))
     fast, slow = lowered
     assert len(delegates(fast)) == 2
     assert not differences(slow.exported_program(), fast.exported_program())
@@ -43,3 +44,14 @@ def test_the_copy_for_preprocess_shares_only_the_weights():
     assert duplicate.state_dict["weight"] is program.state_dict["weight"]
     assert duplicate.state_dict is not program.state_dict
     assert set(duplicate.graph.nodes).isdisjoint(program.graph.nodes)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
+def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(monkeypatch, mode):
+    monkeypatch.setattr(search, "MOST_HTP_OPS", 20)
+    model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Conv2d(4, 4, 1), nn.ReLU())))
+    for conv in model[::2]:  # Otherwise the input's part in the answer fades.
+        conv.weight.data = torch.eye(4).roll(1, 0)[..., None, None] + conv.weight.data / 8
+        conv.bias.data /= 8
+    edge = harness.check(model, (torch.randn(1, 4, 3, 3),), mode)
+    assert len(delegates(edge)) > 1 and cpu_ops(edge) == []
