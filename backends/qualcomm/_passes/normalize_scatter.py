@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -18,6 +20,7 @@ from etnpu.backends.qualcomm._passes.scatter_rewriter import (
     rewrite_scatters,
     shape_of,
 )
+from etnpu.exir.provenance import describe
 from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
 
 aten = torch.ops.aten
@@ -40,6 +43,15 @@ class NormalizeScatter(PassBase):
 
 def _drop_empty(scatter: Scatter, emit: ScatterEmitter) -> Node | None:
     return emit(aten.clone.default, scatter.data) if scatter.is_empty() else None
+
+
+def _refuse_infinite_scale(scatter: Scatter, emit: ScatterEmitter) -> None:
+    """No fallback helps: every op that shares the encoding has lost its values."""
+    if emit.encoding and not math.isfinite(emit.encoding.scale):
+        raise ValueError(
+            f"{describe(emit.original)} was calibrated with an infinite value, so its scale is {emit.encoding.scale}. "
+            "Quantize the model again after etnpu.install()."
+        )
 
 
 def _refuse_unshared_encodings(scatter: Scatter, emit: ScatterEmitter) -> None:
@@ -121,6 +133,7 @@ def _start_from_identity(scatter: Scatter, emit: ScatterEmitter) -> Node | None:
 
 _RULES: tuple[Rule, ...] = (
     _drop_empty,
+    _refuse_infinite_scale,
     _refuse_unshared_encodings,
     _replace_legacy_overload,
     _trim_source,

@@ -105,11 +105,6 @@ def _only_read_by(operand: Node, node: Node) -> bool:
 
 def _saturated(value: float, encoding: Encoding, node: Node) -> float:
     low, high = encoded_range(encoding)
-    if not math.isfinite(high - low):
-        raise ValueError(
-            f"{describe(node)} was calibrated with an infinite value, so its scale is {encoding[QCOM_SCALE]}. "
-            "Quantize the model again after etnpu.install()."
-        )
     nearest = min(max(value, low), high)
     if math.isfinite(value) and abs(nearest - value) > encoding[QCOM_SCALE]:
         warnings.warn(

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import etnpu
-from etnpu.backends.qualcomm._passes import lower_scatter_reductions
+from etnpu.backends.qualcomm._passes import choose_layouts, lower_scatter_reductions
 from etnpu.backends.qualcomm.tests.harness import check, qnn, quantize, run, specs
 from etnpu.exir.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, cpu_ops, delegates
@@ -80,8 +80,10 @@ def test_quantized_sums_of_one_source():
     check(Fn(f), (x, i, s), "8a8w", whole=True)
 
 
-@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
-def test_an_int64_index_between_convolutions(mode):
+@pytest.mark.parametrize(("mode", "stock_layouts"), [("fp16", True), ("8a8w", False)])
+def test_an_int64_index_between_convolutions(monkeypatch, mode, stock_layouts):
+    """ExecuTorch's choice of layouts, which runs where shapes are dynamic, transposes the index before its cast."""
+    monkeypatch.setattr(choose_layouts, "has_symbolic_shapes", lambda _: stock_layouts)
     f = lambda m, x, i: m.c(m.a(x).scatter_reduce(1, i, m.b(x), "sum", include_self=False))
     net = Net(f, **{name: nn.Conv2d(4, 4, 1) for name in "abc"})
     check(net, (torch.randn(1, 4, 5, 6), torch.randint(4, (1, 4, 5, 6))), mode, whole=True)
@@ -114,6 +116,11 @@ def test_scalars_in_a_model_that_stock_quantized():
     (got,) = run(edge, (x, i))
     assert_matches(got[:1], [x.scatter(1, i, 0.5)], 0.01)
     assert (got[1].gather(1, i) >= x.max() - 0.01).all(), "it must saturate, not wrap"
+
+
+def test_an_infinite_scale_from_stock_is_refused():
+    with pytest.raises(ValueError, match=r"aten.scatter.value.*toy\.py.* calibrated with an infinite value"):
+        lower_quantized_by_stock(lambda x, i: x.scatter(1, i, -torch.inf).softmax(1), distinct()[:2])
 
 
 @pytest.mark.parametrize(
