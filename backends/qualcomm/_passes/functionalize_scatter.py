@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -12,7 +13,7 @@ from etnpu.backends.transforms.emitter import Emitter
 
 aten = torch.ops.aten
 
-_FUNCTIONAL = {
+_FUNCTIONAL: dict[Any, Any] = {
     aten.scatter_.src: aten.scatter.src,
     aten.scatter_.value: aten.scatter.value,
     aten.scatter_.reduce: aten.scatter.reduce,

@@ -43,11 +43,11 @@ def checking_hadamard(matches: Callable[..., bool]) -> Callable[..., bool]:
     def is_hadamard_transform(self: Any, graph_module: GraphModule, node: Node) -> bool:
         if not matches(self, graph_module, node):
             return False
-        x, weight = node.args[:2]
-        values = operator.attrgetter(weight.target)(graph_module).detach()  # type: ignore[union-attr]
-        if values.dim() == 4 and x.meta["val"].dim() != 4:  # type: ignore[union-attr]
+        x, weight = node.all_input_nodes[0], node.all_input_nodes[-1]
+        values = operator.attrgetter(str(weight.target))(graph_module).detach()
+        if values.dim() == 4 and x.meta["val"].dim() != 4:
             return False  # Without a batch, channels are not in dim 1.
-        if any(mutates(n) and owner(n.all_input_nodes[0]).target == weight.target for n in graph_module.graph.nodes):  # type: ignore[union-attr]
+        if any(mutates(n) and owner(n.all_input_nodes[0]).target == weight.target for n in graph_module.graph.nodes):
             return False
         values = values.flatten(1).double()
         size = values[0, 0].abs()

@@ -8,6 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op, replace_node, same_shape
+from etnpu.backends.transforms.emitter import arguments
 
 _RESHAPES = ("aten::view", "aten::view_copy", "aten::reshape", "aten::_unsafe_view")
 _BLOCKS_TO_CHANNELS = [0, 1, 3, 5, 2, 4]
@@ -36,11 +37,11 @@ def _unshuffle_arguments(last: Node) -> tuple[Node, int] | None:
         permute = permute.all_input_nodes[0]
     if not is_op(permute, "aten::permute", "aten::permute_copy"):
         return None
-    split, order = permute.args
-    if not is_op(split, *_RESHAPES) or [dim % 6 for dim in order] != _BLOCKS_TO_CHANNELS:  # type: ignore[union-attr]
+    split, order = permute.all_input_nodes[0], arguments(permute)["dims"]
+    if not is_op(split, *_RESHAPES) or [dim % 6 for dim in order] != _BLOCKS_TO_CHANNELS:
         return None
-    image = split.all_input_nodes[0]  # type: ignore[union-attr]
-    n, c, h, block, w, block_width = split.meta["val"].shape  # type: ignore[union-attr]
+    image = split.all_input_nodes[0]
+    n, c, h, block, w, block_width = split.meta["val"].shape
     proved = (
         isinstance(block, int)
         and same_shape([block], [block_width])

@@ -13,6 +13,7 @@ from executorch.backends.qualcomm.builders.utils import is_graph_input, is_mutab
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS, QCOM_SCALE
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.matching import is_op
 from etnpu.backends.qualcomm._passes.scatter_rewriter import MAX_RANK, Scatter
 from etnpu.backends.qualcomm.builders.encoding import Encoding, encoded_range
 from etnpu.backends.qualcomm.builders.wrappers import NATIVE, STATIC, extra_tensor, make_op
@@ -97,10 +98,8 @@ def _has_qnn_form(scatter: Scatter) -> bool:
 def _only_read_by(operand: Node, node: Node) -> bool:
     """The destination of a `copy` is overwritten, not read."""
     return all(
-        u is node or (u.target.__name__ == "aten.copy.default" and u.args[1] is not operand)
-        for u in operand.users
-        if u.op != "output"
-    )  # type: ignore[union-attr]
+        u is node or (is_op(u, "aten::copy") and u.args[1] is not operand) for u in operand.users if u.op != "output"
+    )
 
 
 def _saturated(value: float, encoding: Encoding, node: Node) -> float:

@@ -18,6 +18,9 @@ class CoveringObserver(MinMaxObserver):
     `exact_integers` rounds the scale up to a power of two, so that adding up ones accumulates no error.
     """
 
+    min_val: torch.Tensor
+    max_val: torch.Tensor
+
     def __init__(self, *args: Any, exact_integers: bool = False, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.exact_integers = exact_integers
