@@ -10,7 +10,6 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from etnpu._cli.errors import CommandError, suggestion
 from etnpu._cli.skips import Skips
-from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 
 
 class QualcommTarget:
@@ -38,8 +37,6 @@ class QualcommTarget:
         options = qnn.generate_htp_compiler_spec(use_fp16=not quantized)
         specs = qnn.generate_qnn_executorch_compiler_spec(self._soc, options)
         # A buffer that a QNN delegate owns and writes to starts as uninitialized memory.
-        edge = qnn.to_edge_transform_and_lower_to_qnn(
+        return qnn.to_edge_transform_and_lower_to_qnn(
             program, None, specs, skip_node_id_set=skips.node_ids, skip_node_op_set=skips.ops, skip_mutable_buffer=True
         )
-        make_boundaries_contiguous(edge.exported_program())
-        return edge
