@@ -133,9 +133,9 @@ def test_version_1_of_the_json_format_does_not_drift(installed, tmp_path):
             self.encoder = nn.Sequential(nn.Linear(4, 3))
 
         def forward(self, x):
-            return self.encoder(x).sum()
+            return self.encoder(x).tanh()
 
-    edge = htp.lower(Model(), (torch.ones(2, 4),), skip_node_op_set={"aten.sum.dim_IntList"})
+    edge = htp.lower(Model(), (torch.ones(2, 4),), skip_node_op_set={"aten.tanh.default"})
     etnpu.report(edge).save(tmp_path / "report.json")
     text = re.sub(r'"[^"]+\.py:\d+:', '"model.py:12:', (tmp_path / "report.json").read_text())
     text = re.sub(r'(?<="compiled_bytes": )[1-9]\d*', "45056", text)
