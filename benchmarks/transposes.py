@@ -109,14 +109,16 @@ def compare(name: str, target: str, sides: list[str]) -> list[Figures]:
     return results
 
 
-def time_diamonds(count: int = 166) -> None:
-    """A permute, `count` diamonds of three pointwise ops, and the inverse permute."""
+def time_diamonds(count: int, is_each_wrapped: bool) -> None:
+    """`count` diamonds of three pointwise ops, with a permute and its inverse around each or around all."""
 
     def diamonds(x: torch.Tensor) -> torch.Tensor:
-        x = x.permute(0, 2, 3, 1)
-        for _ in range(count):
-            x = x.sigmoid() + x.tanh()
-        return x.permute(0, 3, 1, 2)
+        for _ in range(count if is_each_wrapped else 1):
+            x = x.permute(0, 2, 3, 1)
+            for _ in range(1 if is_each_wrapped else count):
+                x = x.sigmoid() + x.tanh()
+            x = x.permute(0, 3, 1, 2)
+        return x
 
     spec = arm.spec("tosa-fp")
     sides = {
@@ -127,7 +129,7 @@ def time_diamonds(count: int = 166) -> None:
         "etnpu": lambda program: [PropagateTosaViewCopyPermutePass(spec.tosa_spec, program)],
     }
     edge = exir.to_edge(torch.export.export(Fn(diamonds), layout_models.image())).exported_program()
-    print(f"\n| {3 * count + 2} nodes | CPU seconds | permutes left |\n| --- | --- | --- |")
+    print(f"\n| {count} diamonds, permutes around {'each' if is_each_wrapped else 'all'} | CPU seconds | permutes left |\n| --- | --- | --- |")
     for side, passes in sides.items():
         program = copy.deepcopy(edge)
         module, start = program.graph_module, time.process_time()
@@ -162,7 +164,8 @@ def main() -> None:
             cells = (" → ".join(f"{figures[column]:,}" for figures in results) for column in columns)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if "diamonds" in args.models:
-        time_diamonds()
+        time_diamonds(100, is_each_wrapped=True)
+        time_diamonds(166, is_each_wrapped=False)
 
 
 if __name__ == "__main__":
