@@ -14,6 +14,11 @@ from torch.fx.node import map_arg
 from etnpu.backends.transforms.emitter import Emitter
 
 
+def with_scalar_tensor(narrowed_ops: set[Any]) -> set[Any]:
+    """Extends `I64toI32.I64_OPS`, which has the edge op, although exir leaves this one in ATen's dialect."""
+    return {*narrowed_ops, torch.ops.aten.scalar_tensor.default}
+
+
 def narrowing_inputs(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
     """Extends `I64toI32._cast_constant_to_int32`, which takes every `get_attr` for a tensor."""
 

@@ -5,6 +5,7 @@ A spared ATen op gets exir's ordinary decomposition. A spared edge op stays on t
 
 from __future__ import annotations
 
+import string
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,13 +14,12 @@ from executorch.backends.qualcomm.builders.node_visitor import dq_ops
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import Graph, GraphModule, Node
 
+from etnpu.backends.qualcomm._passes.edge_hooks import Call
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.weights import weight_predicate
 
 aten = torch.ops.aten
-
-Call = Callable[[Any, GraphModule], Any]
 
 _COMPUTED_WEIGHT = Reason(Cause.SHAPE, "QNN takes a 1-d or a dilated transposed convolution only with a stored weight")
 
@@ -90,3 +90,8 @@ def computed_conv_weights(canonicalize: Any, graph: Graph) -> list[Node]:
             pin_to_cpu(node, _COMPUTED_WEIGHT)
             found.append(node)
     return found
+
+
+def with_every_rank(layouts: dict[int, tuple[str, str]]) -> dict[int, tuple[str, str]]:
+    """Extends `LayoutTransform.layout_type`, which knows the ranks 1 to 5. The others keep their order."""
+    return {rank: (string.ascii_uppercase[:rank],) * 2 for rank in range(len(string.ascii_uppercase))} | layouts

@@ -1,1 +1,0 @@
-"""What each feature adds to QNN's tables."""
