@@ -15,6 +15,7 @@ from etnpu.backends.qualcomm._passes.promote_operands import PromoteOperands
 from etnpu.backends.qualcomm._passes.reduce_htp_rank import ReduceHtpRank
 from etnpu.backends.qualcomm._passes.rewrite_pad_border import RewritePadBorder
 from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuantizedSums
+from etnpu.backends.qualcomm._passes.separate_shared_biases import SeparateSharedBiases
 from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.flatten_index import FlattenIndex, WrapNegativeIndices
@@ -29,7 +30,7 @@ ANNOTATION: list[Edit] = [
     replace(stock.DecomposeAsStrided, DecomposeAsStrided),
     first(*_LEADING, WrapNegativeIndices, PromoteOperands),  # Only the quantized Gather misreads negative positions.
     before(stock.LiftConstantScalarOperands, NormalizeScatter),
-    last(FoldConstants),
+    last(FoldConstants, SeparateSharedBiases),
 ]
 EXPORT: list[Edit] = [
     replace(stock.DecomposeAsStrided, DecomposeAsStrided),

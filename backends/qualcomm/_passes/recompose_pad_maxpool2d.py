@@ -22,12 +22,15 @@ class RecomposePadMaxPool2d(PassBase):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         pools = graph_module.graph.find_nodes(op="call_function", target=_POOL)
+        for pool in pools:  # The builder reads the stride by position, and `F.max_pool2d(x, 2)` gives none.
+            given = arguments(pool)
+            pool.args, pool.kwargs = tuple({**given, "stride": given["stride"] or given["kernel_size"]}.values()), {}
         padded = [p for p in pools if any(arguments(p)["padding"]) and all(u.args[1] == 0 for u in p.users)]
         for pool in padded:
             _pad_first(pool)
-        if padded:
+        if pools:
             graph_module.recompile()
-        return PassResult(graph_module, bool(padded))
+        return PassResult(graph_module, bool(pools))
 
 
 def _pair(values: Sequence[int]) -> list[int]:

@@ -21,7 +21,8 @@ _LOWERED_TO_THE_LIKE = (
     " log10 log1p tan asin acos atan2 trunc remainder fmod floor_divide"
 )
 _ADDS_A_DIM = "repeat_interleave"
-_AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_LOWERED_TO_THE_LIKE} {_ADDS_A_DIM}".split())
+_WRONG_IN_FIVE = "where masked_fill"  # when an operand is broadcast
+_AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_WRONG_IN_FIVE} {_LOWERED_TO_THE_LIKE} {_ADDS_A_DIM}".split())
 _CASTS = frozenset({"to", "_to_copy", "_to_dim_order_copy", "type_as"})
 
 

@@ -52,6 +52,8 @@ def known_crash(node: Node) -> Reason | None:
     op = aten_op(node)
     if any(tensor.numel() == 0 for tensor in _tensors(node)) and base_name(node) == "repeat":
         return Reason(Cause.SHAPE, "an empty repeat crashes HTP's compiler")
+    if base_name(node) == "where" and node.meta["val"].dim() >= 5 and _broadcasts(node):
+        return Reason(Cause.SHAPE, "a select of rank 5 that broadcasts crashes HTP's compiler")
     if op in _SCATTERS and node.meta["val"].dim() >= 5:
         return Reason(Cause.SHAPE, "a scatter of rank 5 crashes HTP's compiler")
     if op_name(node.target) in _CASTS and node.meta["val"].dtype == torch.int64 and node.meta["val"].dim() >= 5:
@@ -68,9 +70,20 @@ def known_wrong(node: Node) -> Reason | None:
         return Reason(Cause.REJECTED, "QNN's builder ignores alpha: multiply the operand instead")
     if name in ("avg_pool2d", "avg_pool3d") and has_inexact_window(node):
         return Reason(Cause.REJECTED, "HTP averages these windows wrongly")
+    if name == "max_pool2d_with_indices" and _pads_mostly_at_the_start(node.all_input_nodes[0]):
+        return Reason(Cause.REJECTED, "HTP loses the last column of a max pool that is padded more at the start")
     if name in ("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d") and _samples_elsewhere(node):
         return Reason(Cause.REJECTED, "QNN samples other positions at this scale: give an exact factor or a size")
     return None
+
+
+def _broadcasts(node: Node) -> bool:
+    return any(1 < n.meta["val"].numel() < node.meta["val"].numel() for n in node.all_input_nodes)
+
+
+def _pads_mostly_at_the_start(node: Node) -> bool:
+    amounts = arguments(node)["pad"] if base_name(node) == "constant_pad_nd" else ()
+    return any(start > end for start, end in zip(amounts[::2], amounts[1::2]))
 
 
 def _samples_elsewhere(node: Node) -> bool:

@@ -20,6 +20,8 @@ ON_HTP = {
         F.avg_pool2d(x, 4, 1, 2),
     ),
     "nearest": lambda x: (F.interpolate(x, (9, 4)), F.interpolate(x, scale_factor=1.7)),
+    "max_pool_without_stride": lambda x: F.max_pool2d(x, 2),
+    "select_of_rank_5": lambda x: x.view(2, 1, 5, 1, 7).expand(2, 2, 5, 3, 7).masked_fill(torch.arange(7) > 3, 1.0),
     "elus": lambda x: (F.selu(x), F.celu(x, 0.5)),
 }
 ANYWHERE = {
@@ -36,6 +38,10 @@ ANYWHERE = {
     "empty_repeat": lambda m, x: (x.repeat(0, 1, 1, 1), x.tanh()),
     "channels_last_result": lambda m, x: x.tanh().to(memory_format=torch.channels_last),
     "pdist": lambda m, x: F.pdist(x[0, 0], 1),
+    "max_pool_padded_at_the_start": lambda m, x: F.max_pool2d(F.pad(x.tanh(), (1, 0, 1, 0), value=-torch.inf), 2),
+    "select_with_alternating_broadcasts": lambda m, x: torch.where(
+        x.view(2, 1, 5, 1, 7) > 0, x[0, 0, :2, :3].reshape(1, 2, 1, 3, 1), x.view(2, 1, 5, 1, 7)
+    ),
     "alpha": lambda m, x: (torch.rsub(x, x.tanh(), alpha=2), x.neg().add_(x.tanh(), alpha=3)),
 }
 
@@ -50,6 +56,11 @@ def test_the_form_is_right_in_one_delegate(installed, name, mode):
 def test_the_form_is_right(installed, name):
     net = Net(ANYWHERE[name], weight=param(2, 5, 3), scale=torch.randn(7, dtype=torch.float64))
     check(net, (torch.randn(1, 2, 5, 7).half().float(),))
+
+
+def test_a_layer_that_is_called_on_two_ranges(installed):
+    net = Net(lambda m, x: (m.conv(x * 20), m.conv(x * 0.3)), conv=torch.nn.Conv2d(3, 4, 3))
+    check(net, (torch.randn(1, 3, 6, 6),), "8a8w", whole=True)
 
 
 def test_a_size_can_be_returned(installed):
