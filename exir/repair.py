@@ -94,11 +94,8 @@ def call_key(node: Node) -> Hashable:
         is_tensor = isinstance(value, torch.Tensor)
         return positions[source], ((value.dtype, value.shape, value.stride()) if is_tensor else value)
 
-    return (
-        node.target,
-        repr(map_arg((node.args, node.kwargs), kind)),
-        tuple(getitem.args[1] for getitem in _parts(node)),
-    )
+    used_results = [getitem.args[1] for getitem in _parts(node)]
+    return node.target, repr((map_arg((node.args, node.kwargs), kind), used_results))
 
 
 def _parts(node: Node) -> list[Node]:

@@ -80,4 +80,4 @@ def _widen_operands(node: Node, cast: Any) -> None:
         is_int64 = getattr(operand.meta.get("val"), "dtype", None) == torch.int64
         return Emitter(node)(cast, operand, dtype=torch.int64) if is_int64 else operand
 
-    node.args = map_arg(node.args, widened)  # type: ignore[assignment]
+    node.args = map_arg(node.args, widened)

@@ -106,7 +106,8 @@ def _has_unsupported_dtype(node: Node) -> bool:
 def _can_outgrow_example(size: Any) -> bool:
     if not isinstance(size, torch.SymInt):
         return False
-    return bool(size.node.shape_env.bound_sympy(size.node.expr).upper > size.node.hint)
+    symbol: Any = size.node
+    return bool(symbol.shape_env.bound_sympy(symbol.expr).upper > symbol.hint)
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:
