@@ -15,6 +15,7 @@ import torch
 from executorch.backends.qualcomm.builders.utils import get_attr_from_target, set_attr_from_target
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FixedQParamsObserver
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -65,8 +66,11 @@ def observe_masks(module: GraphModule) -> set[Node]:
 
     observed: set[Node] = set()
     for group in related.to_sets():
-        places = [(node, *place) for node in group for place in _specs(node)]
-        if not all(_observer(spec) in MASK_OBSERVERS for *_, spec in places):
+        # A fixed range, such as that of the tanh in soft-capped scores, is not set by what it observes.
+        places = [
+            (n, owner, spec) for n in group for owner, spec in _specs(n) if _observer(spec) is not FixedQParamsObserver
+        ]
+        if not places or not all(_observer(spec) in MASK_OBSERVERS for *_, spec in places):
             continue  # Training, or an observer that the user chose.
         lengths = (node.meta["val"].shape[inputs[node].args[1]] for node in group if node in inputs)
         scores = MaskedScores(max(n if isinstance(n, int) else n.node.hint or 1 for n in lengths))

@@ -45,7 +45,7 @@ def test_each_way_to_mask_attention(installed, mode, tolerance):
         masked = [
             scores + (1.0 - keep.float()) * LOWEST,
             scores.masked_fill(keep == 0, -torch.inf),
-            torch.where(keep.bool(), scores * 1.1, LOWEST),
+            torch.where(keep.bool(), (scores / 5).tanh() * 5, LOWEST),
             (scores + m.causal) / 2,
         ]
         return *(each.softmax(-1) for each in masked), F.scaled_dot_product_attention(q, q, q, keep.bool())
