@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from executorch.exir import EdgeProgramManager
@@ -15,7 +16,7 @@ from torch.fx import GraphModule
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize, users_to_separate
 from etnpu.backends.arm._passes.unfuse_activations import needs_unfusing, unfuse_activations
 
-Partitioners = Partitioner | dict[str, Partitioner]
+Partitioners: TypeAlias = Partitioner | dict[str, Partitioner]
 ToBackend = Callable[[EdgeProgramManager, Partitioners], EdgeProgramManager]
 
 
