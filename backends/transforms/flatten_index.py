@@ -32,13 +32,13 @@ class WrapNegativeIndices(ExportPass):
 
 def is_single_lookup(node: Node) -> bool:
     """Whether an `index` node has just one tensor, last in its list, that holds positions and has a dim."""
-    *leading, last = node.args[1]  # type: ignore[misc, union-attr]
+    *leading, last = arguments(node)["indices"]
     return all(index is None for index in leading) and last is not None and _holds_positions(last) and _rank(last) > 0
 
 
 def flatten_index(node: Node, emit: DialectEmitter) -> Node | None:
     data: Node = node.args[0]  # type: ignore[assignment]
-    indices = {dim: index for dim, index in enumerate(node.args[1]) if index is not None}  # type: ignore[arg-type]
+    indices = {dim: index for dim, index in enumerate(arguments(node)["indices"]) if index is not None}
     values = [n.meta["val"] for n in (node, *node.all_input_nodes)]
     if is_single_lookup(node) or is_dequantized(data) or not all(map(_holds_positions, indices.values())):
         return None

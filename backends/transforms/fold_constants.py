@@ -183,7 +183,7 @@ class _Plan:
         return group
 
     def _can_store(self, node: Node, reader: Node) -> bool:
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         if not is_static(value) or not value.numel() or node in self._copies or node in self._laid_out:
             return False
         if reader.op == "output":  # A delegate cannot return a weight, so the last op stays.
@@ -202,7 +202,7 @@ def _layout_matters(module: GraphModule) -> set[Node]:
     found: set[Node] = set()
     while pending:
         node = pending.pop()
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         is_compact = is_static(value) and value.is_contiguous() and value.untyped_storage().nbytes() == value.nbytes
         if not is_compact and node not in found:
             found.add(node)
@@ -212,7 +212,8 @@ def _layout_matters(module: GraphModule) -> set[Node]:
 
 def _evaluate(constants: Constants, wanted: set[Node]) -> tuple[dict[Node, torch.Tensor], set[Node]]:
     """The values of `wanted`, and the nodes that raised. Each intermediate is freed after its last use."""
-    needed, pending = set(), list(wanted)
+    needed: set[Node] = set()
+    pending = list(wanted)
     while pending:
         node = pending.pop()
         if node in constants.computed and node not in needed:

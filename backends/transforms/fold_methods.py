@@ -86,7 +86,8 @@ def _fingerprints(state: _State, constants: Constants) -> dict[Node, int]:
 
 def _copy(program: ExportedProgram) -> tuple[ExportedProgram, dict[Node, Node]]:
     """A program with its own graph, signature and tables, but the same tensors. Also each node's copy."""
-    graph, copies = Graph(), {}
+    graph = Graph()
+    copies: dict[Node, Node] = {}
     for node in program.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         copies[node].name = node.name  # The signature goes by names, and fx renames one like `input`.

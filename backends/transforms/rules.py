@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from executorch.exir.dialects._ops import ops as exir_ops
@@ -116,7 +116,7 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: Any) -> TypeGuard[Node]:
     """Whether an argument is a tensor, as opposed to a number or a symbolic size."""
     return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.Tensor)
 

@@ -121,7 +121,7 @@ def _cast(node: Node, emit: DialectEmitter) -> Node | None:
 
 
 def _sum(node: Node, emit: DialectEmitter) -> Node | None:
-    if dtype_of(node) != torch.int64 or not is_integer(dtype_of(node.args[0])):
+    if dtype_of(node) != torch.int64 or not is_integer(dtype_of(node.all_input_nodes[0])):
         return None
     named = arguments(node)
     dims = named.get("dim") or list(range(named["self"].meta["val"].dim()))
@@ -166,7 +166,7 @@ def _bitwise(node: Node, emit: DialectEmitter) -> Node | None:
     value = node.meta["val"]
     if not is_static(value) or not 0 < value.numel() <= LARGEST_BITWISE or not all(map(is_tensor, node.args)):
         return None
-    a, b = (_wide(emit, n) for n in node.args)
+    a, b = (_wide(emit, n) for n in arguments(node).values())
     both = emit(aten.mul.Tensor, _bits(emit, a, value.shape), _bits(emit, b, value.shape))
     # HTP sums in fp32, so each half is summed alone. The last bit is the sign.
     weights = torch.tensor([[1 << k for k in range(16)]] * 2, dtype=torch.int32).unsqueeze(0)

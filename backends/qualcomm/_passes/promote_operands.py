@@ -63,9 +63,9 @@ def _promote_comparison(node: Node, emit: DialectEmitter) -> Node | None:
     tensor, other = node.args
     if not is_tensor(tensor):
         return None
-    if isinstance(other, float) and is_integer(dtype_of(tensor)):  # type: ignore[arg-type]
+    if isinstance(other, float) and is_integer(dtype_of(tensor)):
         rounded = math.trunc if other.is_integer() else _COMPARISONS[base_name(node)]
-        limits = torch.iinfo(torch.int32 if dtype_of(tensor) == torch.int64 else dtype_of(tensor))  # type: ignore[arg-type]
+        limits = torch.iinfo(torch.int32 if dtype_of(tensor) == torch.int64 else dtype_of(tensor))
         if rounded and limits.min <= other <= limits.max:  # Exact, where a cast to fp16 is not.
             node.update_arg(1, rounded(other))
             return node

@@ -30,7 +30,7 @@ class OpSequence:
         """An unquantized tensor of the node's shape."""
         value = self.visitor.get_tensor(self.node, self.node)
         unquantized = qnn.Qnn_QuantizationEncoding_t.QNN_QUANTIZATION_ENCODING_UNDEFINED
-        described = QNN_TENSOR_TYPE_MAP[dtype], unquantized, {}, value.shape or torch.Size([1]), value
+        described: Any = QNN_TENSOR_TYPE_MAP[dtype], unquantized, {}, value.shape or torch.Size([1]), value
         return self.visitor.define_custom_tensor_wrapper(
             f"{self.node.name}@{name}", _NATIVE, *described, is_fake_tensor=True, nodes_to_wrappers=self.wrappers
         )

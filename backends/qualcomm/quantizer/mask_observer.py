@@ -89,4 +89,7 @@ class MaskMovingAverageObserver(_IgnoresMask, MovingAverageMinMaxObserver):
     pass
 
 
-MASK_OBSERVERS = {MinMaxObserver: MaskMinMaxObserver, MovingAverageMinMaxObserver: MaskMovingAverageObserver}
+MASK_OBSERVERS: dict[type, Any] = {
+    MinMaxObserver: MaskMinMaxObserver,
+    MovingAverageMinMaxObserver: MaskMovingAverageObserver,
+}
