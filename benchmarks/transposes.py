@@ -109,16 +109,14 @@ def compare(name: str, target: str, sides: list[str]) -> list[Figures]:
     return results
 
 
-def time_diamonds(count: int, is_each_wrapped: bool) -> None:
-    """`count` diamonds of three pointwise ops, with a permute and its inverse around each or around all."""
+def time_diamonds(count: int, is_undone: bool) -> None:
+    """A permute, `count` diamonds of three pointwise ops, and perhaps the inverse permute."""
 
     def diamonds(x: torch.Tensor) -> torch.Tensor:
-        for _ in range(count if is_each_wrapped else 1):
-            x = x.permute(0, 2, 3, 1)
-            for _ in range(1 if is_each_wrapped else count):
-                x = x.sigmoid() + x.tanh()
-            x = x.permute(0, 3, 1, 2)
-        return x
+        x = x.permute(0, 2, 3, 1)
+        for _ in range(count):
+            x = x.sigmoid() + x.tanh()
+        return x.permute(0, 3, 1, 2) if is_undone else x
 
     spec = arm.spec("tosa-fp")
     sides = {
@@ -129,7 +127,7 @@ def time_diamonds(count: int, is_each_wrapped: bool) -> None:
         "etnpu": lambda program: [PropagateTosaViewCopyPermutePass(spec.tosa_spec, program)],
     }
     edge = exir.to_edge(torch.export.export(Fn(diamonds), layout_models.image())).exported_program()
-    print(f"\n| {count} diamonds, permutes around {'each' if is_each_wrapped else 'all'} | CPU seconds | permutes left |\n| --- | --- | --- |")
+    print(f"\n| {count} diamonds, permutes: {1 + is_undone} | CPU seconds | permutes left |\n| --- | --- | --- |")
     for side, passes in sides.items():
         program = copy.deepcopy(edge)
         module, start = program.graph_module, time.process_time()
@@ -164,8 +162,8 @@ def main() -> None:
             cells = (" → ".join(f"{figures[column]:,}" for figures in results) for column in columns)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if "diamonds" in args.models:
-        time_diamonds(100, is_each_wrapped=True)
-        time_diamonds(166, is_each_wrapped=False)
+        time_diamonds(40, is_undone=False)
+        time_diamonds(166, is_undone=True)
 
 
 if __name__ == "__main__":
