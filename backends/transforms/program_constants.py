@@ -33,7 +33,7 @@ class ProgramConstants:
             self._specs = dict(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
             for node, spec in self._specs.items():
                 if spec.kind in _STORED and spec.target in stored and spec.target not in mutated:
-                    self._tensors[node] = stored[spec.target]  # type: ignore[assignment]
+                    self._tensors[node] = stored[spec.target]
 
     def __contains__(self, node: Node) -> bool:
         is_generated = node.target in _GENERATORS and not node.all_input_nodes

@@ -213,7 +213,7 @@ class _Dataflow:
         writer, index = node.args if node.target is operator.getitem else (node, 0)
         if writer in self.ops:
             op = self.ops[writer].op  # type: ignore[index]
-            tensor.writer, tensor.port = op, len(op.operands) + index % (len(op.shapes) - len(op.operands))  # type: ignore[operator]
+            tensor.writer, tensor.port = op, len(op.operands) + index % (len(op.shapes) - len(op.operands))  # type: ignore[operator, assignment]
             op.results.append(tensor)
         self.tensors[node], self.sources[tensor] = tensor, node
 

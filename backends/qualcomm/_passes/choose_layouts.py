@@ -93,7 +93,7 @@ def _required_order(node: Node) -> Dims | None:
     """The order of dims in which HTP must get this op's tensors, if the op has a say."""
     if node.target in SOFTMAXES:
         rank = _rank(node)
-        dim = node.args[1] % max(rank, 1)  # type: ignore[operator]
+        dim: int = node.args[1] % max(rank, 1)  # type: ignore[operator, assignment]
         return (*range(dim), *range(dim + 1, rank), dim) if dim < rank - 1 else None
     is_channels_last = (
         node.target in LayoutTransform.layout_sensitive_ops
