@@ -9,6 +9,7 @@ from etnpu.backends.qualcomm._passes.expand_pow_base import ExpandPowBase
 from etnpu.backends.qualcomm._passes.lengthen_paired_slices import LengthenPairedSlices
 from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
 from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
+from etnpu.backends.qualcomm._passes.misread_axes import CumsumAlongLastDim, ScaleBeforeExpanding
 from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
 from etnpu.backends.qualcomm._passes.pass_list import Edit, after, before, first, last, replace
 from etnpu.backends.qualcomm._passes.promote_operands import PromoteOperands
@@ -29,7 +30,7 @@ _LEADING = DecomposeAsStrided, ReduceHtpRank, NormalizeScatter, FoldConstants, D
 ANNOTATION: list[Edit] = [
     replace(stock.DecomposeAsStrided, DecomposeAsStrided),
     first(*_LEADING, WrapNegativeIndices, PromoteOperands),  # Only the quantized Gather misreads negative positions.
-    before(stock.LiftConstantScalarOperands, NormalizeScatter),
+    before(stock.LiftConstantScalarOperands, NormalizeScatter, ScaleBeforeExpanding, CumsumAlongLastDim),
     last(FoldConstants, SeparateSharedBiases),
 ]
 EXPORT: list[Edit] = [
@@ -37,6 +38,7 @@ EXPORT: list[Edit] = [
     replace(stock.DecomposeFloorDivide),
     first(DecomposeUnencodableQdq, *_LEADING, PromoteOperands),
     before(stock.LiftConstantScalarOperands, NormalizeScatter, LowerScatterReductions, SeparateQuantizedSums),
+    before(stock.LiftConstantScalarOperands, ScaleBeforeExpanding),
     last(FoldConstants, LiftFoldedConstants),
 ]
 PREPROCESS: list[Edit] = [

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP
 from executorch.backends.qualcomm.partition import utils as stock
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.qualcomm._passes.misread_axes import scaled_tile
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import has_inexact_window
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.rules import base_name
@@ -70,11 +72,17 @@ def known_wrong(node: Node) -> Reason | None:
         return Reason(Cause.REJECTED, "QNN's builder ignores alpha: multiply the operand instead")
     if name in ("avg_pool2d", "avg_pool3d") and has_inexact_window(node):
         return Reason(Cause.REJECTED, "HTP averages these windows wrongly")
+    if name in ("mul", "div") and _is_float(node) and scaled_tile(node):
+        return Reason(Cause.REJECTED, "HTP scales a tensor that is repeated along its last dim wrongly: scale it first")
     if name == "max_pool2d_with_indices" and _pads_mostly_at_the_start(node.all_input_nodes[0]):
         return Reason(Cause.REJECTED, "HTP loses the last column of a max pool that is padded more at the start")
     if name in ("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d") and _samples_elsewhere(node):
         return Reason(Cause.REJECTED, "QNN samples other positions at this scale: give an exact factor or a size")
     return None
+
+
+def _is_float(node: Node) -> bool:
+    return node.meta["val"].is_floating_point() and QCOM_QUANT_ATTRS not in node.meta
 
 
 def _broadcasts(node: Node) -> bool:

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etnpu.backends.qualcomm._passes.decompose_missing_ops import DecomposeMissingOps
+from etnpu.backends.qualcomm._passes.misread_axes import CumsumAlongLastDim, ScaleBeforeExpanding
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.tests.toy import Fn, Net, param
 
@@ -22,6 +23,8 @@ ON_HTP = {
     "nearest": lambda x: (F.interpolate(x, (9, 4)), F.interpolate(x, scale_factor=1.7)),
     "max_pool_without_stride": lambda x: F.max_pool2d(x, 2),
     "select_of_rank_5": lambda x: x.view(2, 1, 5, 1, 7).expand(2, 2, 5, 3, 7).masked_fill(torch.arange(7) > 3, 1.0),
+    "scaled_tile": lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3),
+    "running_sums": lambda x: (x.cumsum(1), x.cumsum(-2), x[0, 0].cumsum(0)),
     "elus": lambda x: (F.selu(x), F.celu(x, 0.5)),
 }
 ANYWHERE = {
@@ -42,6 +45,7 @@ ANYWHERE = {
     "select_with_alternating_broadcasts": lambda m, x: torch.where(
         x.view(2, 1, 5, 1, 7) > 0, x[0, 0, :2, :3].reshape(1, 2, 1, 3, 1), x.view(2, 1, 5, 1, 7)
     ),
+    "scaled_repeat": lambda m, x: x[..., 1:2].repeat(1, 1, 1, 7) * 0.1,
     "alpha": lambda m, x: (torch.rsub(x, x.tanh(), alpha=2), x.neg().add_(x.tanh(), alpha=3)),
 }
 
@@ -70,9 +74,9 @@ def test_a_size_can_be_returned(installed):
     assert program.load_method("forward").execute([x[:3]])[1] == 6
 
 
-def assert_rewrite_is_equal(f, x):
+def assert_rewrite_is_equal(f, x, rewrite=DecomposeMissingOps):
     module = torch.export.export(Fn(f), (x,)).module()
-    DecomposeMissingOps()(module)
+    rewrite()(module)
     module.recompile()
     torch.testing.assert_close(module(x), f(x))
 
@@ -100,3 +104,12 @@ def test_rewritten_elus_equal_eager(alpha, scale, input_scale):
     assert_rewrite_is_equal(
         lambda x: (torch.ops.aten.elu(x, alpha, scale, input_scale), F.celu(x, alpha)), torch.randn(9)
     )
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.data())
+def test_moved_sums_and_scales_equal_eager(shape, data):
+    x, dim = torch.rand(shape) + 1, data.draw(st.integers(-len(shape), len(shape) - 1))
+    assert_rewrite_is_equal(lambda x: x.cumsum(dim).view(-1), x, CumsumAlongLastDim)
+    scaled = lambda tile: ((tile * 2).view(-1), tile / 3, x.sum() / tile)
+    assert_rewrite_is_equal(lambda x: scaled(x.narrow(dim, 0, 1).expand(2, *shape)), x, ScaleBeforeExpanding)
