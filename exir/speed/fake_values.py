@@ -66,7 +66,7 @@ def _layout(tensor: torch.Tensor, device: torch.device) -> Layout:
 
 def argument_key(value: Any) -> Hashable:
     """Equal for two arguments only if no op's output layout can tell them apart."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if kind is float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +32,8 @@ _GUARDS = "_guards_fn"  # Checks the inputs against those of the export, which t
 def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphModule, GraphSignature]:
     """What AOTAutograd exports for `module`, whose weights are already fake: weights first, then `args`."""
     _check_covered(module)
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    buffers = dict(module.named_buffers(remove_duplicate=False))
+    parameters: dict[Any, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    buffers: dict[Any, torch.Tensor] = dict(module.named_buffers(remove_duplicate=False))
     weights, user_inputs = {**parameters, **buffers}, tree_leaves(args)
     mode = detect_fake_mode()
     stamper = Stamper(Templates(python), mode)
@@ -49,7 +50,7 @@ def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphM
         raise NotCovered("an output is an input or a constant")
     stamper.graph.output(tuple(outputs))
     stamper.graph.eliminate_dead_code()
-    names = [node.name for node in inputs]
+    names: list[Any] = [node.name for node in inputs]
     signature = GraphSignature(
         parameters=list(parameters),
         buffers=list(buffers),
@@ -78,7 +79,7 @@ def _region(node: Node) -> tuple[GraphModule, tuple[Any, ...]] | None:
         body, *operands = node.args[4:]
     else:
         return None
-    return node.graph.owning_module.get_submodule(body.target), tuple(operands)  # type: ignore[union-attr]
+    return operator.attrgetter(body.target)(node.graph.owning_module), tuple(operands)  # type: ignore[union-attr, arg-type]
 
 
 def _check_covered(module: GraphModule) -> None:

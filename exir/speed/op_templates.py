@@ -81,7 +81,7 @@ class Templates:
                 layout._replace(requires_grad=False).make(self._mode).requires_grad_(layout.requires_grad)
                 for layout in inputs.values()
             ]
-            graph = make_fx(call, decomposition_table=self._python)(*fakes).graph
+            graph = make_fx(call, decomposition_table=self._python)(*fakes).graph  # type: ignore[arg-type]
         if graph.find_nodes(op="get_attr"):
             raise NotCovered(f"{op} makes a constant")
         return Template(graph, **facts)

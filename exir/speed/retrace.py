@@ -69,7 +69,7 @@ class _Results:
     def __init__(self) -> None:
         self._known: dict[Hashable, Result | None] = {}
 
-    def remembering(self, wrapper: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def remembering(self, wrapper: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Extends `_fx`, which evaluates one call and adds its node. `wrapper` is that module's `ProxyValue`."""
 
         def data(value: Any) -> Any:
@@ -113,7 +113,8 @@ def _is_static_item(sequence: Any, index: Any) -> bool:
 
 
 def _make(result: Result, mode: Any) -> Any:
-    return result.make(mode) if isinstance(result, Layout) else type(result)(item.make(mode) for item in result)
+    container: Any = type(result)
+    return result.make(mode) if isinstance(result, Layout) else container(item.make(mode) for item in result)
 
 
 def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dict[str, Any], result: Any) -> Node:

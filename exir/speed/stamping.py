@@ -55,7 +55,7 @@ class Stamper:
         """Adds the decomposition of `node`, labelled as coming from `source`."""
         args, kwargs = map_arg((node.args, node.kwargs), self.lookup)
         if node.target is operator.getitem:
-            self.new[node] = args[0][args[1]]
+            self.new[node] = operator.getitem(*args)
             return
         self._calls[node.target] += 1
         inputs = {new: _traced_layout(new) for new in map(self.lookup, node.all_input_nodes)}
@@ -95,7 +95,8 @@ class Stamper:
         self, target: Any, arguments: Any, source: Node, traced: dict[str, Any], value: Any, call: Node | None = None
     ) -> Node:
         name = None if target is operator.getitem else target.overloadpacket.__name__
-        node = self.graph.create_node("call_function", target, *arguments, name=name)
+        args, kwargs = arguments
+        node = self.graph.create_node("call_function", target, args, kwargs, name)
         meta = node.meta
         meta.update({key: source.meta[key] for key in _INHERITED if key in source.meta})
         meta.update({key: traced[key] for key in ("tensor_meta", "original_aten") if key in traced})
