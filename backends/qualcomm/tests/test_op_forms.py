@@ -67,6 +67,11 @@ def test_a_layer_that_is_called_on_two_ranges(installed):
     check(net, (torch.randn(1, 3, 6, 6),), "8a8w", whole=True)
 
 
+def test_integer_products_are_exact_on_htp(installed):
+    a, b = torch.randint(-40000, 40000, (2, 3, 4), dtype=torch.int32)
+    check(Fn(lambda a, b: (a * b, a * 7)), (a, b), whole=True)
+
+
 def test_a_size_can_be_returned(installed):
     x, dynamic = torch.randn(4, 3), (({0: torch.export.Dim("rows", max=4)},),)
     edge = lower(Fn(lambda x: (x.tanh(), x.shape[0] * 2)), (x,), dynamic_shapes=dynamic)
