@@ -19,7 +19,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
-from etnpu.backends.qualcomm.partition.skip_sets import SkipSets, warn_about_unmatched
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.lowering import Lower, by_method
 from etnpu.exir.repair import repair
@@ -129,18 +128,3 @@ def reserving_names(stock: Callable[[Any, GraphModule], GraphModule]) -> Callabl
         return stock(manager, graph_module)
 
     return transform
-
-
-def checking_skip_sets(stock: Lower) -> Lower:
-    """Extends `EdgeProgramManager.to_backend`. An entry that matches in any one method is in order."""
-
-    @functools.wraps(stock)
-    def to_backend(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
-        chosen = partitioner if isinstance(partitioner, dict) else dict.fromkeys(edge.methods, partitioner)
-        qnn = {method: p for method, p in chosen.items() if isinstance(p, QnnPartitioner) and method in edge.methods}
-        nodes = [node for method in qnn for node in edge.exported_program(method).graph.nodes]
-        skips = [SkipSets(p.skip_node_id_set, p.skip_node_op_set) for p in qnn.values()]
-        warn_about_unmatched({entry for sets in skips for entry in sets.unmatched(nodes)}, nodes)
-        return stock(edge, partitioner)
-
-    return to_backend

@@ -36,7 +36,7 @@ from etnpu.backends.qualcomm.builders import (
     unread_inputs,
 )
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
-from etnpu.backends.qualcomm.partition import estimate, search
+from etnpu.backends.qualcomm.partition import estimate, search, skip_sets
 from etnpu.backends.qualcomm.quantizer import attention_masks, shared_encoding
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
@@ -61,7 +61,7 @@ SEAMS: list[Seam] = [
     EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", lowering.self_contained),
     EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", fold_weights.before_lowering),
     Seam(f"{_EXIR}:EdgeProgramManager.to_backend", compile_failures.with_retries),
-    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", lowering.checking_skip_sets),
+    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", skip_sets.checking_skip_sets),
     Seam(f"{_PARTITIONER}.generate_partitions", becomes(search.generate_partitions)),
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer

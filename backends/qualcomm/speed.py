@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from etnpu.exir.seam import Seam, applied
 from etnpu.exir.speed.attribute_names import resumed_name_search
 from etnpu.exir.speed.scope import Speedups
-from etnpu.exir.speed.wiring import SPEEDUPS
+from etnpu.exir.speed.speedups import SPEEDUPS
 
 _QNN = "executorch.backends.qualcomm"
 _NAMING_PASSES = ("lift_constant_scalar_operands", "canonicalize_conv", "convert_linear_to_conv2d")

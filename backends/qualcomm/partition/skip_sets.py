@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.exir import EdgeProgramManager
 from executorch.exir.dialects.edge._ops import EdgeOpOverloadPacket
 from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
+from etnpu.exir.lowering import Lower
 from etnpu.exir.provenance import op_name, origins
 from etnpu.exir.reasons import Cause, Reason
 
@@ -39,7 +43,22 @@ class SkipSets:
         }
 
 
-def warn_about_unmatched(unmatched: Collection[tuple[str, str]], nodes: Collection[Node]) -> None:
+def checking_skip_sets(stock: Lower) -> Lower:
+    """Extends `EdgeProgramManager.to_backend`. An entry that matches in any one method is in order."""
+
+    @functools.wraps(stock)
+    def to_backend(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
+        chosen = partitioner if isinstance(partitioner, dict) else dict.fromkeys(edge.methods, partitioner)
+        qnn = {method: p for method, p in chosen.items() if isinstance(p, QnnPartitioner) and method in edge.methods}
+        nodes = [node for method in qnn for node in edge.exported_program(method).graph.nodes]
+        skips = [SkipSets(p.skip_node_id_set, p.skip_node_op_set) for p in qnn.values()]
+        _warn_about_unmatched({entry for sets in skips for entry in sets.unmatched(nodes)}, nodes)
+        return stock(edge, partitioner)
+
+    return to_backend
+
+
+def _warn_about_unmatched(unmatched: Collection[tuple[str, str]], nodes: Collection[Node]) -> None:
     if not unmatched:
         return
     ids, ops = _real_names(nodes)

@@ -9,8 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from etnpu.exir.speed.scope import disabled, sped_up
+from etnpu.exir.speed.speedups import SPEEDUPS
 from etnpu.exir.speed.tests.programs import PURE, STEPS, WRITING, AllBut, chain, export, steps_of
-from etnpu.exir.speed.wiring import SPEEDUPS
 from etnpu.exir.tests.same_graph import differences
 from etnpu.exir.tests.toy import Fn
 

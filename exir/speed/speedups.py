@@ -1,6 +1,5 @@
-"""The speed-ups by name, and the calls during which they apply."""
+"""The speed-ups by name."""
 
-from etnpu.exir.seam import EntryPointSeam, Seam
 from etnpu.exir.speed.carving import local_carving
 from etnpu.exir.speed.collector import fewer_collections
 from etnpu.exir.speed.decomposition import templated_decomposition
@@ -10,7 +9,7 @@ from etnpu.exir.speed.functionalization import templated_functionalization
 from etnpu.exir.speed.idle_passes import skipped_idle_passes
 from etnpu.exir.speed.op_registry import one_registry_scan
 from etnpu.exir.speed.retrace import remembered_retrace
-from etnpu.exir.speed.scope import Speedups, sped_up
+from etnpu.exir.speed.scope import Speedups
 from etnpu.exir.speed.signature_cache import signature_cache
 from etnpu.exir.speed.unlifting import direct_unlifting
 
@@ -27,14 +26,3 @@ SPEEDUPS: Speedups = {
     "local_carving": local_carving,
     "batched_insertion": batched_insertion,
 }
-
-_PROGRAM = "executorch.exir.program._program"
-_ENTRY_POINTS = (
-    "to_edge",
-    "to_edge_transform_and_lower",
-    "EdgeProgramManager.transform",
-    "EdgeProgramManager.to_backend",
-    "EdgeProgramManager.to_executorch",
-)
-
-SPEED_SEAMS: list[Seam] = [EntryPointSeam(f"{_PROGRAM}:{name}", sped_up(SPEEDUPS)) for name in _ENTRY_POINTS]
