@@ -39,8 +39,8 @@ def flips(x, count):
 
 def test_a_real_refusal_is_named_with_htps_message():
     index = torch.randint(5, (2, 2, 2, 2, 2))
-    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*Input5D"):
-        edge = check(Fn(lambda i, x: (i.int(), x.tanh())), (index, torch.randn(4)))
+    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*could not create op"):
+        edge = check(Fn(lambda i, x: (i + 1, x.tanh())), (index, torch.randn(4)))
     assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
     assert "aten.tanh.default" not in cpu_ops(edge)
 

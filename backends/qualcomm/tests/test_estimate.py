@@ -82,7 +82,7 @@ def kept_linears(program, **options):
 )
 def test_a_linear_is_kept_whole_exactly_when_it_is_delegated(f, kept, monkeypatch):
     assert kept_linears(torch.export.export(*model(f))) == kept
-    monkeypatch.setattr("etnpu.exir.lowering.repair", lambda *_: None)  # The estimate must be enough.
+    monkeypatch.setattr("etnpu.exir.lowering.repair", lambda *_, **__: None)  # The estimate must be enough.
     edge = check(*model(f), tolerance=0.02)
     assert delegated_ops(edge).count(LINEAR) == sum(kept)
     assert LINEAR not in [node.target.__name__ for node in cpu_nodes(edge)]
@@ -91,7 +91,8 @@ def test_a_linear_is_kept_whole_exactly_when_it_is_delegated(f, kept, monkeypatc
 def test_a_delegated_constant_linear_keeps_its_encodings():
     edge = check(*model(in_a_delegated_partition), "8a8w", whole=True)
     (linear,) = (n for n in delegates(edge)[0].original_module.graph.nodes if LINEAR in str(n.target))
-    assert all(QCOM_QUANT_ATTRS in node.meta for node in (linear, *linear.all_input_nodes))
+    stored = [dequantize.args[0] for dequantize in linear.all_input_nodes]
+    assert all(QCOM_QUANT_ATTRS in node.meta for node in (linear, *stored))
 
 
 def test_a_mutable_buffer_is_a_runtime_input():
