@@ -30,7 +30,7 @@ _LEADING = DecomposeAsStrided, ReduceHtpRank, NormalizeScatter, FoldConstants, D
 ANNOTATION: list[Edit] = [
     replace(stock.DecomposeAsStrided, DecomposeAsStrided),
     first(*_LEADING, WrapNegativeIndices, PromoteOperands),  # Only the quantized Gather misreads negative positions.
-    before(stock.LiftConstantScalarOperands, NormalizeScatter, ScaleBeforeExpanding, CumsumAlongLastDim),
+    before(stock.LiftConstantScalarOperands, NormalizeScatter, ScaleBeforeExpanding),
     last(FoldConstants, SeparateSharedBiases),
 ]
 EXPORT: list[Edit] = [
@@ -38,7 +38,7 @@ EXPORT: list[Edit] = [
     replace(stock.DecomposeFloorDivide),
     first(DecomposeUnencodableQdq, *_LEADING, PromoteOperands),
     before(stock.LiftConstantScalarOperands, NormalizeScatter, LowerScatterReductions, SeparateQuantizedSums),
-    before(stock.LiftConstantScalarOperands, ScaleBeforeExpanding),
+    before(stock.LiftConstantScalarOperands, ScaleBeforeExpanding, CumsumAlongLastDim),
     last(FoldConstants, LiftFoldedConstants),
 ]
 PREPROCESS: list[Edit] = [

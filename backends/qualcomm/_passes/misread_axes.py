@@ -14,6 +14,8 @@ from etnpu.backends.transforms.rules import DialectEmitter, apply_rules, base_na
 
 aten = torch.ops.aten
 
+_QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+_DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 _EXPANDS = ("expand", "expand_as", "expand_copy", "broadcast_to")
 
 
@@ -25,7 +27,7 @@ class ScaleBeforeExpanding(ExportPass):
 
 
 class CumsumAlongLastDim(ExportPass):
-    """In 8 bits, HTP's running sum is right only along the last dim."""
+    """In 8 bits, HTP's running sum is right only along the last dim. This runs on the quantized graph."""
 
     def call(self, graph_module: GraphModule) -> PassResult:
         return PassResult(graph_module, apply_rules(graph_module, on_floats({"cumsum": _cumsum})))
@@ -51,8 +53,15 @@ def _scale(node: Node, emit: DialectEmitter) -> Node | None:
 
 def _cumsum(node: Node, emit: DialectEmitter) -> Node | None:
     named, order = arguments(node), list(range(node.meta["val"].dim()))
-    if len(order) < 2 or order[named["dim"]] == order[-1]:
+    source, result = named["self"], next(iter(node.users), node)
+    is_8_bit = source.target == _DEQUANTIZE and result.target == _QUANTIZE and source.args[5].itemsize == 1
+    if not is_8_bit or len(order) < 2 or order[named["dim"]] == order[-1]:
         return None
+
+    def encoded(value: Node, like: Node) -> Node:
+        return emit(_DEQUANTIZE, emit(_QUANTIZE, value, *like.args[1:]), *like.args[1:])
+
     order[named["dim"]], order[-1] = order[-1], order[named["dim"]]
-    summed = emit(node.target, emit(aten.permute.default, named["self"], order), len(order) - 1, **node.kwargs)
+    moved = encoded(emit(aten.permute.default, source, order), source)
+    summed = encoded(emit(node.target, moved, len(order) - 1, **node.kwargs), result)
     return emit(aten.clone.default, emit(aten.permute.default, summed, order), memory_format=torch.contiguous_format)

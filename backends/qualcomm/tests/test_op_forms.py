@@ -111,10 +111,17 @@ def test_rewritten_elus_equal_eager(alpha, scale, input_scale):
     )
 
 
+def in_8_bits(x, scale):
+    ops, encoding = torch.ops.quantized_decomposed, (scale, 0, 0, 255, torch.uint8)
+    return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *encoding), *encoding)
+
+
 @settings(max_examples=12)
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.data())
 def test_moved_sums_and_scales_equal_eager(shape, data):
     x, dim = torch.rand(shape) + 1, data.draw(st.integers(-len(shape), len(shape) - 1))
-    assert_rewrite_is_equal(lambda x: x.cumsum(dim).view(-1), x, CumsumAlongLastDim)
+    assert_rewrite_is_equal(
+        lambda x: in_8_bits(in_8_bits(x, 1 / 64).cumsum(dim), 1 / 32).view(-1), x, CumsumAlongLastDim
+    )
     scaled = lambda tile: ((tile * 2).view(-1), tile / 3, x.sum() / tile)
     assert_rewrite_is_equal(lambda x: scaled(x.narrow(dim, 0, 1).expand(2, *shape)), x, ScaleBeforeExpanding)
