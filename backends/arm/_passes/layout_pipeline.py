@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from executorch.backends.arm import _passes as stock
+from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
+from etnpu.backends.arm._passes.split_heads import SplitHeadsPass
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEW, has_symbolic_shapes
 
 _LOCAL_MOVERS = (
@@ -41,7 +43,7 @@ def edit_pipeline(passes: list[Any], spec: TosaSpecification, program: ExportedP
     has_propagated = False
     for each in passes:
         if type(each) is stock.PropagateViewCopyPermuteUpPass:
-            edited += [each if is_dynamic else PropagateTosaViewCopyPermutePass(spec, program)]
+            edited += [each] if is_dynamic else _global_passes(spec, program)
             edited += [InsertDataLayoutCastsPass(spec)]
             has_propagated = True
         elif type(each) is stock.InsertDataLayoutCastsPass:
@@ -49,6 +51,13 @@ def edit_pipeline(passes: list[Any], spec: TosaSpecification, program: ExportedP
         elif is_dynamic or type(each) not in _LOCAL_MOVERS:
             edited.append(each)
     return edited
+
+
+def _global_passes(spec: TosaSpecification, program: ExportedProgram) -> list[Any]:
+    propagation = PropagateTosaViewCopyPermutePass(spec, program)
+    # The pass manager is told the TOSA profile and its extensions, but not the NPU.
+    is_u85 = repr(spec) == repr(EthosUCompileSpec("ethos-u85-256").tosa_spec)
+    return [propagation, SplitHeadsPass(propagation)] if is_u85 else [propagation]
 
 
 def only_where_sound(sink: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:
