@@ -2,12 +2,13 @@
 
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 
-from etnpu.backends.arm._passes.copy_forwarded_inputs import copying_first
+from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.int64_range import check_range, marking_wide_constants, rejecting_wide_constants
 from etnpu.backends.arm._passes.layout_pipeline import only_where_sound, with_global_layout
-from etnpu.backends.arm._passes.unfuse_activations import unfusing_first
+from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
 from etnpu.backends.arm.tosa.partitioner import tag_module
 from etnpu.backends.arm.tosa.prepare import preparing_first
+from etnpu.backends.transforms.pass_hooks import preceded_by
 from etnpu.exir.seam import EntrySeam, Seam, becomes
 
 _FUSION = "executorch.backends.transforms.fuse_identical_input_transforms_pass:FuseIdenticalInputTransformsPass"
@@ -17,8 +18,9 @@ SEAMS: list[Seam] = [
     Seam("executorch.exir:EdgeProgramManager.to_backend", preparing_first),
     Seam("executorch.backends.arm.tosa.partitioner:TOSAPartitioner._tag_module", becomes(tag_module)),
     EntrySeam("etnpu.exir.lowering:BUILDS_OWN_RUNTIME", becomes(True), TOSAPartitioner),
-    Seam("executorch.backends.arm._passes:FuseQuantizedActivationPass.call", unfusing_first),
-    Seam("executorch.backends.arm._passes:EnsureUniqueOutputNodesPass.call", copying_first),
+    # For a graph that reaches the backend without an `EdgeProgramManager`:
+    Seam("executorch.backends.arm._passes:FuseQuantizedActivationPass.call", preceded_by(unfuse_activations)),
+    Seam("executorch.backends.arm._passes:EnsureUniqueOutputNodesPass.call", preceded_by(copy_forwarded_inputs)),
     Seam("executorch.backends.arm._passes.arm_pass_manager:ArmPassManager._transform", with_global_layout),
     Seam(f"{_FUSION}._sink_identical_input_transforms", only_where_sound),
     Seam("executorch.backends.arm._passes:CastInt64BuffersToInt32Pass._assert_within_int32", becomes(check_range)),

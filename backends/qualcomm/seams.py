@@ -11,11 +11,10 @@ from etnpu.backends.qualcomm._passes import (
     spared_nodes,
 )
 from etnpu.backends.qualcomm._passes.decompose_min_max_dim import DecomposeMinMaxDim
-from etnpu.backends.qualcomm._passes.detach_full_like import DetachFullLike
-from etnpu.backends.qualcomm._passes.edge_hooks import preceded_by, running
+from etnpu.backends.qualcomm._passes.detach_full_like import detach_full_like
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
 from etnpu.backends.qualcomm._passes.index_casts import following_their_scatter
-from etnpu.backends.qualcomm._passes.keep_conversions import KeepConversions
+from etnpu.backends.qualcomm._passes.keep_conversions import keep_conversions
 from etnpu.backends.qualcomm._passes.pass_list import edited
 from etnpu.backends.qualcomm._passes.plain_errors import raising_value_errors
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
@@ -39,6 +38,7 @@ from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.partition import estimate, search, skip_sets
 from etnpu.backends.qualcomm.quantizer import attention_masks, shared_encoding
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.backends.transforms.pass_hooks import preceded_by, running
 from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.weights import lift_constants
@@ -81,16 +81,16 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:CanonicalizeConv.call", sparing(spared_nodes.computed_conv_weights)),
     Seam(f"{_PASSES}:DecomposeCDist.call", sparing(spared_nodes.other_distances)),
     Seam(f"{_PASSES}:DecomposeColIm.call", sparing(spared_nodes.partial_windows)),
-    Seam(f"{_PASSES}:DecomposeDivMode.call", integer_division.integers_first),
+    Seam(f"{_PASSES}:DecomposeDivMode.call", preceded_by(integer_division.lower_integer_division)),
     Seam(f"{_PASSES}:DecomposeLinalgVectorNorm.call", sparing(spared_nodes.other_norms)),
     Seam(f"{_PASSES}:DecomposeMinMaxDim.call", running(lambda _: DecomposeMinMaxDim())),
     Seam(f"{_PASSES}:DecomposePad.call", sparing(spared_nodes.unbatched_3d_pads)),
     Seam(f"{_PASSES}:DecomposePDist.call", sparing(spared_nodes.other_distances)),
-    Seam(f"{_PASSES}:DecomposeRemainder.call", integer_division.integers_first),
+    Seam(f"{_PASSES}:DecomposeRemainder.call", preceded_by(integer_division.lower_integer_division)),
     Seam(f"{_PASSES}:FuseBatchNormWithConv.can_fuse", fusion_checks.checking_batch_norm),
     Seam(f"{_PASSES}:FuseConsecutiveCast.call", running(lambda _: FuseConsecutiveCast())),
     Seam(f"{_PASSES}:I64toI32.I64_OPS", i64_to_i32.with_scalar_tensor),
-    Seam(f"{_PASSES}:I64toI32.call", integer_forms.before_narrowing),
+    Seam(f"{_PASSES}:I64toI32.call", preceded_by(integer_forms.lower_integer_forms)),
     Seam(f"{_PASSES}:I64toI32.call_submodule", i64_to_i32.narrowing_top_graph_only),
     Seam(f"{_PASSES}:I64toI32._cast_constant_to_int32", i64_to_i32.narrowing_inputs),
     Seam(f"{_PASSES}:I64toI32._cast_op_args_to_i64", following_their_scatter),
@@ -102,7 +102,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:RecomposePixelUnshuffle.call", running(fusion_checks.sound_pixel_unshuffle)),
     Seam(f"{_PASSES}:RecomposeRmsNorm.__init__", fusion_checks.taking_edge_program),
     Seam(f"{_PASSES}:RecomposeRmsNorm.call", running(fusion_checks.sound_rms_norm)),
-    Seam(f"{_PASSES}:RemoveRedundancy.call", preceded_by(DetachFullLike, KeepConversions)),
+    Seam(f"{_PASSES}:RemoveRedundancy.call", preceded_by(detach_full_like, keep_conversions)),
     # Builders
     *(EntrySeam(_BUILDERS, becomes(ScatterElements), op) for op in ScatterElements.target),
     EntrySeam(_BUILDERS, op_copy.declaring_outputs, "aten.copy.default"),

@@ -9,14 +9,12 @@ type. There, `conv -> Q -> DQ -> activation -> Q` gives the same integers, since
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 from executorch.backends.arm._passes.fold_qdq_with_annotated_qparams_pass import FoldAndAnnotateQParamsPass
 from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP, QUANT_PER_TENSOR_OP
 from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.pass_base import ExportPass, PassResult
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.emitter import Emitter, arguments
 
@@ -47,9 +45,9 @@ def _saturation_suffices(activation: Node, quantize: Node) -> bool:
     return highest > limits.max - 0.5
 
 
-def unfuse_activations(graph: Graph) -> bool:
+def unfuse_activations(module: GraphModule) -> bool:
     """Returns whether the graph changed."""
-    activations = [node for node in graph.nodes if needs_unfusing(node)]
+    activations = [node for node in module.graph.nodes if needs_unfusing(node)]
     for activation in activations:
         producer, quantize = activation.all_input_nodes[0], next(iter(activation.users))
         encoding = [arguments(quantize)[name] for name in ("scale", "zero_point", "quant_min", "quant_max", "dtype")]
@@ -57,17 +55,3 @@ def unfuse_activations(graph: Graph) -> bool:
         integers = emit(QUANT_PER_TENSOR_OP, producer, *encoding)
         activation.replace_input_with(producer, emit(DEQUANT_PER_TENSOR_OP, integers, *encoding))
     return bool(activations)
-
-
-def unfusing_first(
-    stock_call: Callable[[ExportPass, GraphModule], PassResult],
-) -> Callable[[ExportPass, GraphModule], PassResult]:
-    """Guards stock's fusion, for a graph that reaches the backend without an `EdgeProgramManager`."""
-
-    def call(self: ExportPass, graph_module: GraphModule) -> PassResult:
-        if changed := unfuse_activations(graph_module.graph):
-            graph_module.recompile()
-        result = stock_call(self, graph_module)
-        return PassResult(result.graph_module, result.modified or changed)
-
-    return call

@@ -45,10 +45,10 @@ def test_either_saturation_does_the_work_or_the_activation_stays(bounds, scale, 
     encoding = (scale, zero_point, -128, 127, torch.int8)
     module = linear_then(bounds, encoding)
     wanted = module(VALUES, torch.ones(1, 1))
-    if unfuse_activations(module.graph):
+    if unfuse_activations(module):
         module.recompile()
         assert torch.equal(module(VALUES, torch.ones(1, 1)), wanted)
-        assert not unfuse_activations(module.graph)
+        assert not unfuse_activations(module)
     else:
         assert torch.equal(Q(VALUES, *encoding), wanted)
 

@@ -28,7 +28,7 @@ def prepare(program: ExportedProgram) -> ExportedProgram:
     prepared = copy.copy(program)
     prepared._graph_module = copy.deepcopy(program.graph_module)
     for module in _modules(prepared.graph_module):
-        if unfuse_activations(module.graph) | duplicate_dequantize(module.graph):
+        if unfuse_activations(module) | duplicate_dequantize(module.graph):
             module.recompile()
     return prepared
 

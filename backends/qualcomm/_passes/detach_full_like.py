@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.emitter import Emitter
 
 _aten = exir_ops.edge.aten
 
 
-class DetachFullLike(PassBase):
+def detach_full_like(graph_module: GraphModule) -> bool:
     """Runs on edge graphs, where `zeros_like`, `ones_like` and `fill` have all become `full_like`."""
-
-    def call(self, graph_module: GraphModule) -> PassResult:
-        fills = graph_module.graph.find_nodes(op="call_function", target=_aten.full_like.default)
-        static = [fill for fill in fills if all(isinstance(size, int) for size in fill.meta["val"].shape)]
-        for fill in static:
-            emit, value = Emitter(fill), fill.meta["val"]
-            emit.replace_with(emit(_aten.full.default, list(value.shape), fill.args[1], dtype=value.dtype))
-        if static:
-            graph_module.graph.eliminate_dead_code()
-            graph_module.recompile()
-        return PassResult(graph_module, bool(static))
+    fills = graph_module.graph.find_nodes(op="call_function", target=_aten.full_like.default)
+    static = [fill for fill in fills if all(isinstance(size, int) for size in fill.meta["val"].shape)]
+    for fill in static:
+        emit, value = Emitter(fill), fill.meta["val"]
+        emit.replace_with(emit(_aten.full.default, list(value.shape), fill.args[1], dtype=value.dtype))
+    if static:
+        graph_module.graph.eliminate_dead_code()
+    return bool(static)

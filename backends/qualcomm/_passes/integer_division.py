@@ -5,9 +5,6 @@ Stock divides in floating point. That is wrong above 2,048 in fp16, and leaves a
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch.fx import GraphModule, Node
 
@@ -18,17 +15,8 @@ aten = torch.ops.aten
 
 
 def lower_integer_division(module: GraphModule) -> bool:
+    """Runs before each stock pass that divides in floating point, so that it meets no integers."""
     return apply_rules(module, dict.fromkeys(("div", "floor_divide", "remainder", "fmod"), _lower))
-
-
-def integers_first(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends the `call` of a stock pass that divides in floating point, so that it meets no integers."""
-
-    def call(self: Any, graph_module: GraphModule) -> Any:
-        lower_integer_division(graph_module)
-        return stock(self, graph_module)
-
-    return call
 
 
 def _lower(node: Node, emit: DialectEmitter) -> Node | None:

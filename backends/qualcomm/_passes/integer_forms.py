@@ -6,7 +6,6 @@ the edge graph, after every decomposition, and just before stock narrows int64 t
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,16 +49,6 @@ _NEEDS_INT32 = {
 def lower_integer_forms(module: GraphModule) -> bool:
     """Each stage may emit what a later one rewrites."""
     return apply_rules(module, *_STAGES)
-
-
-def before_narrowing(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends `I64toI32.call`."""
-
-    def call(self: Any, graph_module: GraphModule) -> Any:
-        lower_integer_forms(graph_module)
-        return stock(self, graph_module)
-
-    return call
 
 
 def _tensor_operand(node: Node, emit: DialectEmitter) -> Node | None:

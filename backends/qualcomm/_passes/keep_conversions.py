@@ -8,26 +8,21 @@ from __future__ import annotations
 
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op
 
 _CLONE = exir_ops.edge.dim_order_ops._clone_dim_order.default
 
 
-class KeepConversions(PassBase):
+def keep_conversions(graph_module: GraphModule) -> bool:
     """Runs on edge graphs, while they still have their Q and DQ nodes."""
-
-    def call(self, graph_module: GraphModule) -> PassResult:
-        conversions = list(filter(_converts, graph_module.graph.find_nodes(op="call_function", target=_CLONE)))
-        for clone in conversions:
-            with clone.graph.inserting_before(clone):
-                cast = clone.graph.call_function(exir_ops.edge.aten._to_copy.default, clone.args)
-            clone.replace_all_uses_with(cast, propagate_meta=True)
-            clone.graph.erase_node(clone)
-        if conversions:
-            graph_module.recompile()
-        return PassResult(graph_module, bool(conversions))
+    conversions = list(filter(_converts, graph_module.graph.find_nodes(op="call_function", target=_CLONE)))
+    for clone in conversions:
+        with clone.graph.inserting_before(clone):
+            cast = clone.graph.call_function(exir_ops.edge.aten._to_copy.default, clone.args)
+        clone.replace_all_uses_with(cast, propagate_meta=True)
+        clone.graph.erase_node(clone)
+    return bool(conversions)
 
 
 def _converts(clone: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Runs etnpu's passes inside ExecuTorch's edge passes, whose classes users name in `passes_job` and `dep_table`."""
+"""Runs etnpu's rewrites inside ExecuTorch's passes, whose classes stay because users name them in their pipelines."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from torch.fx.passes.infra.pass_base import PassResult
 Call = Callable[[Any, GraphModule], Any]
 
 
-def preceded_by(*passes: type) -> Callable[[Call], Call]:
-    """Extends a pass's `call` with passes that edit the graph in place."""
+def preceded_by(*rewrites: Callable[[GraphModule], bool]) -> Callable[[Call], Call]:
+    """Extends a pass's `call` with rewrites that edit the graph in place, and return whether they changed it."""
 
     def extend(stock: Call) -> Call:
         def call(self: Any, graph_module: GraphModule) -> PassResult:
-            modified = [ours().call(graph_module).modified for ours in passes]
+            modified = [rewrite(graph_module) for rewrite in rewrites]
+            if any(modified):
+                graph_module.recompile()
             result = stock(self, graph_module)
             return PassResult(result.graph_module, any(modified) or result.modified)
 
