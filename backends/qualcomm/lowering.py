@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from torch.fx import GraphModule
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.lowering import Lower, by_method
+from etnpu.exir.program_copy import copy_without_weights
 from etnpu.exir.repair import repair
 
 _PREPARED = "etnpu_qnn_export_passes_ran"
@@ -77,7 +77,7 @@ def _prepare(program: ExportedProgram, partitioner: QnnPartitioner) -> tuple[Exp
     """The program after QNN's export passes, and the edge passes for it."""
     manager = get_qnn_pass_manager_cls(partitioner.backend)()
     already_prepared = program.graph_module.meta.get(_PREPARED)
-    program = _copy_without_weights(program)
+    program = copy_without_weights(program)
     if not already_prepared:
         program = manager.transform_for_export_pipeline(program)
     return program, manager.get_to_edge_transform_passes(
@@ -86,21 +86,6 @@ def _prepare(program: ExportedProgram, partitioner: QnnPartitioner) -> tuple[Exp
         skip_node_id_set=partitioner.skip_node_id_set,
         skip_node_op_set=partitioner.skip_node_op_set,
     )
-
-
-def _copy_without_weights(program: ExportedProgram) -> ExportedProgram:
-    """QNN's passes edit the graph and the weight tables in place, and exir's callers keep their programs."""
-    module = program.graph_module
-    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-    duplicate = copy.copy(program)
-    duplicate._graph_module = copy.deepcopy(module, shared)
-    duplicate._graph_signature = copy.deepcopy(program.graph_signature)
-    duplicate._state_dict, duplicate._constants = dict(program.state_dict), dict(program.constants)
-    # Copying a graph renames a node that shadows a builtin, such as the usual `input`.
-    for ours, theirs in zip(duplicate.graph.nodes, program.graph.nodes):
-        ours.name = theirs.name
-    duplicate.graph_module.recompile()
-    return duplicate
 
 
 def _managers(compiler_specs: dict[str, list[Any]]) -> contextlib.AbstractContextManager[Any]:

@@ -6,18 +6,18 @@ both fold it in the same way, or neither does.
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
 from etnpu.backends.transforms.constant_analysis import Constants, find_constants, written_groups
 from etnpu.backends.transforms.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.lift_folded_constants import lift_folded_constants
+from etnpu.exir.program_copy import copy_without_weights
 
 _STATE = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
@@ -39,7 +39,8 @@ def fold_methods(programs: Mapping[str, ExportedProgram], chosen: Collection[str
     folded = {}
     for name in (name for name in chosen if constants[name].computed):
         state = states[name]
-        program, copies = _copy(state.program)
+        program = copy_without_weights(state.program)
+        copies = dict(zip(state.program.graph.nodes, program.graph.nodes))
         sources = [n for n in state.tensors if n in constants[name].sources]
         pinned = {copies[n] for n in sources if any(len(uses[key]) > 1 for key in state.identities(n))}
         if fold_constants(program.graph_module, {copies[n]: state.tensors[n] for n in sources}, pinned=pinned):
@@ -82,22 +83,6 @@ def _fingerprints(state: _State, constants: Constants) -> dict[Node, int]:
         readers = frozenset((recipe[user], fingerprints[user]) if user in recipe else None for user in node.users)
         fingerprints[node] = hash(readers)
     return fingerprints
-
-
-def _copy(program: ExportedProgram) -> tuple[ExportedProgram, dict[Node, Node]]:
-    """A program with its own graph, signature and tables, but the same tensors. Also each node's copy."""
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for node in program.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-        copies[node].name = node.name  # The signature goes by names, and fx renames one like `input`.
-        graph._graph_namespace._used_names.add(node.name)
-    twin = copy.copy(program)
-    twin._graph_module = GraphModule(program.graph_module, graph)
-    twin._graph_module.meta.update(program.graph_module.meta)
-    twin._graph_signature = copy.deepcopy(program.graph_signature)
-    twin._state_dict, twin._constants = dict(program.state_dict), dict(program.constants)
-    return twin, copies
 
 
 def _remove_inputs(program: ExportedProgram, unused: list[Node]) -> None:

@@ -1,0 +1,23 @@
+"""Copies a program for passes that edit it in place, since exir's callers keep their programs."""
+
+from __future__ import annotations
+
+import copy
+
+from torch.export import ExportedProgram
+
+
+def copy_without_weights(program: ExportedProgram) -> ExportedProgram:
+    """A program with its own graphs, signature and weight tables, but the same tensors and node names."""
+    module = program.graph_module
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    duplicate = copy.copy(program)
+    duplicate._graph_module = copy.deepcopy(module, shared)
+    duplicate._graph_signature = copy.deepcopy(program.graph_signature)
+    duplicate._state_dict, duplicate._constants = dict(program.state_dict), dict(program.constants)
+    # The signature goes by names, and copying a graph renames a node that shadows a builtin, such as `input`.
+    for ours, theirs in zip(duplicate.graph.nodes, program.graph.nodes):
+        ours.name = theirs.name
+        duplicate.graph._graph_namespace._used_names.add(theirs.name)
+    duplicate.graph_module.recompile()
+    return duplicate
