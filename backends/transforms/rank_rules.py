@@ -91,7 +91,7 @@ def shape_of(node: Node) -> Shape:
     return tuple(node.meta["val"].shape)
 
 
-def base_name(node: Node) -> str:
+def rule_name(node: Node) -> str:
     """`view` for `aten.view.default` and for the edge op `view_copy`."""
     name = node.target._schema.name.partition("::")[2]  # type: ignore[union-attr]
     return name if name in RULES or name == "index_copy" else name.removesuffix("_copy")
@@ -103,7 +103,7 @@ def rule_for(node: Node) -> Callable[[Site], Result] | None:
         return None
     if op.namespace not in ("aten", "dim_order_ops", "quantized_decomposed"):
         return None
-    return RULES.get(base_name(node), _pointwise if torch.Tag.pointwise in op.tags else None)
+    return RULES.get(rule_name(node), _pointwise if torch.Tag.pointwise in op.tags else None)
 
 
 def permutation(node: Node) -> list[int]:

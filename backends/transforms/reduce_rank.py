@@ -27,7 +27,7 @@ from etnpu.backends.transforms.emit_movement import (
 )
 from etnpu.backends.transforms.functionalize_views import can_functionalize, functionalize
 from etnpu.backends.transforms.movement import MIN_RANK_LIMIT, Step, merge_leading, reshape
-from etnpu.backends.transforms.rank_rules import RESHAPES, Site, base_name, permutation, rule_for, shape_of
+from etnpu.backends.transforms.rank_rules import RESHAPES, Site, permutation, rule_for, rule_name, shape_of
 from etnpu.backends.transforms.refresh_strides import refresh_strides
 from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.strided_view import Shape
@@ -160,7 +160,7 @@ def _is_candidate(node: Node, max_rank: int) -> bool:
 
 
 def _is_reshape(node: Node) -> bool:
-    return hasattr(node.target, "_schema") and base_name(node) in RESHAPES
+    return hasattr(node.target, "_schema") and rule_name(node) in RESHAPES
 
 
 def _written_later(node: Node, aliases: Aliases, max_rank: int) -> list[Node]:

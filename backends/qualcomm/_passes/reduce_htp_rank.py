@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.transforms.rank_rules import RESHAPES, base_name
+from etnpu.backends.transforms.rank_rules import RESHAPES, rule_name
 from etnpu.backends.transforms.reduce_rank import ReduceRank
 
 _REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w
@@ -35,7 +35,7 @@ class ReduceHtpRank(ReduceRank):
 
 
 def _name(node: Node) -> str | None:
-    return base_name(node) if hasattr(node.target, "_schema") else None
+    return rule_name(node) if hasattr(node.target, "_schema") else None
 
 
 def _is_scaled_then_reshaped(node: Node) -> bool:
