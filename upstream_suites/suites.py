@@ -60,15 +60,16 @@ def run_suite(
     else:
         file = checkout / REWORK_OPS
         arguments = [f"--rootdir={file.parents[2]}", str(file), *(f"-p{name}" for name in REWORK_FIXTURES), *flags]
-    plugin = ForkEachTest(journal, select, timeout, before_all, _seed)
+    plugin = ForkEachTest(journal, select, timeout, before_all, _before_each)
     return pytest.main([*_PYTEST_OPTIONS, *arguments], plugins=[plugin])
 
 
-def _seed(test: str) -> None:
+def _before_each(test: str) -> None:
     """Gives a test the same random weights and inputs on both sides."""
     import numpy
     import torch
 
+    torch.set_num_threads(1)  # Renews the pool after the fork. Autograd's threads would race to, and abort.
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(zlib.crc32(test.encode()))
 
