@@ -162,7 +162,7 @@ def main() -> None:
             cells = (" → ".join(f"{figures[column]:,}" for figures in results) for column in columns)
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
     if "diamonds" in args.models:
-        time_diamonds(40, is_undone=False)
+        time_diamonds(166, is_undone=False)
         time_diamonds(166, is_undone=True)
 
 

@@ -13,6 +13,7 @@ from torch.fx import Node
 from etnpu.backends.transforms.dim_maps import Shape
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.op_frame import Frame, Kind
+from etnpu.exir.speed.fake_values import new_empty
 
 Arguments = dict[str, Any]
 aten = torch.ops.aten
@@ -190,7 +191,7 @@ def write_frame(node: Node, crossing: Crossing, old: Frame, new: Frame) -> None:
         given = [i + 1 for i, name in enumerate(names) if name in changes or name in node.kwargs]
         node.args = tuple({**args, **changes}[name] for name in names[: max([len(node.args), *given])])
         node.kwargs = {name: value for name, value in {**node.kwargs, **changes}.items() if name not in names}
-    values = [value.new_empty(new.port_shape(new.operands + i)) for i, value in enumerate(results_of(node))]
+    values = [new_empty(value, new.port_shape(new.operands + i)) for i, value in enumerate(results_of(node))]
     whole = node.meta["val"]
     set_value(node, type(whole)(values) if isinstance(whole, tuple | list) else values[0])
 

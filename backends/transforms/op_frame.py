@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import NamedTuple
 
 from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape, ViewMap
-from etnpu.backends.transforms.rearrangement import Rearrangement, with_units_like
+from etnpu.backends.transforms.rearrangement import CACHE_SIZE, Rearrangement, with_units_like
 
 
 class Kind(enum.Enum):
@@ -67,6 +68,7 @@ class Move(NamedTuple):
     ports: tuple[Rearrangement, ...]
 
 
+@functools.lru_cache(CACHE_SIZE)
 def transposed_to(frame: Frame, shapes: tuple[Shape, ...], port: int, wanted: Rearrangement) -> Move | None:
     """The move that gives one port the memory order of `wanted`. `shapes` are the ports' own, unpadded."""
     shape = frame.shapes[port]
@@ -85,6 +87,7 @@ def transposed_to(frame: Frame, shapes: tuple[Shape, ...], port: int, wanted: Re
     return Move(moved, tuple(Rearrangement(shapes[i], s, moved.port_shape(i)) for i, s in enumerate(stages)))
 
 
+@functools.lru_cache(CACHE_SIZE)
 def viewed_to(frame: Frame, shapes: tuple[Shape, ...], port: int, wanted: Rearrangement) -> Move | None:
     """The move that gives one port the shape of `wanted`, which must move no element."""
     if wanted.is_identity:

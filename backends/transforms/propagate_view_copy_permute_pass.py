@@ -21,6 +21,7 @@ from etnpu.backends.transforms.op_frame import Frame
 from etnpu.backends.transforms.program_constants import ProgramConstants
 from etnpu.backends.transforms.rearrangement import ANY_RANK, Rearrangement, Step
 from etnpu.exir.provenance import inherit
+from etnpu.exir.speed.fake_values import new_empty
 
 _aten = exir_ops.edge.aten
 PERMUTE, VIEW = _aten.permute_copy.default, _aten.view_copy.default
@@ -294,7 +295,7 @@ class _Writer:
         with reader.graph.inserting_before(reader):
             node = reader.graph.call_function(op, (source, list(argument)))
         inherit(node, old if old.op == "call_function" else reader)
-        node.meta["val"] = source.meta["val"].new_empty(step.shape)
+        node.meta["val"] = new_empty(source.meta["val"], step.shape)
         self._rules.annotate(node, source)
         return node
 

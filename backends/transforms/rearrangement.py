@@ -14,7 +14,7 @@ from typing import NamedTuple
 from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape, cuts_of, split_at
 
 ANY_RANK = 64
-_CACHE_SIZE = 4096  # Layers repeat, so a whole model asks few distinct questions.
+CACHE_SIZE = 4096  # Layers repeat, so a whole model asks few distinct questions.
 
 
 class Transposition(NamedTuple):
@@ -40,8 +40,7 @@ class Transposition(NamedTuple):
         return cls(sizes, tuple(stored.index(run) for run in runs))
 
     def inverse(self) -> Transposition:
-        permute = PermuteMap(self.order)
-        return Transposition(permute.shape(self.sizes), permute.inverse().order)
+        return _inverse(self)
 
     def on(self, shape: Shape, like: Shape = ()) -> tuple[Shape, PermuteMap] | None:
         """Swaps with a view: `shape`, split where it must be, and the permute of it that does the same.
@@ -109,7 +108,13 @@ class Rearrangement(NamedTuple):
         return _steps(self, max_rank)
 
 
-@functools.lru_cache(_CACHE_SIZE)
+@functools.lru_cache(CACHE_SIZE)
+def _inverse(stage: Transposition) -> Transposition:
+    permute = PermuteMap(stage.order)
+    return Transposition(permute.shape(stage.sizes), permute.inverse().order)
+
+
+@functools.lru_cache(CACHE_SIZE)
 def _append(stages: tuple[Transposition, ...], second: Transposition, max_rank: int) -> tuple[Transposition, ...]:
     if not stages:
         return (second,)
@@ -127,7 +132,7 @@ def _append(stages: tuple[Transposition, ...], second: Transposition, max_rank: 
     return _append(stages[:-1], fused, max_rank)
 
 
-@functools.lru_cache(_CACHE_SIZE)
+@functools.lru_cache(CACHE_SIZE)
 def _steps(chain: Rearrangement, max_rank: int) -> tuple[Step, ...]:
     steps: list[Step] = []
     shape = chain.source

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -41,6 +42,14 @@ class Layout(NamedTuple):
                 empty = empty.new_empty(elements).as_strided(self.shape, self.stride, self.offset)
             tensor = FakeTensor(mode, empty, self.device)
             return _Computed.apply(_source_of_gradients(), [tensor]) if self.requires_grad else tensor
+
+
+def new_empty(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`like.new_empty(shape)`, which is slow on a fake tensor."""
+    if type(like) is not FakeTensor:
+        return like.new_empty(shape)
+    stride = make_contiguous_strides_for(shape)
+    return Layout(shape, stride, 0, like.dtype, like.fake_device, requires_grad=False).make(like.fake_mode)
 
 
 class _Computed(torch.autograd.Function):
