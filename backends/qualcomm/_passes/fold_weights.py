@@ -13,6 +13,7 @@ from executorch.backends.transforms import utils as transform_utils
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etnpu.backends.qualcomm._passes.ungroup_transposed_convs import ungroup_transposed_convs
 from etnpu.backends.transforms import folding_switch
 from etnpu.backends.transforms.fold_constants import attributes, fold_constants
 from etnpu.backends.transforms.fold_methods import fold_methods
@@ -25,9 +26,10 @@ def before_annotation(stock: Callable[..., GraphModule]) -> Callable[..., GraphM
 
     @functools.wraps(stock)
     def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
-        if folding_switch.enabled and quantizer.backend == _HTP and not _trains(quantizer):
+        if quantizer.backend == _HTP and not _trains(quantizer):
             transform_utils.reserve_node_names(model)
-            if fold_constants(model, attributes(model)):
+            is_folded = folding_switch.enabled and fold_constants(model, attributes(model))
+            if ungroup_transposed_convs(model) or is_folded:
                 model.recompile()
         return stock(quantizer, model)
 

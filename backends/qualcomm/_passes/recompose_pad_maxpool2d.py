@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu.backends.qualcomm._passes.missing_ops.average_pools import per_dim
 from etnpu.backends.qualcomm.builders.encoding import encoded_range
+from etnpu.backends.transforms.constant_analysis import is_static
 from etnpu.backends.transforms.emitter import Emitter, arguments
 from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
 
-_POOL = exir_ops.edge.aten.max_pool2d_with_indices.default
+_aten = exir_ops.edge.aten
+_POOL = _aten.max_pool2d_with_indices.default
 
 
 class RecomposePadMaxPool2d(PassBase):
@@ -33,15 +37,17 @@ class RecomposePadMaxPool2d(PassBase):
         return PassResult(graph_module, bool(pools))
 
 
-def _pair(values: Sequence[int]) -> list[int]:
-    return [values[0], values[-1]]
+def misses_end_padding(pool: dict[str, Any], starts: Sequence[int]) -> bool:
+    """Whether HTP's fp16 pool would read stale data in place of the end of a pad that starts with these amounts."""
+    is_even = any(size % 2 == 0 for size in per_dim(pool["kernel_size"], 2))
+    return is_even and 2 in per_dim(pool["stride"] or pool["kernel_size"], 2) and any(start % 2 for start in starts)
 
 
 def _pad_first(pool: Node) -> None:
     given = arguments(pool)
     x = given["self"]
-    kernel, before, dilation = (_pair(given[name]) for name in ("kernel_size", "padding", "dilation"))
-    stride = _pair(given["stride"] or kernel)
+    kernel, before, dilation = (per_dim(given[name], 2) for name in ("kernel_size", "padding", "dilation"))
+    stride = per_dim(given["stride"] or kernel, 2)
     after = before
     if given["ceil_mode"]:
         sizes, windows = x.meta["val"].shape[-2:], pool.meta["val"][0].shape[-2:]
@@ -53,10 +59,22 @@ def _pad_first(pool: Node) -> None:
         reach = [(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in zip(windows, stride, kernel, dilation)]
         after = [max(end - start - size, start) for end, start, size in zip(reach, before, sizes)]
 
-    encoding = pool.meta.get(QCOM_QUANT_ATTRS)
-    lowest = encoded_range(encoding)[0] if encoding else -math.inf
-    amounts = [before[1], after[1], before[0], after[0]]
-    pad = Emitter(pool)(exir_ops.edge.aten.constant_pad_nd.default, x, amounts, lowest)
+    encoding, emit = pool.meta.get(QCOM_QUANT_ATTRS), Emitter(pool)
+    if not encoding and misses_end_padding(given, before) and dilation == [1, 1] and is_static(x.meta["val"]):
+        pad = _with_repeated_edges(emit, x, before, after)
+    else:
+        lowest = encoded_range(encoding)[0] if encoding else -math.inf
+        pad = emit(_aten.constant_pad_nd.default, x, [before[1], after[1], before[0], after[0]], lowest)
     if encoding:
         pad.meta[QCOM_QUANT_ATTRS] = encoding
     pool.args, pool.kwargs = (pad, kernel, stride, [0, 0], dilation, False), {}
+
+
+def _with_repeated_edges(emit: Emitter, x: Node, before: Sequence[int], after: Sequence[int]) -> Node:
+    """A window that reaches the padding holds the edge too, so copies of the edge change no maximum."""
+    shape = x.meta["val"].shape
+    for dim, start, end in zip(range(len(shape) - 2, len(shape)), before, after):
+        first, last = ((0, 1), start), ((shape[dim] - 1, shape[dim]), end)
+        head, tail = ([emit(_aten.slice_copy.Tensor, x, dim, *span)] * n if n else [] for span, n in (first, last))
+        x = emit(_aten.cat.default, [*head, x, *tail], dim) if head or tail else x
+    return x

@@ -27,6 +27,10 @@ def same_encoding(a: Encoding, b: Encoding) -> bool:
     return all(a.get(key) == b.get(key) for key in (QCOM_SCALE, QCOM_ZERO_POINT, QCOM_QUANT_MIN, QCOM_QUANT_MAX))
 
 
+def is_16_bit(encoding: Any) -> bool:
+    return bool(encoding) and is_per_tensor(encoding) and encoding[QCOM_QUANT_MAX] > 255
+
+
 def encoded_range(encoding: Encoding) -> tuple[float, float]:
     """The values of the lowest and the highest code."""
     scale, zero_point = float(encoding[QCOM_SCALE]), int(encoding[QCOM_ZERO_POINT])

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.builders.qnn_constants import OpDequantize, OpElementWiseLog, OpQuantize
-from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANT_MAX
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from torch.fx import Node
 
-from etnpu.backends.qualcomm.builders.encoding import encoded_range, is_per_tensor
+from etnpu.backends.qualcomm.builders.encoding import encoded_range, is_16_bit
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 
 _SMALL_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
@@ -33,5 +33,4 @@ def in_float_on_small_ranges(builder: Any) -> type:
 
 
 def _is_affected(encoding: Any) -> bool:
-    is_16_bit = bool(encoding) and is_per_tensor(encoding) and encoding[QCOM_QUANT_MAX] > 255
-    return is_16_bit and encoded_range(encoding)[1] < _SMALL_RANGE
+    return is_16_bit(encoding) and encoded_range(encoding)[1] < _SMALL_RANGE

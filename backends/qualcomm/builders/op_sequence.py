@@ -13,6 +13,11 @@ from executorch.backends.qualcomm.utils.constants import QCOM_DATA
 from torch.fx import Node
 
 _NATIVE = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
+_SCALARS: dict[type, tuple[Any, type]] = {
+    bool: (qnn.Qnn_DataType_t.QNN_DATATYPE_BOOL_8, bool),
+    int: (qnn.Qnn_DataType_t.QNN_DATATYPE_UINT_32, np.uint32),
+    float: (qnn.Qnn_DataType_t.QNN_DATATYPE_FLOAT_32, np.float32),
+}
 
 
 class OpSequence:
@@ -26,20 +31,21 @@ class OpSequence:
         value = self.visitor.get_tensor(source, self.node)
         return self.visitor.define_tensor(source, self.node, value, _NATIVE, self.wrappers)
 
-    def temporary(self, name: str, dtype: torch.dtype) -> Any:
-        """An unquantized tensor of the node's shape."""
-        value = self.visitor.get_tensor(self.node, self.node)
+    def temporary(self, name: str, dtype: torch.dtype, like: Node | None = None) -> Any:
+        """An unquantized tensor of the node's shape, or of an input's."""
+        value = self.visitor.get_tensor(like or self.node, self.node)
         unquantized = qnn.Qnn_QuantizationEncoding_t.QNN_QUANTIZATION_ENCODING_UNDEFINED
         described: Any = QNN_TENSOR_TYPE_MAP[dtype], unquantized, {}, value.shape or torch.Size([1]), value
         return self.visitor.define_custom_tensor_wrapper(
             f"{self.node.name}@{name}", _NATIVE, *described, is_fake_tensor=True, nodes_to_wrappers=self.wrappers
         )
 
-    def add(self, op_type: str, inputs: list[Any], output: Any, **parameters: int) -> Any:
+    def add(self, op_type: str, inputs: list[Any], output: Any, **parameters: float) -> Any:
         op = qnn.PyQnnOpWrapper(f"{self.node.name}@{len(self.ops)}", QNN_OP_PACKAGE_NAME_QTI_AISW, op_type)
         op.AddInputTensors(inputs)
         op.AddOutputTensors([output])
         for name, value in parameters.items():
-            op.AddScalarParam(name, qnn.Qnn_DataType_t.QNN_DATATYPE_UINT_32, {QCOM_DATA: np.uint32(value)})
+            data_type, convert = _SCALARS[type(value)]
+            op.AddScalarParam(name, data_type, {QCOM_DATA: convert(value)})
         self.ops.append(op)
         return output

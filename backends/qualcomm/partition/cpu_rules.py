@@ -6,8 +6,9 @@ import operator
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP
+from executorch.backends.qualcomm.builders.node_visitor import PER_CHANNEL_ENCODING, QNN_TENSOR_TYPE_MAP
 from executorch.backends.qualcomm.partition import utils as stock
+from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.qualcomm._passes.misread_axes import scaled_tile
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import has_inexact_window
+from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import misses_end_padding
 from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.rules import base_name
 from etnpu.exir.cpu_kernels import aten_op
@@ -63,7 +65,7 @@ def known_crash(node: Node) -> Reason | None:
     return None
 
 
-def known_wrong(node: Node) -> Reason | None:
+def known_wrong(node: Node, arch: HtpArch) -> Reason | None:
     """Edge ops with an argument that their builder or HTP ignores, and that no pass has rewritten."""
     name = base_name(node)
     if name == "elu" and not arguments(node)["scale"] == arguments(node)["input_scale"] == 1:
@@ -76,6 +78,10 @@ def known_wrong(node: Node) -> Reason | None:
         return Reason(Cause.REJECTED, "HTP scales a tensor that is repeated along its last dim wrongly: scale it first")
     if name == "max_pool2d_with_indices" and _pads_mostly_at_the_start(node.all_input_nodes[0]):
         return Reason(Cause.REJECTED, "HTP loses the last column of a max pool that is padded more at the start")
+    if name == "max_pool2d_with_indices" and _loses_float_padding(node, arch):
+        return Reason(Cause.REJECTED, "HTP loses the value of the padding in this fp16 max pool")
+    if name == "convolution" and _misreads_groups(node):
+        return Reason(Cause.REJECTED, "HTP computes this grouped transposed convolution wrongly: use one group")
     if name in ("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d") and _samples_elsewhere(node):
         return Reason(Cause.REJECTED, "QNN samples other positions at this scale: give an exact factor or a size")
     return None
@@ -92,6 +98,23 @@ def _broadcasts(node: Node) -> bool:
 def _pads_mostly_at_the_start(node: Node) -> bool:
     amounts = arguments(node)["pad"] if base_name(node) == "constant_pad_nd" else ()
     return any(start > end for start, end in zip(amounts[::2], amounts[1::2]))
+
+
+def _loses_float_padding(pool: Node, arch: HtpArch) -> bool:
+    source = pool.all_input_nodes[0]
+    if base_name(source) != "constant_pad_nd" or not _is_float(source):
+        return False
+    pad = arguments(source)
+    if arch == HtpArch.V68 and pad["value"] != 0:
+        return True
+    return misses_end_padding(arguments(pool), pad["pad"][::2])
+
+
+def _misreads_groups(conv: Node) -> bool:
+    named = arguments(conv)
+    if not named["transposed"] or named["groups"] == 1:
+        return False
+    return conv.meta["val"].dim() == 5 or named["weight"].target in PER_CHANNEL_ENCODING
 
 
 def _samples_elsewhere(node: Node) -> bool:

@@ -38,7 +38,7 @@ class ExplainedSupport(QnnOperatorSupport):
         if not _follows_its_consumer(node):
             reason = self._skips.reason(node) or must_stay_on_cpu(node) or self._lacks_builder(node)
             if reason is None and self.backend_type == QnnExecuTorchBackendType.kHtpBackend:
-                reason = known_crash(node) or known_wrong(node)
+                reason = known_crash(node) or known_wrong(node, self.soc_info.htp_info.htp_arch)
             if reason is not None:
                 return reason
         return self._ask_builder_and_backend(node)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from etnpu.backends.qualcomm._passes.decompose_missing_ops import DecomposeMissingOps
 from etnpu.backends.qualcomm._passes.misread_axes import CumsumAlongLastDim, ScaleBeforeExpanding
+from etnpu.backends.qualcomm._passes.ungroup_transposed_convs import ungroup_transposed_convs
+from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.tests.toy import Fn, Net, param
 
@@ -22,6 +24,7 @@ ON_HTP = {
     ),
     "nearest": lambda x: (F.interpolate(x, (9, 4)), F.interpolate(x, scale_factor=1.7)),
     "max_pool_without_stride": lambda x: F.max_pool2d(x, 2),
+    "padded_even_max_pools": lambda x: [F.max_pool2d(x[..., 1:, 1:] - 4, kernel, 2, 1) for kernel in (2, 4, (3, 2))],
     "select_of_rank_5": lambda x: x.view(2, 1, 5, 1, 7).expand(2, 2, 5, 3, 7).masked_fill(torch.arange(7) > 3, 1.0),
     "scaled_tile": lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3),
     "running_sums": lambda x: (x.cumsum(1), x.cumsum(-2), x[0, 0].cumsum(0)),
@@ -42,6 +45,7 @@ ANYWHERE = {
     "channels_last_result": lambda m, x: x.tanh().to(memory_format=torch.channels_last),
     "pdist": lambda m, x: F.pdist(x[0, 0], 1),
     "max_pool_padded_at_the_start": lambda m, x: F.max_pool2d(F.pad(x.tanh(), (1, 0, 1, 0), value=-torch.inf), 2),
+    "even_max_pool_of_a_pad": lambda m, x: F.max_pool2d(F.pad(x[..., 1:, 1:] - 4, (1,) * 4, value=-9.0), 2),
     "select_with_alternating_broadcasts": lambda m, x: torch.where(
         x.view(2, 1, 5, 1, 7) > 0, x[0, 0, :2, :3].reshape(1, 2, 1, 3, 1), x.view(2, 1, 5, 1, 7)
     ),
@@ -65,6 +69,42 @@ def test_the_form_is_right(installed, name):
 def test_a_layer_that_is_called_on_two_ranges(installed):
     net = Net(lambda m, x: (m.conv(x * 20), m.conv(x * 0.3)), conv=torch.nn.Conv2d(3, 4, 3))
     check(net, (torch.randn(1, 3, 6, 6),), "8a8w", whole=True)
+
+
+def test_a_padded_fp16_max_pool_is_right_on_v68(installed, monkeypatch):
+    monkeypatch.setattr(harness, "SOC", harness.QcomChipset.SM8350)
+    check(Fn(lambda x: F.max_pool2d(x - 4, 3, 2, 1)), (torch.randn(1, 2, 6, 6),))
+
+
+def test_16_bit_bicubic_resizes(installed):
+    forms = [(2, True), (2, False), (4, True), (3, True)]
+    resize = lambda x: [F.interpolate(x, scale_factor=by, mode="bicubic", align_corners=align) for by, align in forms]
+    check(Fn(resize), (torch.randn(1, 2, 4, 4),), "16a8w", whole=True)
+
+
+def grouped_transposed_conv(dims, groups, inputs, outputs):
+    conv = getattr(torch.nn, f"ConvTranspose{dims}d")(groups * inputs, groups * outputs, 2, 2, groups=groups)
+    conv.weight.data *= torch.linspace(0.3, 2, outputs).view(-1, *[1] * dims)
+    return conv, torch.randn(1, groups * inputs, *[3] * dims)
+
+
+@pytest.mark.parametrize(
+    "dims, groups, mode, whole",
+    [(2, 2, "8a8w", True), (3, 2, "8a8w", True), (2, 33, "8a8w", False), (3, 2, "fp16", False)],
+)
+def test_grouped_transposed_convolutions(installed, dims, groups, mode, whole):
+    conv, x = grouped_transposed_conv(dims, groups, 3, 4)
+    check(conv, (x,), mode, whole=whole)
+
+
+@settings(max_examples=10)
+@given(st.integers(2, 3), st.integers(2, 4), st.integers(1, 3), st.integers(1, 3))
+def test_ungrouped_transposed_convolutions_equal_eager(dims, groups, inputs, outputs):
+    conv, x = grouped_transposed_conv(dims, groups, inputs, outputs)
+    module = torch.export.export(conv, (x,)).module()
+    assert ungroup_transposed_convs(module)
+    module.recompile()
+    torch.testing.assert_close(module(x), conv(x))
 
 
 def test_integer_products_are_exact_on_htp(installed):
