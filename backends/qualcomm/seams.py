@@ -55,6 +55,7 @@ _HTP_MANAGER = f"{_PASSES}.backends.htp.qnn_htp_pass_manager:QnnHtpPassManager"
 _BUILDERS = f"{_QNN}.builders.node_visitor_manager:_node_visitor_dict"
 _VISITOR = f"{_QNN}.builders.node_visitor:NodeVisitor"
 _BACKEND = f"{_QNN}.qnn_preprocess:QnnBackend"
+_CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 
 SEAMS: list[Seam] = [
     # The SDK, the entry points and the partitioner
@@ -115,8 +116,8 @@ SEAMS: list[Seam] = [
     EntrySeam(_BUILDERS, op_log.in_float_on_small_ranges, "aten.log.default"),
     EntrySeam(_BUILDERS, op_mul.generic_on_integers, "aten.mul.Tensor"),
     EntrySeam(_BUILDERS, op_resize.in_float_at_even_factors, "aten.upsample_bicubic2d.vec"),
-    EntrySeam(_BUILDERS, op_to.quantizing_integers, "aten._to_copy.default"),
-    EntrySeam(_BUILDERS, op_to.quantizing_integers, "dim_order_ops._to_dim_order_copy.default"),
+    *(EntrySeam(_BUILDERS, op_to.quantizing_integers, op) for op in _CASTS),
+    *(EntrySeam(_BUILDERS, op_to.truncating_quantized_values, op) for op in _CASTS),
     EntrySeam(_BUILDERS, op_transpose.eliding_identities, "aten.permute_copy.default"),
     Seam(f"{_VISITOR}.define_tensor", static_tensors.in_memory_order),
     Seam(f"{_VISITOR}.get_quant_tensor_value", encoding.saturating),

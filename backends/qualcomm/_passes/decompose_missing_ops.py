@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from etnpu.backends.qualcomm._passes.missing_ops import pointwise, reductions, spatial
 from etnpu.backends.transforms.rules import apply_rules
 
-_STAGES = (pointwise.OUT_OF_PLACE, {**pointwise.RULES, **reductions.RULES, **spatial.RULES})
+_STAGES = (pointwise.OUT_OF_PLACE | reductions.OF_SCALARS, pointwise.RULES | reductions.RULES | spatial.RULES)
 
 
 class DecomposeMissingOps(ExportPass):

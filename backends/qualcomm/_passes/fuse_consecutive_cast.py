@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
@@ -39,7 +40,8 @@ def keeps_values(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def _dtype(node: Node) -> torch.dtype:
-    return node.meta["val"].dtype
+    """Quantized codes stand for real numbers."""
+    return torch.float32 if node.meta.get(QCOM_QUANT_ATTRS) else node.meta["val"].dtype
 
 
 def _narrow_for_inner_users(cast: Node) -> None:

@@ -13,6 +13,8 @@ from executorch.backends.qualcomm.utils.constants import QCOM_DATA
 from torch.fx import Node
 
 _NATIVE = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
+_STATIC = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_STATIC
+_UNQUANTIZED = qnn.Qnn_QuantizationEncoding_t.QNN_QUANTIZATION_ENCODING_UNDEFINED
 _SCALARS: dict[type, tuple[Any, type]] = {
     bool: (qnn.Qnn_DataType_t.QNN_DATATYPE_BOOL_8, bool),
     int: (qnn.Qnn_DataType_t.QNN_DATATYPE_UINT_32, np.uint32),
@@ -34,11 +36,14 @@ class OpSequence:
     def temporary(self, name: str, dtype: torch.dtype, like: Node | None = None) -> Any:
         """An unquantized tensor of the node's shape, or of an input's."""
         value = self.visitor.get_tensor(like or self.node, self.node)
-        unquantized = qnn.Qnn_QuantizationEncoding_t.QNN_QUANTIZATION_ENCODING_UNDEFINED
-        described: Any = QNN_TENSOR_TYPE_MAP[dtype], unquantized, {}, value.shape or torch.Size([1]), value
+        described: Any = QNN_TENSOR_TYPE_MAP[dtype], _UNQUANTIZED, {}, value.shape or torch.Size([1]), value
         return self.visitor.define_custom_tensor_wrapper(
             f"{self.node.name}@{name}", _NATIVE, *described, is_fake_tensor=True, nodes_to_wrappers=self.wrappers
         )
+
+    def number(self, name: str, value: float) -> Any:
+        described = QNN_TENSOR_TYPE_MAP[torch.float32], _UNQUANTIZED, {}, 1, [1], [0]
+        return qnn.TensorWrapper(f"{self.node.name}@{name}", _STATIC, *described, np.float32([value]), True)
 
     def add(self, op_type: str, inputs: list[Any], output: Any, **parameters: float) -> Any:
         op = qnn.PyQnnOpWrapper(f"{self.node.name}@{len(self.ops)}", QNN_OP_PACKAGE_NAME_QTI_AISW, op_type)

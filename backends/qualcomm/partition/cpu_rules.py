@@ -14,6 +14,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.qualcomm._passes.matching import same_shape
 from etnpu.backends.qualcomm._passes.misread_axes import scaled_tile
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import has_inexact_window
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import misses_end_padding
@@ -80,6 +81,8 @@ def known_wrong(node: Node, arch: HtpArch) -> Reason | None:
         return Reason(Cause.REJECTED, "HTP loses the last column of a max pool that is padded more at the start")
     if name == "max_pool2d_with_indices" and _loses_float_padding(node, arch):
         return Reason(Cause.REJECTED, "HTP loses the value of the padding in this fp16 max pool")
+    if name == "pow" and arch == HtpArch.V68 and _is_float(node) and _base_broadcasts(node):
+        return Reason(Cause.REJECTED, "this HTP does not broadcast the base of an fp16 power")
     if name == "convolution" and _misreads_groups(node):
         return Reason(Cause.REJECTED, "HTP computes this grouped transposed convolution wrongly: use one group")
     if name in ("upsample_nearest2d", "upsample_bilinear2d", "upsample_bicubic2d") and _samples_elsewhere(node):
@@ -93,6 +96,10 @@ def _is_float(node: Node) -> bool:
 
 def _broadcasts(node: Node) -> bool:
     return any(1 < n.meta["val"].numel() < node.meta["val"].numel() for n in node.all_input_nodes)
+
+
+def _base_broadcasts(power: Node) -> bool:
+    return not same_shape(power.all_input_nodes[0].meta["val"].shape, power.meta["val"].shape)
 
 
 def _pads_mostly_at_the_start(node: Node) -> bool:

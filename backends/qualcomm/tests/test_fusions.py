@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch import exir
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders.custom_ops import _hadamard_matrix
 from hypothesis import example, given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import keeps_values
+from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
 from etnpu.backends.qualcomm._passes.recompose_pixel_unshuffle import RecomposePixelUnshuffle
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm.tests.harness import check, specs
@@ -166,3 +168,14 @@ def test_a_pad_of_rank_5(installed):
 def test_a_quantized_power_broadcasts_its_base(installed, mode):
     inputs = torch.randn(2, 8), torch.rand(2, 1) + 1
     check(Fn(lambda x, base: (2.0**x, base**x)), inputs, mode, whole=True)
+
+
+@settings(max_examples=20)
+@given(*[st.tuples(st.integers(low, 5), st.integers(low, 5)) for low in (2, 1, 0, 4)], st.booleans())
+def test_a_max_pool_keeps_its_values_when_its_padding_moves(kernel, stride, padding, size, ceil_mode):
+    padding = [min(amount, side // 2) for amount, side in zip(padding, kernel)]
+    pool = Fn(lambda x: F.max_pool2d(x, kernel, (2, stride[1]), padding, ceil_mode=ceil_mode))
+    x = torch.randn(1, 2, size[0] + 1, size[1] + 1) - 4
+    module = exir.to_edge(torch.export.export(pool, (x,))).exported_program().graph_module
+    RecomposePadMaxPool2d()(module)
+    torch.testing.assert_close(module(x)[0], pool(x))

@@ -27,6 +27,8 @@ ON_HTP = {
     "padded_even_max_pools": lambda x: [F.max_pool2d(x[..., 1:, 1:] - 4, kernel, 2, 1) for kernel in (2, 4, (3, 2))],
     "select_of_rank_5": lambda x: x.view(2, 1, 5, 1, 7).expand(2, 2, 5, 3, 7).masked_fill(torch.arange(7) > 3, 1.0),
     "scaled_tile": lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3),
+    "padded_3d_average_pool": lambda x: F.avg_pool3d(x.view(1, 1, 2, 5, 7), 2, 1, 1, count_include_pad=False),
+    "norms_that_keep_dims": lambda x: [torch.linalg.vector_norm(x, order, keepdim=True) for order in (1, 2)],
     "running_sums": lambda x: (x.cumsum(1), x.cumsum(-2), x[0, 0].cumsum(0)),
     "elus": lambda x: (F.selu(x), F.celu(x, 0.5)),
 }
@@ -43,6 +45,7 @@ ANYWHERE = {
     "unfold": lambda m, x: (F.unfold(x, (2, 3), padding=1, stride=(1, 2)), F.unfold(x, 2, stride=2)),
     "empty_repeat": lambda m, x: (x.repeat(0, 1, 1, 1), x.tanh()),
     "channels_last_result": lambda m, x: x.tanh().to(memory_format=torch.channels_last),
+    "reductions_of_a_scalar": lambda m, x: (x.max().sum(0), x.min().amax(-1, True), (x.max() > 0).any(0)),
     "pdist": lambda m, x: F.pdist(x[0, 0], 1),
     "max_pool_padded_at_the_start": lambda m, x: F.max_pool2d(F.pad(x.tanh(), (1, 0, 1, 0), value=-torch.inf), 2),
     "even_max_pool_of_a_pad": lambda m, x: F.max_pool2d(F.pad(x[..., 1:, 1:] - 4, (1,) * 4, value=-9.0), 2),
@@ -71,9 +74,14 @@ def test_a_layer_that_is_called_on_two_ranges(installed):
     check(net, (torch.randn(1, 3, 6, 6),), "8a8w", whole=True)
 
 
-def test_a_padded_fp16_max_pool_is_right_on_v68(installed, monkeypatch):
+def test_fp16_pools_and_powers_are_right_on_v68(installed, monkeypatch):
     monkeypatch.setattr(harness, "SOC", harness.QcomChipset.SM8350)
-    check(Fn(lambda x: F.max_pool2d(x - 4, 3, 2, 1)), (torch.randn(1, 2, 6, 6),))
+    check(Fn(lambda x: (F.max_pool2d(x - 4, 3, 2, 1), 2.0**x)), (torch.randn(1, 2, 6, 6),))
+
+
+def test_a_cast_of_8_bit_values_drops_the_fraction(installed):
+    x = torch.arange(-12, 12).view(2, 3, 4) / 4 + 0.125
+    check(Fn(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x)), (x,), "8a8w", whole=True)
 
 
 def test_16_bit_bicubic_resizes(installed):
@@ -149,6 +157,15 @@ def test_rewritten_elus_equal_eager(alpha, scale, input_scale):
     assert_rewrite_is_equal(
         lambda x: (torch.ops.aten.elu(x, alpha, scale, input_scale), F.celu(x, alpha)), torch.randn(9)
     )
+
+
+@settings(max_examples=8)
+@given(st.lists(st.integers(1, 3), max_size=3), st.sampled_from([1, 2, torch.inf]), st.sampled_from([0, -1]))
+def test_rewritten_norms_and_reductions_of_scalars_equal_eager(shape, order, dim):
+    def reductions(x):
+        return torch.linalg.vector_norm(x, order, keepdim=True), x.max().mean(dim, True), (x.min() > 0).all(dim)
+
+    assert_rewrite_is_equal(reductions, torch.randn(shape))
 
 
 def in_8_bits(x, scale):

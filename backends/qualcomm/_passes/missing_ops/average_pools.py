@@ -18,7 +18,10 @@ def has_inexact_window(node: Node) -> bool:
     """Whether an average pool has a divisor of its own, a window past the padding, or padding that HTP misplaces."""
     named, sizes = arguments(node), _pooled_sizes(node)
     kernel, padding = _window(node, "kernel_size"), _window(node, "padding")
-    is_plain = len(kernel) == 2 and kernel[0] == kernel[1] <= min(sizes) and kernel[0] % 2 == 1
+    if len(kernel) == 3:
+        is_plain = len(set(padding)) == 1 and not named["count_include_pad"]
+    else:
+        is_plain = len(kernel) == 2 and kernel[0] == kernel[1] <= min(sizes) and kernel[0] % 2 == 1
     return bool(named.get("divisor_override") or any(_overhang(node)) or (any(padding) and not is_plain))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -39,8 +41,28 @@ def _over_everything(node: Node, emit: DialectEmitter) -> Node | None:
     named = arguments(node)
     if "other" in named or named.get("dim") not in (None, [], ()) or not _dims(node):
         return None
-    options = {"dtype": named["dtype"]} if named.get("dtype") else {}
-    return emit(_WITH_DIMS[base_name(node)], named["self"], _dims(node), named.get("keepdim", False), **options)
+    op = _WITH_DIMS[base_name(node)]
+    return emit(op, named["self"], _dims(node), named.get("keepdim", False), **_dtype_option(named))
+
+
+def _norm_of_everything(node: Node, emit: DialectEmitter) -> Node | None:
+    """Stock flattens the operand, and so loses the dims that `keepdim` keeps."""
+    named = arguments(node)
+    if named["dim"] or not named["keepdim"] or not _dims(node):
+        return None
+    return emit(node.target, named["self"], named["ord"], _dims(node), True, **_dtype_option(named))
+
+
+def _dtype_option(named: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": named["dtype"]} if named.get("dtype") else {}
+
+
+def _of_scalar(node: Node, emit: DialectEmitter) -> Node | None:
+    """PyTorch lets a 0-dim tensor be reduced along dim 0. ExecuTorch's runtime aborts on it."""
+    named = arguments(node)
+    if named["self"].meta["val"].dim() or named.get("dim") in (None, [], ()):
+        return None
+    return emit(node.target, emit.reshape(named["self"], [1]), named["dim"], **_dtype_option(named))
 
 
 def _spread(node: Node, emit: DialectEmitter) -> Node | None:
@@ -70,7 +92,9 @@ def _logsumexp(node: Node, emit: DialectEmitter) -> Node | None:
     return emit.reshape(emit(aten.add.Tensor, emit(aten.log.default, total), top), list(node.meta["val"].shape))
 
 
+OF_SCALARS: dict[str, Rule] = dict.fromkeys(("sum", "mean", "prod", "amax", "amin", "any", "all"), _of_scalar)
 RULES: dict[str, Rule] = {
+    "linalg_vector_norm": _norm_of_everything,
     **dict.fromkeys(("any", "all"), _any_or_all),
     **dict.fromkeys(_WITH_DIMS, _over_everything),
     **on_floats({**dict.fromkeys(("std", "var", "std_mean", "var_mean"), _spread), "logsumexp": _logsumexp}),
