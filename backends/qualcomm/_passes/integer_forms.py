@@ -104,6 +104,9 @@ def _cast(node: Node, emit: DialectEmitter) -> Node | None:
         return None
     if dtype_of(source) == torch.bfloat16 or base_name(source) in ("floor", "ceil", "round"):
         return None
+    is_between_ends = source.op == "placeholder" and all(user.op == "output" for user in node.users)
+    if is_between_ends and (dtype_of(source), dtype_of(node)) == (torch.float32, torch.int32):
+        return None  # Only there HTP truncates, and it does so without a step through fp16.
     up, down = emit(aten.ceil.default, source), emit(aten.floor.default, source)
     node.update_arg(0, emit(aten.where.self, emit(aten.lt.Tensor, source, 0), up, down))
     return node

@@ -79,6 +79,10 @@ def test_fp16_pools_and_powers_are_right_on_v68(installed, monkeypatch):
     check(Fn(lambda x: (F.max_pool2d(x - 4, 3, 2, 1), 2.0**x)), (torch.randn(1, 2, 6, 6),))
 
 
+def test_a_cast_from_input_to_output_is_exact(installed):
+    check(Fn(lambda x: (x.int(), x.tanh())), (torch.tensor([4.9999, -4.9999, 0.6, -2.5, 3001.5]),), whole=True)
+
+
 def test_a_cast_of_8_bit_values_drops_the_fraction(installed):
     x = torch.arange(-12, 12).view(2, 3, 4) / 4 + 0.125
     check(Fn(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x)), (x,), "8a8w", whole=True)
