@@ -37,7 +37,7 @@ from etnpu.backends.qualcomm.builders import (
 )
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.partition import estimate, search, skip_sets
-from etnpu.backends.qualcomm.quantizer import attention_masks, shared_encoding
+from etnpu.backends.qualcomm.quantizer import attention_masks, block_biases, shared_encoding
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.backends.transforms.pass_hooks import preceded_by, running
 from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
@@ -68,6 +68,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer
     Seam(f"{_QUANTIZER}.transform_for_annotation", fold_weights.before_annotation),
+    Seam(f"{_QUANTIZER}.transform_for_annotation", block_biases.before_annotation),
     Seam(f"{_QUANTIZER}._replace_inf", attention_masks.with_mask_observers),
     *(EntrySeam(_RULES, extend, op) for op, extend in shared_encoding.RULES.items()),
     # The pass manager

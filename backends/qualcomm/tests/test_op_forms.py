@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from etnpu.backends.qualcomm._passes.decompose_missing_ops import DecomposeMissingOps
 from etnpu.backends.qualcomm._passes.misread_axes import CumsumAlongLastDim, ScaleBeforeExpanding
 from etnpu.backends.qualcomm._passes.ungroup_transposed_convs import ungroup_transposed_convs
+from etnpu.backends.qualcomm.quantizer.block_biases import add_biases_afterwards
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.exir.tests.toy import Fn, Net, param
+from etnpu.exir.tests.toy import Fn, Net, assert_matches, delegated_ops, param
 
 ON_HTP = {
     "average_pools": lambda x: (
@@ -86,6 +87,32 @@ def test_a_cast_from_input_to_output_is_exact(installed):
 def test_a_cast_of_8_bit_values_drops_the_fraction(installed):
     x = torch.arange(-12, 12).view(2, 3, 4) / 4 + 0.125
     check(Fn(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x)), (x,), "8a8w", whole=True)
+
+
+@torch.no_grad()
+def test_a_layer_quantized_in_blocks_adds_its_bias_afterwards(installed):
+    layer, x = torch.nn.Linear(64, 32), torch.randn(3, 64)
+    layer.weight.copy_(torch.randint(-1, 2, (32, 64)) / 4)  # Exact in four bits.
+    layer.bias.copy_(torch.randn(32) * 3)
+    quantizer = harness.QnnQuantizer(soc_model=harness.SOC)
+    quantizer.set_default_quant_config(harness.QuantDtype.use_16a4w_block)
+    quantizer.set_block_size_map({"linear": (1, 32)})
+    observed = harness.prepare_pt2e(torch.export.export(layer, (x,)).module(), quantizer)
+    observed(x)
+    edge = harness.qnn.to_edge_transform_and_lower_to_qnn(harness.convert_pt2e(observed), (x,), harness.specs("16a8w"))
+    assert {"aten.linear.default", "aten.add.Tensor"} <= set(delegated_ops(edge))
+    assert_matches(harness.run(edge, (x,))[0], [layer(x)], 0.02)
+
+
+@settings(max_examples=6)
+@given(st.sets(st.sampled_from(["linear", "linear_1", "linear_2"])))
+def test_layers_with_their_biases_taken_out_equal_eager(names):
+    net = Net(lambda m, x: m.a(m.b(y := m.a(x))) + y, a=torch.nn.Linear(3, 3), b=torch.nn.Linear(3, 3, bias=False))
+    x = torch.randn(2, 3)
+    module = torch.export.export(net, (x,)).module()
+    assert add_biases_afterwards(module, names) == bool(names - {"linear_1"})
+    module.recompile()
+    torch.testing.assert_close(module(x), net(x))
 
 
 def test_16_bit_bicubic_resizes(installed):
