@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.builders.utils import get_parameter, is_mutable_buffer_input, is_parameter
+from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS, QCOM_SCALE, QCOM_ZERO_POINT
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op
@@ -21,6 +22,7 @@ from etnpu.backends.qualcomm.builders.encoding import encoded_range, is_per_tens
 from etnpu.backends.transforms.emitter import Emitter, arguments
 
 _aten = exir_ops.edge.aten
+_ON_V68 = "etnpu_pad_on_v68"
 _KEEP_UNIFORM = ("aten::_to_copy", "aten::view_copy", "aten::expand_copy", "aten::permute_copy")
 
 
@@ -63,6 +65,12 @@ class RewritePadBorder(PassBase):
         return (int(tensor.min()) - encoding[QCOM_ZERO_POINT]) * encoding[QCOM_SCALE]
 
 
+def note_architecture(graph: Graph, arch: HtpArch) -> None:
+    """V68's fp16 Pad is right, and it has no fp16 select. Preprocess does not tell its passes which HTP it is for."""
+    for pad in graph.find_nodes(op="call_function", target=_aten.constant_pad_nd.default):
+        pad.meta[_ON_V68] = arch == HtpArch.V68
+
+
 def _last_axis(node: Node) -> int:
     return node.meta.get(QCOM_AXIS_ORDER, range(node.meta["val"].dim()))[-1]
 
@@ -74,6 +82,8 @@ def _rewrite_pad(pad: Node) -> bool:
         low, high = encoded_range(encoding)
         value = min(max(value, low), high)
         pad.update_arg(2, value)
+    if pad.meta.get(_ON_V68) and not pad.meta.get(QCOM_QUANT_ATTRS):
+        return False
     after = 2 * (pad.meta["val"].dim() - _last_axis(pad)) - 1
     return after < len(amounts) and _select_border(pad, amounts[after], value)
 

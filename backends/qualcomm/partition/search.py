@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etnpu.backends.qualcomm._passes.rewrite_pad_border import note_architecture
 from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.exir.partition import constant_only_nodes, find_partitions
@@ -32,6 +33,8 @@ def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list
     skips = SkipSets(partitioner.skip_node_id_set, partitioner.skip_node_op_set)
     support = ExplainedSupport(edge_program, partitioner.compiler_specs_snapshot, skips)
     partitioner.op_support_checker = support  # Stock's `partition` expects it.
+    if len(support.qnn_managers) == 1:  # One graph may be compiled for several SoCs.
+        note_architecture(edge_program.graph, support.soc_info.htp_info.htp_arch)
     is_weight = weight_predicate(edge_program)
 
     supported: list[Node] = []

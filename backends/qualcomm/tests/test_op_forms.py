@@ -80,6 +80,12 @@ def test_fp16_pools_and_powers_are_right_on_v68(installed, monkeypatch):
     check(Fn(lambda x: (F.max_pool2d(x - 4, 3, 2, 1), 2.0**x)), (torch.randn(1, 2, 6, 6),))
 
 
+def test_fp16_pads_stay_on_v68(installed, monkeypatch):
+    monkeypatch.setattr(harness, "SOC", harness.QcomChipset.SM8350)
+    pads = lambda x: (F.pad(x.relu(), (0, 1), value=1.0).tanh(), F.pad(x.tanh(), (0, 2, 1, 1), value=-3.0).tanh())
+    check(Fn(pads), (torch.randn(1, 4, 4, 6),), whole=True)
+
+
 def test_a_cast_from_input_to_output_is_exact(installed):
     check(Fn(lambda x: (x.int(), x.tanh())), (torch.tensor([4.9999, -4.9999, 0.6, -2.5, 3001.5]),), whole=True)
 
