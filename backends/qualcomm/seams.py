@@ -8,6 +8,7 @@ from etnpu.backends.qualcomm._passes import (
     i64_to_i32,
     integer_division,
     integer_forms,
+    recompose_pad_maxpool2d,
     spared_nodes,
 )
 from etnpu.backends.qualcomm._passes.decompose_min_max_dim import DecomposeMinMaxDim
@@ -17,7 +18,6 @@ from etnpu.backends.qualcomm._passes.index_casts import following_their_scatter
 from etnpu.backends.qualcomm._passes.keep_conversions import keep_conversions
 from etnpu.backends.qualcomm._passes.pass_list import edited
 from etnpu.backends.qualcomm._passes.plain_errors import raising_value_errors
-from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
 from etnpu.backends.qualcomm._passes.reduce_htp_rank import after_reducing_rank
 from etnpu.backends.qualcomm._passes.spared_nodes import sparing
 from etnpu.backends.qualcomm.builders import (
@@ -101,7 +101,8 @@ SEAMS: list[Seam] = [
     Seam(f"{_PASSES}:LayoutTransform.layout_agnostic_ops", choose_layouts.without_order_blind),
     Seam(f"{_PASSES}:LayoutTransform.layout_type", spared_nodes.with_every_rank),
     Seam(f"{_PASSES}:RecomposeHadamard._is_hadamard_transform", fusion_checks.checking_hadamard),
-    Seam(f"{_PASSES}:RecomposePadMaxPool2d.call", running(lambda _: RecomposePadMaxPool2d())),
+    Seam(f"{_PASSES}:RecomposePadMaxPool2d.__init__", recompose_pad_maxpool2d.taking_compiler_specs),
+    Seam(f"{_PASSES}:RecomposePadMaxPool2d.call", running(recompose_pad_maxpool2d.for_stock_pass)),
     Seam(f"{_PASSES}:RecomposePixelUnshuffle.call", running(fusion_checks.sound_pixel_unshuffle)),
     Seam(f"{_PASSES}:RecomposeRmsNorm.__init__", fusion_checks.taking_edge_program),
     Seam(f"{_PASSES}:RecomposeRmsNorm.call", running(fusion_checks.sound_rms_norm)),

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
@@ -24,6 +27,10 @@ _POOL = _aten.max_pool2d_with_indices.default
 class RecomposePadMaxPool2d(PassBase):
     """Keeps the output size under `ceil_mode`, and leaves a pool whose indices are used, as padding shifts them."""
 
+    def __init__(self, compiler_specs: list[Any] | None = None) -> None:
+        # V68 turns any fp16 padding before a pool into zeros.
+        self._always_repeats_edges = compiler_specs is not None and _architecture(compiler_specs) == HtpArch.V68
+
     def call(self, graph_module: GraphModule) -> PassResult:
         pools = graph_module.graph.find_nodes(op="call_function", target=_POOL)
         for pool in pools:  # The builder reads the stride by position, and `F.max_pool2d(x, 2)` gives none.
@@ -31,10 +38,28 @@ class RecomposePadMaxPool2d(PassBase):
             pool.args, pool.kwargs = tuple({**given, "stride": given["stride"] or given["kernel_size"]}.values()), {}
         padded = [p for p in pools if any(arguments(p)["padding"]) and all(u.args[1] == 0 for u in p.users)]
         for pool in padded:
-            _pad_first(pool)
+            _pad_first(pool, self._always_repeats_edges)
         if pools:
             graph_module.recompile()
         return PassResult(graph_module, bool(pools))
+
+
+def _architecture(compiler_specs: list[Any]) -> HtpArch:
+    return flatbuffer_to_option(generate_qnn_executorch_option(compiler_specs)).soc_info.htp_info.htp_arch
+
+
+def taking_compiler_specs(init: Callable[..., None]) -> Callable[..., None]:
+    """Extends stock's pass. The pass manager hands the specs to a pass whose signature asks for them."""
+
+    def __init__(self: Any, compiler_specs: list[Any] | None = None) -> None:
+        init(self)
+        self.compiler_specs = compiler_specs
+
+    return __init__
+
+
+def for_stock_pass(stock: Any) -> RecomposePadMaxPool2d:
+    return RecomposePadMaxPool2d(getattr(stock, "compiler_specs", None))
 
 
 def misses_end_padding(pool: dict[str, Any], starts: Sequence[int]) -> bool:
@@ -43,7 +68,7 @@ def misses_end_padding(pool: dict[str, Any], starts: Sequence[int]) -> bool:
     return is_even and 2 in per_dim(pool["stride"] or pool["kernel_size"], 2) and any(start % 2 for start in starts)
 
 
-def _pad_first(pool: Node) -> None:
+def _pad_first(pool: Node, always_repeats_edges: bool) -> None:
     given = arguments(pool)
     x = given["self"]
     kernel, before, dilation = (per_dim(given[name], 2) for name in ("kernel_size", "padding", "dilation"))
@@ -60,7 +85,8 @@ def _pad_first(pool: Node) -> None:
         after = [max(end - start - size, start) for end, start, size in zip(reach, before, sizes)]
 
     encoding, emit = pool.meta.get(QCOM_QUANT_ATTRS), Emitter(pool)
-    if not encoding and misses_end_padding(given, before) and dilation == [1, 1] and is_static(x.meta["val"]):
+    is_lost = not encoding and (always_repeats_edges or misses_end_padding(given, before))
+    if is_lost and dilation == [1, 1] and is_static(x.meta["val"]):
         pad = _with_repeated_edges(emit, x, before, after)
     else:
         lowest = encoded_range(encoding)[0] if encoding else -math.inf

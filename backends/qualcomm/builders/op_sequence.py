@@ -42,8 +42,8 @@ class OpSequence:
         )
 
     def number(self, name: str, value: float) -> Any:
-        described = QNN_TENSOR_TYPE_MAP[torch.float32], _UNQUANTIZED, {}, 1, [1], [0]
-        return qnn.TensorWrapper(f"{self.node.name}@{name}", _STATIC, *described, np.float32([value]), True)
+        described: Any = QNN_TENSOR_TYPE_MAP[torch.float32], _UNQUANTIZED, {}, 1, [1], [0], np.full(1, value, "float32")
+        return qnn.TensorWrapper(f"{self.node.name}@{name}", _STATIC, *described, True)
 
     def add(self, op_type: str, inputs: list[Any], output: Any, **parameters: float) -> Any:
         op = qnn.PyQnnOpWrapper(f"{self.node.name}@{len(self.ops)}", QNN_OP_PACKAGE_NAME_QTI_AISW, op_type)
