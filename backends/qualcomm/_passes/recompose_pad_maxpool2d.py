@@ -28,7 +28,7 @@ class RecomposePadMaxPool2d(PassBase):
     """Keeps the output size under `ceil_mode`, and leaves a pool whose indices are used, as padding shifts them."""
 
     def __init__(self, compiler_specs: list[Any] | None = None) -> None:
-        # V68 turns any fp16 padding before a pool into zeros.
+        # V68 turns any fp16 padding of a pool into zeros, that of `ceil_mode` too.
         self._always_repeats_edges = compiler_specs is not None and _architecture(compiler_specs) == HtpArch.V68
 
     def call(self, graph_module: GraphModule) -> PassResult:
@@ -36,12 +36,17 @@ class RecomposePadMaxPool2d(PassBase):
         for pool in pools:  # The builder reads the stride by position, and `F.max_pool2d(x, 2)` gives none.
             given = arguments(pool)
             pool.args, pool.kwargs = tuple({**given, "stride": given["stride"] or given["kernel_size"]}.values()), {}
-        padded = [p for p in pools if any(arguments(p)["padding"]) and all(u.args[1] == 0 for u in p.users)]
+        padded = [p for p in pools if self._is_padded(p) and all(u.args[1] == 0 for u in p.users)]
         for pool in padded:
             _pad_first(pool, self._always_repeats_edges)
         if pools:
             graph_module.recompile()
         return PassResult(graph_module, bool(pools))
+
+    def _is_padded(self, pool: Node) -> bool:
+        given = arguments(pool)
+        overhangs_zeros = given["ceil_mode"] and self._always_repeats_edges and QCOM_QUANT_ATTRS not in pool.meta
+        return any(given["padding"]) or overhangs_zeros
 
 
 def _architecture(compiler_specs: list[Any]) -> HtpArch:

@@ -78,7 +78,7 @@ def test_a_layer_that_is_called_on_two_ranges(installed):
 def test_fp16_pools_and_powers_are_right_on_v68(installed, monkeypatch):
     monkeypatch.setattr(harness, "SOC", harness.QcomChipset.SM8350)
     x = torch.randn(1, 2, 6, 6) - 4
-    check(Fn(lambda x: F.max_pool2d(x, 3, 2, 1)), (x,), whole=True)
+    check(Fn(lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 2, ceil_mode=True))), (x,), whole=True)
     check(Fn(lambda x: (F.max_pool2d(F.pad(x, (1,) * 4, value=-9.0), 3), 2.0**x)), (x,))
 
 
