@@ -37,7 +37,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import etnpu
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests.harness import SOC, specs
-from etnpu.exir.partition import find_partitions
+from etnpu.exir.backend.partition import find_partitions
 from etnpu.exir.seam import Seam, applied
 from etnpu.exir.tests.toy import delegates
 

@@ -20,12 +20,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
-from etnpu.exir.partition import tuple_producer
-from etnpu.exir.provenance import describe
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.repair import call_key
-from etnpu.exir.subprogram import extract
-from etnpu.exir.weights import weight_predicate
+from etnpu.exir.backend.partition import tuple_producer
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.passes.repair import call_key
+from etnpu.exir.program.provenance import describe
+from etnpu.exir.program.subprogram import extract
+from etnpu.exir.program.weights import weight_predicate
 
 # After this many faults in one partition, or this many lowerings, all of what still fails goes to the CPU.
 MAX_FAULTS = 8

@@ -19,9 +19,9 @@ from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.transforms.utils import reserve_node_names
-from etnpu.exir.lowering import Lower, by_method
-from etnpu.exir.program_copy import copy_without_weights
-from etnpu.exir.repair import repair
+from etnpu.exir.passes.repair import repair
+from etnpu.exir.program.lowering import Lower, by_method
+from etnpu.exir.program.program_copy import copy_without_weights
 
 _PREPARED = "etnpu_qnn_export_passes_ran"
 

@@ -15,7 +15,7 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.exir.reasons import Cause, Reason, record_reason
+from etnpu.exir.backend.reasons import Cause, Reason, record_reason
 
 _CONVERSION = Reason(Cause.BOUNDARY, "QNN takes and returns only contiguous tensors")
 _CHANNELS_LAST = (0, 2, 3, 1)

@@ -18,10 +18,10 @@ from etnpu.backends.qualcomm._passes.rewrite_pad_border import RewritePadBorder
 from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuantizedSums
 from etnpu.backends.qualcomm._passes.separate_shared_biases import SeparateSharedBiases
 from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
-from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.flatten_index import FlattenIndex, WrapNegativeIndices
-from etnpu.backends.transforms.fold_constants import FoldConstants
-from etnpu.backends.transforms.lift_folded_constants import LiftFoldedConstants
+from etnpu.backends.transforms.folding.fold_constants import FoldConstants
+from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
+from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
 
 # Strided views go first, while the graph has eager's strides, and scatters before folding, which can then fold them.
 # Both run again later, for what an autocast block held.

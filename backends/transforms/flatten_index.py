@@ -8,9 +8,9 @@ import torch
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.constant_analysis import is_static
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import DialectEmitter, apply_rules, dtype_of, is_dequantized
+from etnpu.backends.transforms.folding.constant_analysis import is_static
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import DialectEmitter, apply_rules, dtype_of, is_dequantized
 
 aten = torch.ops.aten
 

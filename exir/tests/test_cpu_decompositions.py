@@ -2,7 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.exir.cpu_decompositions import adaptive_avg_pool3d, scatter_reduce
+from etnpu.exir.passes.cpu_decompositions import adaptive_avg_pool3d, scatter_reduce
 
 
 @settings(max_examples=300)

@@ -5,8 +5,8 @@ import networkx as nx
 from hypothesis import given, settings
 from torch.fx import Graph
 
-from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
-from etnpu.exir.runtime_inputs import find_runnable_partitions, reads_runtime_input
+from etnpu.exir.backend.partition import constant_only_nodes, find_partitions, tuple_producer
+from etnpu.exir.backend.runtime_inputs import find_runnable_partitions, reads_runtime_input
 from etnpu.exir.tests.graphs import dequantize_per_tensor, graphs, op
 
 

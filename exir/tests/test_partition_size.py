@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etnpu.exir.partition_size import split_oversized
+from etnpu.exir.backend.partition_size import split_oversized
 
 
 def build(steps):

@@ -16,9 +16,9 @@ EXECUTORCH_VERSION = "1.6.0"
 
 # Each table of seams, and a module without which ExecuTorch cannot import that backend.
 _TABLES = {
-    "etnpu.exir.seams": "executorch.exir",
-    "etnpu.backends.qualcomm.seams": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
-    "etnpu.backends.arm.seams": "tosa_serializer",
+    "etnpu._compat.executorch_1_6.exir": "executorch.exir",
+    "etnpu._compat.executorch_1_6.qualcomm": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
+    "etnpu._compat.executorch_1_6.arm": "tosa_serializer",
 }
 
 _lock = threading.RLock()

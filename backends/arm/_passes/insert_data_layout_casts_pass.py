@@ -10,8 +10,8 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.provenance import describe
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.exir.program.provenance import describe
 
 _aten = exir_ops.edge.aten
 _CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default

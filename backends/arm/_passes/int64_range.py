@@ -10,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.exir.provenance import describe
+from etnpu.exir.program.provenance import describe
 
 _INT32 = torch.iinfo(torch.int32)
 _IS_WIDE = "etnpu_exceeds_int32"

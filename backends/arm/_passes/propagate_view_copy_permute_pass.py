@@ -9,10 +9,10 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.transforms.crossings import POINTWISE, POINTWISE_IN_FIRST, Crossing
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.op_frame import Frame, Kind
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
+from etnpu.backends.transforms.layout.crossings import POINTWISE, POINTWISE_IN_FIRST, Crossing
+from etnpu.backends.transforms.layout.op_frame import Frame, Kind
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
+from etnpu.backends.transforms.rewrite.emitter import arguments
 
 _tosa = exir_ops.backend.tosa
 _SPECIAL_DTYPE = TosaSpecialDtype.meta_key()

@@ -16,13 +16,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
-from etnpu.backends.transforms import crossings
-from etnpu.backends.transforms.crossings import POINTWISE, Crossing
-from etnpu.backends.transforms.dim_maps import Shape, cuts_of
-from etnpu.backends.transforms.emitter import Emitter
-from etnpu.backends.transforms.op_frame import Frame
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import PERMUTE, VIEW, VIEWS, step_of
-from etnpu.backends.transforms.rearrangement import Transposition
+from etnpu.backends.transforms.layout import crossings
+from etnpu.backends.transforms.layout.crossings import POINTWISE, Crossing
+from etnpu.backends.transforms.layout.dim_maps import Shape, cuts_of
+from etnpu.backends.transforms.layout.op_frame import Frame
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE, VIEW, VIEWS, step_of
+from etnpu.backends.transforms.layout.rearrangement import Transposition
+from etnpu.backends.transforms.rewrite.emitter import Emitter
 
 MOST_HEADS = 16  # Each head repeats the ops of a softmax, which every later pass and Vela must then visit.
 _aten = exir_ops.edge.aten

@@ -16,7 +16,7 @@ from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP, QUANT_PER_T
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 _RELU = exir_ops.edge.aten.relu.default
 _HARDTANH = exir_ops.edge.aten.hardtanh.default

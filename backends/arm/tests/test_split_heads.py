@@ -10,7 +10,7 @@ from torch import nn
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm._passes.split_heads import SplitHeadsPass
 from etnpu.backends.arm.tests import harness
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import PERMUTE
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE
 from etnpu.exir.tests.toy import Fn, assert_matches
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -23,10 +23,10 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from etnpu.backends.arm.tosa import rejections
 from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle_before_cpu
-from etnpu.exir.partition import tuple_producer
-from etnpu.exir.reasons import is_pinned
-from etnpu.exir.resplit import find_regions, resplit
-from etnpu.exir.validation import validate_partitions
+from etnpu.exir.backend.partition import tuple_producer
+from etnpu.exir.backend.reasons import is_pinned
+from etnpu.exir.backend.resplit import find_regions, resplit
+from etnpu.exir.backend.validation import validate_partitions
 
 TAG = "delegation_tag"
 _TRIAL_TAG = "trial"

@@ -29,8 +29,8 @@ from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     has_one_slope,
 )
 from etnpu.backends.qualcomm.builders.op_grid_sample import HAS_PLAIN_GRID
-from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
+from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
 
 _aten = exir_ops.edge.aten
 _IS_DUMPED = "etnpu_tensors_are_dumped"

@@ -6,7 +6,7 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 edge = exir_ops.edge.aten
 

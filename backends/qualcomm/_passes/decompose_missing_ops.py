@@ -9,7 +9,7 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm._passes.missing_ops import pointwise, reductions, spatial
-from etnpu.backends.transforms.rules import apply_rules
+from etnpu.backends.transforms.rewrite.rules import apply_rules
 
 _STAGES = (pointwise.OUT_OF_PLACE | reductions.OF_SCALARS, pointwise.RULES | reductions.RULES | spatial.RULES)
 

@@ -13,10 +13,10 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.partition import constant_only_nodes
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.weights import weight_predicate
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.exir.backend.partition import constant_only_nodes
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.weights import weight_predicate
 
 aten, decomposed, torchao = torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule
 
-from etnpu.backends.transforms.emitter import Emitter
+from etnpu.backends.transforms.rewrite.emitter import Emitter
 
 _aten = exir_ops.edge.aten
 

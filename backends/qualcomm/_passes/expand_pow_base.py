@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import same_shape
-from etnpu.backends.transforms.emitter import Emitter
+from etnpu.backends.transforms.rewrite.emitter import Emitter
 
 _aten = exir_ops.edge.aten
 

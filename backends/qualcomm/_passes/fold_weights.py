@@ -15,8 +15,8 @@ from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm._passes.ungroup_transposed_convs import ungroup_transposed_convs
 from etnpu.backends.transforms import folding_switch
-from etnpu.backends.transforms.fold_constants import attributes, fold_constants
-from etnpu.backends.transforms.fold_methods import fold_methods
+from etnpu.backends.transforms.folding.fold_constants import attributes, fold_constants
+from etnpu.backends.transforms.folding.fold_methods import fold_methods
 
 _HTP = QnnExecuTorchBackendType.kHtpBackend
 

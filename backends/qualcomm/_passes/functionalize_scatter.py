@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from etnpu.backends.qualcomm._passes.matching import mutates, viewed
-from etnpu.backends.transforms.emitter import Emitter
+from etnpu.backends.transforms.rewrite.emitter import Emitter
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from etnpu.backends.qualcomm._passes.matching import mutates, owner
 from etnpu.backends.qualcomm._passes.recompose_pixel_unshuffle import RecomposePixelUnshuffle
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
-from etnpu.backends.transforms.emitter import arguments
+from etnpu.backends.transforms.rewrite.emitter import arguments
 
 _HADAMARD_TOLERANCE = 1e-4  # relative to the size of an entry
 

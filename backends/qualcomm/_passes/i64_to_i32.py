@@ -11,7 +11,7 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.emitter import Emitter
+from etnpu.backends.transforms.rewrite.emitter import Emitter
 
 
 def with_scalar_tensor(narrowed_ops: set[Any]) -> set[Any]:

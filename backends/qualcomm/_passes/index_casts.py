@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm._passes.matching import is_op
-from etnpu.exir.provenance import inherit
+from etnpu.exir.program.provenance import inherit
 
 
 def following_their_scatter(insert_casts: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:

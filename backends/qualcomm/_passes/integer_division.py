@@ -8,8 +8,15 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import DialectEmitter, apply_rules, base_name, dtype_of, is_integer, is_tensor
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import (
+    DialectEmitter,
+    apply_rules,
+    base_name,
+    dtype_of,
+    is_integer,
+    is_tensor,
+)
 
 aten = torch.ops.aten
 

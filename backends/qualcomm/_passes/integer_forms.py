@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.constant_analysis import is_static
-from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.flatten_index import flatten_index
-from etnpu.backends.transforms.rules import (
+from etnpu.backends.transforms.folding.constant_analysis import is_static
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import (
     DialectEmitter,
     Rule,
     apply_rules,

@@ -10,7 +10,7 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 _CAT = exir_ops.edge.aten.cat.default
 _SLICE = exir_ops.edge.aten.slice_copy.Tensor

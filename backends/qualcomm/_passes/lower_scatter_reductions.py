@@ -16,8 +16,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.normalize_scatter import HTP_DTYPES
 from etnpu.backends.qualcomm._passes.scatter_rewriter import Rule, Scatter, ScatterEmitter, rewrite_scatters, shape_of
-from etnpu.exir.provenance import get_note, set_note
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.provenance import get_note, set_note
 
 aten = torch.ops.aten
 

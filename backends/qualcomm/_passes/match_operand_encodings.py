@@ -9,7 +9,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op
 from etnpu.backends.qualcomm.builders.encoding import is_per_tensor, same_encoding
-from etnpu.exir.provenance import origins
+from etnpu.exir.program.provenance import origins
 
 _ON_RAW_CODES = (
     "aten::scatter",

@@ -20,8 +20,8 @@ from etnpu.backends.qualcomm._passes.scatter_rewriter import (
     rewrite_scatters,
     shape_of,
 )
-from etnpu.exir.provenance import describe
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.provenance import describe
 
 aten = torch.ops.aten
 

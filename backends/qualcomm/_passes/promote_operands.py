@@ -13,7 +13,7 @@ import torch
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rules import (
+from etnpu.backends.transforms.rewrite.rules import (
     DialectEmitter,
     apply_rules,
     base_name,

@@ -17,11 +17,11 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm.builders.encoding import is_per_tensor
 from etnpu.backends.qualcomm.builders.tensor_encoding import encoding_of, keeps_encoding
-from etnpu.backends.transforms.crossings import POINTWISE_IN_FIRST, Crossing
-from etnpu.backends.transforms.dim_maps import Dims, PermuteMap, Shape
-from etnpu.backends.transforms.op_frame import Frame
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import PERMUTE, PropagateViewCopyPermuteDownPass
-from etnpu.exir.provenance import inherit
+from etnpu.backends.transforms.layout.crossings import POINTWISE_IN_FIRST, Crossing
+from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
+from etnpu.backends.transforms.layout.op_frame import Frame
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE, PropagateViewCopyPermuteDownPass
+from etnpu.exir.program.provenance import inherit
 
 _aten = exir_ops.edge.aten
 SOFTMAXES = (_aten._softmax.default, _aten._log_softmax.default, _aten._safe_softmax.default)

@@ -16,9 +16,9 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import per_dim
 from etnpu.backends.qualcomm.builders.encoding import encoded_range
-from etnpu.backends.transforms.constant_analysis import is_static
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
+from etnpu.backends.transforms.folding.constant_analysis import is_static
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
 
 _aten = exir_ops.edge.aten
 _POOL = _aten.max_pool2d_with_indices.default

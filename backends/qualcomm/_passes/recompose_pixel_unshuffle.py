@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op, replace_node, same_shape
-from etnpu.backends.transforms.emitter import arguments
+from etnpu.backends.transforms.rewrite.emitter import arguments
 
 _RESHAPES = ("aten::view", "aten::view_copy", "aten::reshape", "aten::_unsafe_view")
 _BLOCKS_TO_CHANNELS = [0, 1, 3, 5, 2, 4]

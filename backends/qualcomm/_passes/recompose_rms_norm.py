@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import Constants, is_op, mutates, replace_node, same_shape
-from etnpu.backends.transforms.emitter import arguments
+from etnpu.backends.transforms.rewrite.emitter import arguments
 
 _CASTS = ("aten::to", "aten::type_as", "aten::_to_copy", "dim_order_ops::_to_dim_order_copy")
 

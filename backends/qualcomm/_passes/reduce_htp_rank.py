@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.transforms.rank_rules import RESHAPES, rule_name
-from etnpu.backends.transforms.reduce_rank import ReduceRank
+from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
+from etnpu.backends.transforms.strided.reduce_rank import ReduceRank
 
 _REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w
     "tanh gelu log sqrt sin cos neg floor ceil round sign atan elu hardswish hardsigmoid maximum minimum bitwise_or"

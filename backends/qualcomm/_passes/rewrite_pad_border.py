@@ -19,7 +19,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.matching import is_op
 from etnpu.backends.qualcomm.builders.encoding import encoded_range, is_per_tensor
-from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 _aten = exir_ops.edge.aten
 _ON_V68 = "etnpu_pad_on_v68"

@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.matching import same_shape
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.reasons import is_pinned
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.exir.backend.reasons import is_pinned
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.scatter_rewriter import Scatter, ScatterEmitter, result_encoding, shape_of
-from etnpu.exir.reasons import is_pinned
+from etnpu.exir.backend.reasons import is_pinned
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from executorch.exir.pass_base import ExportPass, PassResult
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rules import base_name
+from etnpu.backends.transforms.rewrite.rules import base_name
 
 
 class SeparateSharedBiases(ExportPass):

@@ -14,10 +14,10 @@ from executorch.backends.qualcomm.builders.node_visitor import dq_ops
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import Graph, GraphModule, Node
 
-from etnpu.backends.transforms.emitter import arguments
 from etnpu.backends.transforms.pass_hooks import Call
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.weights import weight_predicate
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.weights import weight_predicate
 
 aten = torch.ops.aten
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.backends.transforms.fold_constants import attributes
+from etnpu.backends.transforms.folding.fold_constants import attributes
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 aten = torch.ops.aten
 

@@ -17,7 +17,7 @@ from etnpu.backends.qualcomm._passes.matching import is_op
 from etnpu.backends.qualcomm._passes.scatter_rewriter import MAX_RANK, Scatter
 from etnpu.backends.qualcomm.builders.encoding import Encoding, encoded_range
 from etnpu.backends.qualcomm.builders.wrappers import NATIVE, STATIC, extra_tensor, make_op
-from etnpu.exir.provenance import describe
+from etnpu.exir.program.provenance import describe
 
 _REDUCTIONS = {
     None: OpScatterElements.Reduction.NONE,

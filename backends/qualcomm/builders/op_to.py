@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm.builders.encoding import is_16_bit, is_per_tensor
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.transforms.rules import dtype_of, is_integer
+from etnpu.backends.transforms.rewrite.rules import dtype_of, is_integer
 
 
 def quantizing_integers(builder: Any) -> type:

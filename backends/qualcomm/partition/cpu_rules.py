@@ -18,11 +18,11 @@ from etnpu.backends.qualcomm._passes.matching import same_shape
 from etnpu.backends.qualcomm._passes.misread_axes import scaled_tile
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import has_inexact_window
 from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import misses_end_padding
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import base_name
-from etnpu.exir.cpu_kernels import aten_op
-from etnpu.exir.provenance import op_name
-from etnpu.exir.reasons import Cause, Reason, cpu_reason, is_pinned
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import base_name
+from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
+from etnpu.exir.passes.cpu_kernels import aten_op
+from etnpu.exir.program.provenance import op_name
 
 aten = torch.ops.aten
 

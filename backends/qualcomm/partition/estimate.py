@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
-from etnpu.exir.runtime_inputs import find_runnable_partitions
-from etnpu.exir.weights import weight_predicate
+from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
+from etnpu.exir.program.weights import weight_predicate
 
 KeptWhole = tuple[list[Any], Callable[[Node], bool]]
 

@@ -14,12 +14,12 @@ from torch.fx.passes.infra.partitioner import Partition
 from etnpu.backends.qualcomm._passes.rewrite_pad_border import note_architecture
 from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
-from etnpu.exir.partition import constant_only_nodes, find_partitions
-from etnpu.exir.partition_size import split_oversized
-from etnpu.exir.reasons import Cause, Reason, cpu_reason, record_reason
-from etnpu.exir.runtime_inputs import find_runnable_partitions
-from etnpu.exir.validation import validate_partitions
-from etnpu.exir.weights import weight_predicate
+from etnpu.exir.backend.partition import constant_only_nodes, find_partitions
+from etnpu.exir.backend.partition_size import split_oversized
+from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
+from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
+from etnpu.exir.backend.validation import validate_partitions
+from etnpu.exir.program.weights import weight_predicate
 
 # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
 MOST_HTP_OPS = 6000

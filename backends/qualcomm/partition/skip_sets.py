@@ -14,9 +14,9 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverloadPacket
 from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
-from etnpu.exir.lowering import Lower
-from etnpu.exir.provenance import op_name, origins
-from etnpu.exir.reasons import Cause, Reason
+from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.program.lowering import Lower
+from etnpu.exir.program.provenance import op_name, origins
 
 _SUGGESTIONS = 3
 

@@ -20,7 +20,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm.quantizer.mask_observer import HUGE, MASK_OBSERVERS, MaskedScores
-from etnpu.backends.transforms.rules import base_name, dtype_of, is_tensor
+from etnpu.backends.transforms.rewrite.rules import base_name, dtype_of, is_tensor
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _FINITE_MASK = 6e4  # Just under the values that stock replaces.

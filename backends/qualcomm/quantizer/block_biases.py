@@ -13,7 +13,7 @@ import torch
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from torch.fx import GraphModule
 
-from etnpu.backends.transforms.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
 
 aten = torch.ops.aten
 

@@ -29,8 +29,8 @@ from etnpu.backends.qualcomm._passes.matching import is_op, is_written_back, mut
 from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
-from etnpu.backends.transforms.emitter import Emitter, arguments
-from etnpu.exir.provenance import inherit, origins
+from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.exir.program.provenance import inherit, origins
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
 from etnpu.backends.qualcomm import compile_failures
 from etnpu.backends.qualcomm.tests.harness import check
-from etnpu.exir.reasons import Cause, cpu_reason
+from etnpu.exir.backend.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -13,7 +13,7 @@ from etnpu.backends.qualcomm._passes.integer_division import lower_integer_divis
 from etnpu.backends.qualcomm._passes.integer_forms import lower_integer_forms
 from etnpu.backends.qualcomm._passes.promote_operands import PromoteOperands
 from etnpu.backends.qualcomm.tests.integer_expressions import division, integers, masks
-from etnpu.backends.transforms.rules import base_name, dtype_of
+from etnpu.backends.transforms.rewrite.rules import base_name, dtype_of
 from etnpu.exir.tests.toy import Fn
 
 INT32 = st.integers(-(2**31) + 1, 2**31 - 1) | st.integers(-9, 9)

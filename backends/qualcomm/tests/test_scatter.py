@@ -7,7 +7,7 @@ from torch import nn
 import etnpu
 from etnpu.backends.qualcomm._passes import choose_layouts, lower_scatter_reductions
 from etnpu.backends.qualcomm.tests.harness import check, qnn, quantize, run, specs
-from etnpu.exir.reasons import Cause, cpu_reason
+from etnpu.exir.backend.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -14,8 +14,8 @@ from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, MAX_RANK
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
-from etnpu.exir.provenance import origins
-from etnpu.exir.reasons import Cause, cpu_reason, is_pinned
+from etnpu.exir.backend.reasons import Cause, cpu_reason, is_pinned
+from etnpu.exir.program.provenance import origins
 from etnpu.exir.tests.toy import Fn
 
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")

@@ -5,9 +5,9 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.emit_movement import run_step
-from etnpu.backends.transforms.movement import steps
-from etnpu.backends.transforms.strided_view import View
+from etnpu.backends.transforms.strided.emit_movement import run_step
+from etnpu.backends.transforms.strided.movement import steps
+from etnpu.backends.transforms.strided.strided_view import View
 
 
 def evaluate(plan):

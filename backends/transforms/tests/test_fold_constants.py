@@ -8,8 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from etnpu.backends.transforms.fold_constants import LARGEST_BROADCAST, FoldConstants, attributes, fold_constants
-from etnpu.backends.transforms.fold_methods import fold_methods
+from etnpu.backends.transforms.folding.fold_constants import (
+    LARGEST_BROADCAST,
+    FoldConstants,
+    attributes,
+    fold_constants,
+)
+from etnpu.backends.transforms.folding.fold_methods import fold_methods
 from etnpu.exir.tests.toy import Fn, Net, param
 
 _PURE = [

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.min_cut import MOVES, STAYS, Choice
+from etnpu.backends.transforms.layout.min_cut import MOVES, STAYS, Choice
 
 OPS = "abcde"
 ends = st.sampled_from([*OPS, STAYS, MOVES])

@@ -16,8 +16,8 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 
 from etnpu._cli.errors import CommandError, suggestion
 from etnpu._cli.skips import Skips
-from etnpu.exir.provenance import op_name, origins
-from etnpu.exir.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.provenance import op_name, origins
 
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"

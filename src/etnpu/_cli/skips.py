@@ -9,7 +9,7 @@ import torch
 
 from etnpu._cli.errors import CommandError, suggestion
 from etnpu._report.result import Report
-from etnpu.exir.provenance import op_name
+from etnpu.exir.program.provenance import op_name
 
 
 @dataclass(frozen=True)

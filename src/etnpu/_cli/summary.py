@@ -5,7 +5,7 @@ from __future__ import annotations
 from etnpu._report import wording
 from etnpu._report.causes import by_cause
 from etnpu._report.result import Report
-from etnpu.exir.reasons import Cause
+from etnpu.exir.backend.reasons import Cause
 
 _MOST_SHOWN = 5
 

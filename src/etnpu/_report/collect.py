@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu._report.records import UNRECORDED, CpuOp, Delegate, Op
 from etnpu._report.result import Report
-from etnpu.exir.out_variants import functional_variant
-from etnpu.exir.provenance import get_note, op_name, origins, source_line
-from etnpu.exir.reasons import Cause, Reason, cpu_reason
+from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason
+from etnpu.exir.program.out_variants import functional_variant
+from etnpu.exir.program.provenance import get_note, op_name, origins, source_line
 
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
 

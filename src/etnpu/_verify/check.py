@@ -14,7 +14,7 @@ from etnpu._verify.eager import Eager, Model
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import Lowered, run_lowered, runner_name
 from etnpu._verify.result import Verification
-from etnpu.exir.out_variants import without_out_variants
+from etnpu.exir.program.out_variants import without_out_variants
 
 _FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.1

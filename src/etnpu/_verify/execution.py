@@ -22,7 +22,7 @@ from etnpu._inputs import user_inputs
 from etnpu._verify.graphs import delegates, user_outputs
 from etnpu._verify.simulation import simulate
 from etnpu.backends.qualcomm.sdk import ensure_sdk
-from etnpu.exir.out_variants import without_out_variants
+from etnpu.exir.program.out_variants import without_out_variants
 
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
 _ARM_BACKENDS = {"TOSABackend", "EthosUBackend", "VgfBackend"}

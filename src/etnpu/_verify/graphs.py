@@ -14,7 +14,7 @@ from torch.export import graph_signature as gs
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_structure
 
-from etnpu.exir.provenance import op_name
+from etnpu.exir.program.provenance import op_name
 
 
 def is_quantize(node: Node) -> bool:

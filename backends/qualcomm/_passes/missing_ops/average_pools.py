@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import DialectEmitter, base_name, dtype_of
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import DialectEmitter, base_name, dtype_of
 
 aten = torch.ops.aten
 

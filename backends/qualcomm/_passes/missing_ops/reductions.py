@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.transforms.constant_analysis import is_static
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import DialectEmitter, Rule, base_name, dtype_of, on_floats
+from etnpu.backends.transforms.folding.constant_analysis import is_static
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import DialectEmitter, Rule, base_name, dtype_of, on_floats
 
 aten = torch.ops.aten
 

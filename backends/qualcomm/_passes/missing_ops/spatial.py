@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.missing_ops.average_pools import average_pool, per_dim
-from etnpu.backends.transforms.constant_analysis import is_static
-from etnpu.backends.transforms.emitter import arguments
-from etnpu.backends.transforms.rules import DialectEmitter, Rule, base_name, on_floats
+from etnpu.backends.transforms.folding.constant_analysis import is_static
+from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.rules import DialectEmitter, Rule, base_name, on_floats
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""Computes ahead of time what depends on no input."""

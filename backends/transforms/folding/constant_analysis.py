@@ -1,0 +1,183 @@
+"""Finds the nodes of an ATen graph whose values are the same on every run.
+
+The graph need not be functional. Nodes that share memory which an op writes form one group, and a group is constant
+only as a whole: when it holds no state of the module, and everything written into it is constant.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir.passes.constant_prop_pass import _WRAPPER_HOPS, _hop_written_operands, _storages
+from networkx.utils import UnionFind
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from etnpu.backends.transforms.rewrite.emitter import arguments
+
+aten = torch.ops.aten
+
+# The operand of which an op reads only the shape and data type.
+_SHAPE_OPERAND = {
+    **dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.fill, aten.zero), 0),
+    **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0),
+    **dict.fromkeys((aten.expand_as, aten.view_as, aten.reshape_as, aten.type_as), 1),
+}
+# These can return their operand, though their schemas do not say so.
+_UNDECLARED_VIEWS = {
+    *(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.type_as, aten._unsafe_view, aten.einsum),
+    *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten.broadcast_tensors, aten.meshgrid),
+}
+_QUANTIZE = {"quantized_decomposed::quantize_per_tensor", "quantized_decomposed::quantize_per_channel"}
+_LARGEST_INTERMEDIATE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Constants:
+    sources: Mapping[Node, Any]  # Weights, literal tensors and the bodies of no_grad or autocast regions.
+    computed: Mapping[Node, None]  # In graph order.
+    written_with: Mapping[Node, Collection[Node]]  # For a node whose memory is written, its group.
+    last_write: Mapping[Node, Node]
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.computed or node in self.sources
+
+
+def find_constants(
+    module: GraphModule, sources: Mapping[Node, torch.Tensor], varying: Collection[Node] = ()
+) -> Constants:
+    """`sources` gives the tensors that only this graph could change. `varying` nodes count as inputs."""
+    known: dict[Node, Any] = {**sources, **_pure_regions(module)}
+    groups, last_write = written_groups(module, sources)
+    known = {node: value for node, value in known.items() if node not in groups}
+    computed: dict[Node, None] = {}
+    for node in module.graph.nodes:
+        reads_constants = node.op == "call_function" and all(n in known or n in computed for n in value_inputs(node))
+        if reads_constants and node not in varying and _can_evaluate(node, known):
+            computed[node] = None
+
+    pending = [node for node in groups if node not in computed]
+    settled: set[int] = set()
+    while pending:
+        node = pending.pop()
+        affected = [user for user in node.users if user in computed and node in value_inputs(user)]
+        if node in groups and id(groups[node]) not in settled:
+            settled.add(id(groups[node]))
+            affected.extend(groups[node])
+        for other in affected:
+            if other in computed:
+                del computed[other]
+                pending.append(other)
+    return Constants(known, computed, groups, last_write)
+
+
+def value_inputs(node: Node) -> list[Node]:
+    """The inputs whose elements `node` reads."""
+    at = _SHAPE_OPERAND.get(_packet(node))
+    if at is None or at >= len(node.args) or not is_static(node.args[at].meta.get("val")):  # type: ignore[union-attr]
+        return node.all_input_nodes
+    return [n for n in tree_leaves((node.args[:at], node.args[at + 1 :], dict(node.kwargs))) if isinstance(n, Node)]
+
+
+def is_static(value: Any) -> bool:
+    """Whether `value` is a dense tensor of a known shape."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and all(isinstance(n, int) for n in (*value.shape, *value.stride()))
+    )
+
+
+def size_in_bytes(node: Node) -> int:
+    return sum(v.numel() * v.element_size() for v in tree_leaves(node.meta.get("val")) if is_static(v))
+
+
+def written_groups(
+    module: GraphModule, tensors: Mapping[Node, torch.Tensor]
+) -> tuple[dict[Node, set[Node]], dict[Node, Node]]:
+    """For each node whose memory is written: the nodes that may share that memory, and the last to write it."""
+    calls = [node for node in module.graph.nodes if node.op == "call_function"]
+    writers = {node: written for node in calls if (written := _written_by(module, node))}
+    if not writers:
+        return {}, {}
+    memory = UnionFind()
+    for node in module.graph.nodes:
+        # Fake values show views that schemas hide, and schemas show those that deserializing has separated.
+        storages = (("fake", storage.cdata) for storage in _storages(node))
+        memory.union(node, *storages, *viewed_by(node), *writers.get(node, ()))
+    for node, tensor in tensors.items():
+        memory.union(node, tensor.untyped_storage().data_ptr())
+    last_writer = {memory[node]: node for node in writers}
+    members: dict[Any, set[Node]] = {root: set() for root in last_writer}
+    written = [node for node in module.graph.nodes if memory[node] in members]
+    for node in written:
+        members[memory[node]].add(node)
+    return {n: members[memory[n]] for n in written}, {n: last_writer[memory[n]] for n in written}
+
+
+def _packet(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _annotated_operands(node: Node) -> Iterator[tuple[Node, Any]]:
+    """Each operand that the op's schema marks as viewed or written, with its mark."""
+    for at, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if argument.alias_info is not None:
+            value = node.args[at] if at < len(node.args) else node.kwargs.get(argument.name)
+            yield from ((n, argument.alias_info) for n in tree_leaves(value) if isinstance(n, Node))
+
+
+def _written_by(module: GraphModule, node: Node) -> list[Node]:
+    if not hasattr(node.target, "_schema"):
+        return _hop_written_operands(module, node)
+    if _packet(node) in (aten.batch_norm, aten.native_batch_norm, aten.instance_norm):  # Their schemas hide this.
+        named = arguments(node)
+        updates = named.get("training") or named.get("use_input_stats")
+        return [named[name] for name in ("running_mean", "running_var") if updates and named[name] is not None]
+    return [operand for operand, mark in _annotated_operands(node) if mark.is_write]
+
+
+def viewed_by(node: Node) -> list[Node]:
+    """The operands whose memory the result of `node` may share."""
+    if node.target is operator.getitem or _packet(node) in _UNDECLARED_VIEWS:
+        return value_inputs(node)
+    return [operand for operand, _ in _annotated_operands(node)] if hasattr(node.target, "_schema") else []
+
+
+def _pure_regions(module: GraphModule) -> dict[Node, GraphModule]:
+    """The bodies of no_grad and autocast regions that hold only ops which could be folded."""
+    regions = {}
+    for wrapper in _WRAPPER_HOPS:
+        for call in module.graph.find_nodes(op="call_function", target=wrapper):
+            name = next(n for n in call.all_input_nodes if n.op == "get_attr")
+            body = module.get_submodule(name.target)
+            nested = _pure_regions(body)  # type: ignore[arg-type]
+            nodes = (n for n in body.graph.nodes if n.op not in ("placeholder", "output"))  # type: ignore[union-attr]
+            if all(n in nested or (n.op == "call_function" and _can_evaluate(n, {})) for n in nodes):
+                regions[name] = body
+    return regions  # type: ignore[return-value]
+
+
+def _can_evaluate(node: Node, sources: Collection[Node]) -> bool:
+    values = tree_leaves(node.meta.get("val"))
+    if not all(value is None or is_static(value) for value in values) or size_in_bytes(node) > _LARGEST_INTERMEDIATE:
+        return False
+    if node.target is operator.getitem or node.target in _WRAPPER_HOPS:
+        return True
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    if node.target._schema.name in _QUANTIZE:  # Leaves integers and a dequantize, as `convert_pt2e` does for weights.
+        return node.args[0] not in sources
+    # Other namespaces hold dequantize, and custom ops, which may have effects or state.
+    return node.target.namespace in ("aten", "prims") and not _is_random(node) and node.target != aten._print.default
+
+
+def _is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:  # type: ignore[union-attr]
+        return False
+    named = arguments(node)
+    return not (named.get("train") is False or named.get("dropout_p") == 0)

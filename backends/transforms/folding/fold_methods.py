@@ -1,0 +1,97 @@
+"""Folds the weights of a program's methods, which takes a view of all of them.
+
+One method may write a buffer that another only reads. And a weight that two methods share stays one tensor only if
+both fold it in the same way, or neither does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from etnpu.backends.transforms.folding.constant_analysis import Constants, find_constants, written_groups
+from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
+from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
+from etnpu.exir.program.program_copy import copy_without_weights
+
+_STATE = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+def fold_methods(programs: Mapping[str, ExportedProgram], chosen: Collection[str]) -> dict[str, ExportedProgram]:
+    """Folded copies of the `chosen` methods that have something to fold. `programs` are not changed."""
+    states = {name: _State(program) for name, program in programs.items()}
+    mutable = {key for state in states.values() for node in state.written() for key in state.identities(node)}
+
+    constants, uses = {}, defaultdict(set)
+    for name, state in states.items():
+        frozen = {n: t for n, t in state.tensors.items() if mutable.isdisjoint(state.identities(n))}
+        constants[name] = find_constants(state.program.graph_module, frozen)
+        fingerprints = _fingerprints(state, constants[name]) if name in chosen and len(states) > 1 else {}
+        for node in (n for n in frozen if n.users):
+            for key in state.identities(node):
+                uses[key].add(fingerprints.get(node))
+
+    folded = {}
+    for name in (name for name in chosen if constants[name].computed):
+        state = states[name]
+        program = copy_without_weights(state.program)
+        copies = dict(zip(state.program.graph.nodes, program.graph.nodes))
+        sources = [n for n in state.tensors if n in constants[name].sources]
+        pinned = {copies[n] for n in sources if any(len(uses[key]) > 1 for key in state.identities(n))}
+        if fold_constants(program.graph_module, {copies[n]: state.tensors[n] for n in sources}, pinned=pinned):
+            lift_folded_constants(program)
+            _remove_inputs(program, [copies[n] for n in sources if not copies[n].users])
+            folded[name] = program
+    return folded
+
+
+class _State:
+    """The parameters, buffers and constants of one method."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program = program
+        inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+        self.names = {node: spec.target for node, spec in inputs if spec.kind in _STATE}
+        stored = {**program.constants, **program.state_dict}
+        self.tensors = plain_tensors({node: stored.get(name) for node, name in self.names.items()})
+
+    def identities(self, node: Node) -> tuple[Hashable, Hashable]:
+        """Methods share a tensor by holding the same memory or, once saved and loaded, the same name."""
+        tensor = self.tensors[node]
+        return tensor.untyped_storage().data_ptr(), (self.names[node], tensor.shape)
+
+    def written(self) -> list[Node]:
+        signature = self.program.graph_signature
+        declared = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+        in_place, _ = written_groups(self.program.graph_module, self.tensors)
+        return [node for node in self.tensors if node in in_place or self.names[node] in declared]
+
+
+def _fingerprints(state: _State, constants: Constants) -> dict[Node, int]:
+    """For each constant, a hash of all that is computed from it ahead of time, to compare between methods."""
+    recipe = {n: hash(state.identities(n)[1]) if n in state.tensors else 0 for n in constants.sources}
+    for node in constants.computed:
+        operands = map_arg((node.args, node.kwargs), recipe.get)
+        recipe[node] = hash((node.target, repr(operands), getattr(node.meta.get("val"), "shape", None)))
+    fingerprints: dict[Node, int] = {}
+    for node in reversed(recipe):
+        readers = frozenset((recipe[user], fingerprints[user]) if user in recipe else None for user in node.users)
+        fingerprints[node] = hash(readers)
+    return fingerprints
+
+
+def _remove_inputs(program: ExportedProgram, unused: list[Node]) -> None:
+    names = {node.name for node in unused}
+    signature = program.graph_signature
+    signature.input_specs = [spec for spec in signature.input_specs if spec.arg.name not in names]
+    remaining = {spec.target for spec in signature.input_specs}
+    program._state_dict = {name: t for name, t in program.state_dict.items() if name in remaining}
+    program._constants = {name: t for name, t in program.constants.items() if name in remaining}
+    for node in unused:
+        program.graph.erase_node(node)
+    program.graph_module.recompile()

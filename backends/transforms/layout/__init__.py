@@ -1,0 +1,1 @@
+"""Moves, fuses and folds permutes and views."""

@@ -1,0 +1,90 @@
+"""Reads the constants of a graph and adds new ones, with one update of the program's signature."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputSpec, TensorArgument
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from etnpu.backends.transforms.layout.crossings import set_value
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_GENERATORS = (exir_ops.edge.aten.full.default, exir_ops.edge.aten.arange.start_step)
+
+
+class ProgramConstants:
+    """Without the module's own program, no placeholder is a constant and new ones are module attributes."""
+
+    def __init__(self, module: GraphModule, program: ExportedProgram | None) -> None:
+        self._module = module
+        self._program = program if program is not None and program.graph_module is module else None
+        self._specs: dict[Node, InputSpec] = {}
+        self._tensors: dict[Node, torch.Tensor] = {}
+        self._replaced: set[Node] = set()
+        if self._program is not None:
+            signature, stored = self._program.graph_signature, {**self._program.state_dict, **self._program.constants}
+            mutated = {spec.target for spec in signature.output_specs}
+            self._specs = dict(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+            for node, spec in self._specs.items():
+                if spec.kind in _STORED and spec.target in stored and spec.target not in mutated:
+                    self._tensors[node] = stored[spec.target]
+
+    def __contains__(self, node: Node) -> bool:
+        is_generated = node.target in _GENERATORS and not node.all_input_nodes
+        return node in self._tensors or node.op == "get_attr" or is_generated
+
+    def read(self, node: Node) -> torch.Tensor:
+        if node.op == "get_attr":
+            return operator.attrgetter(str(node.target))(self._module).detach()
+        if node.op == "placeholder":
+            return self._tensors[node].detach()
+        return node.target(*node.args, **node.kwargs)  # type: ignore[operator]
+
+    def add(self, tensor: torch.Tensor, like: Node, reader: Node) -> Node:
+        """A constant with the metadata of `like`, which `finish` removes if it has no other reader."""
+        graph, name = self._module.graph, f"{like.name}_folded"
+        is_lifted = self._program is not None and like.op != "get_attr"
+        # Backends put ops between placeholders, so only the very top is sure to come before every reader.
+        with graph.inserting_before(next(iter(graph.nodes)) if is_lifted else reader):
+            node = graph.create_node("placeholder" if is_lifted else "get_attr", name, name=name)
+        node.meta = like.meta
+        set_value(node, like.meta["val"].new_empty(tensor.shape))
+        tensor, target = tensor.contiguous(), node.name
+        if is_lifted and self._program:
+            while target in self._program.constants or target in self._program.state_dict:
+                target += "_"
+            node.target = node.name
+            self._program.constants[target] = self._tensors[node] = tensor
+            self._specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), target)
+        else:
+            while hasattr(self._module, target):
+                target += "_"
+            self._module.register_buffer(target, tensor)
+            node.target = target
+        self._replaced.add(like)
+        return node
+
+    def finish(self) -> None:
+        """Drops the constants that were replaced, and names the graph's present inputs and outputs in the signature."""
+        for node in self._replaced:
+            if not node.users and node in self:
+                self._module.graph.erase_node(node)
+        self._replaced.clear()
+        if self._program is not None:
+            graph = self._module.graph
+            inputs = [self._specs[node] for node in graph.nodes if node.op == "placeholder"]
+            results = zip(
+                self._program.graph_signature.output_specs, tree_leaves(graph.output_node().args), strict=True
+            )
+            self._program._graph_signature = ExportGraphSignature(inputs, [_naming(*pair) for pair in results])
+
+
+def _naming(spec: OutputSpec, result: object) -> OutputSpec:
+    is_tensor = isinstance(spec.arg, TensorArgument) and isinstance(result, Node)
+    return dataclasses.replace(spec, arg=TensorArgument(result.name)) if is_tensor else spec  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""The means to rewrite one op: its view, the builder, rules and their driver."""

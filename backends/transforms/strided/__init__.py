@@ -1,0 +1,1 @@
+"""Strided views and high ranks, as slices, reshapes and permutes."""

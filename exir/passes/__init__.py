@@ -1,0 +1,1 @@
+"""What makes the ops that no delegate took run on the CPU."""

@@ -1,0 +1,179 @@
+"""Turns the ops that no delegate took into ops that have CPU kernels.
+
+Partitioners keep ops such as `linear` whole, and their passes recompose others, before anyone knows what
+the backend will accept. Each leftover is traced alone through exir's own decomposition and edge passes, once
+for each distinct call, and the result is spliced in its place. No other node is touched or renamed.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import torch
+from executorch.exir import EdgeCompileConfig
+from executorch.exir.program import _program
+from executorch.exir.tracer import _default_decomposition_table
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS
+from etnpu.exir.passes.cpu_kernels import aten_op, has_cpu_kernel
+from etnpu.exir.program.provenance import describe, get_note, inherit, op_name, set_note
+from etnpu.exir.program.subprogram import extract
+from etnpu.exir.program.weights import lift_constants
+
+NODE_ID = "etnpu_node_id"
+_COMPOSITE = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd)
+
+
+class NoKernelError(RuntimeError):
+    """An op is in no delegate and has no way to run on the CPU."""
+
+
+def repair(
+    program: ExportedProgram, kept_whole: Collection[OpOverload], config: EdgeCompileConfig, *, strict: bool = True
+) -> None:
+    """Repairs `program` in place, nested graphs included.
+
+    Custom ops that are not in `kept_whole`, and ops in `config.preserve_ops`, are taken to have a kernel in
+    the user's own runtime. Raises NoKernelError before anything is changed, or without `strict`, warns and
+    leaves that op as it is.
+    """
+    modules = [module for module in program.graph_module.modules() if isinstance(module, GraphModule)]
+    leftovers = [n for m in modules for n in m.graph.nodes if _needs_repair(n, kept_whole, config)]
+    if not leftovers:
+        return
+    calls = {node: call_key(node) for node in leftovers}
+    traces: dict[Hashable, ExportedProgram | None] = {}
+    for node, call in calls.items():
+        if call not in traces:
+            traces[call] = (_trace if strict else _trace_or_warn)(program, node, config)
+
+    for module in modules:
+        module.graph._graph_namespace._used_names.update(node.name for node in module.graph.nodes)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        for node, call in calls.items():
+            if (traced := traces[call]) is not None:
+                _splice(node, traced)
+    for module in modules[1:]:
+        module.recompile()
+    lift_constants(program)
+
+
+def _needs_repair(node: Node, kept_whole: Collection[OpOverload], config: EdgeCompileConfig) -> bool:
+    op = aten_op(node)
+    if op is None or op in config.preserve_ops:
+        return False
+    if op in kept_whole and op in _default_table():
+        return True
+    if has_cpu_kernel(op):
+        return False
+    if op.namespace == "aten":
+        return True
+    # `to_executorch` can fuse a dequantize into the embedding that reads it.
+    return op in kept_whole and not all(op_name(user.target) == "aten.embedding.default" for user in node.users)
+
+
+@functools.cache
+def _default_table() -> dict[OpOverload, Callable[..., Any]]:
+    return dict(_default_decomposition_table().items())
+
+
+def call_key(node: Node) -> Hashable:
+    """Equal for two nodes only if one trace serves both."""
+    positions = {source: i for i, source in enumerate(node.all_input_nodes)}
+
+    def kind(source: Node) -> Any:
+        value = source.meta["val"]
+        is_tensor = isinstance(value, torch.Tensor)
+        return positions[source], ((value.dtype, value.shape, value.stride()) if is_tensor else value)
+
+    used_results = [getitem.args[1] for getitem in _parts(node)]
+    return node.target, repr((map_arg((node.args, node.kwargs), kind), used_results))
+
+
+def _parts(node: Node) -> list[Node]:
+    """The getitems that unpack a node with several results."""
+    return list(node.users) if isinstance(node.meta["val"], list | tuple) else []
+
+
+def _trace(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> ExportedProgram:
+    op = aten_op(node)
+    alone = extract(program, [node, *_parts(node)], _parts(node) or [node], as_aten=True)
+    table = {**_default_table(), **DECOMPOSITIONS}
+    if op not in table and (decomposition := _last_resort(op)):
+        table[op] = decomposition
+    edge_config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=config._skip_dim_order)
+    try:
+        traced = _program._generate_edge_program(edge_config, alone.run_decompositions(table))
+    except Exception as error:
+        raise _no_kernel(node, f"its decomposition failed ({type(error).__name__}: {error})") from error
+    missing = {str(part) for n in traced.graph.nodes if (part := aten_op(n)) and not has_cpu_kernel(part)}
+    if missing:
+        raise _no_kernel(node, f"ExecuTorch has no CPU kernel for {', '.join(sorted(missing))}")
+    return traced
+
+
+def _trace_or_warn(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> ExportedProgram | None:
+    try:
+        return _trace(program, node, config)
+    except NoKernelError as error:
+        warnings.warn(f"The .pte will need a kernel of your own. {error}", stacklevel=2)
+        return None
+
+
+def _last_resort(op: Any) -> Callable[..., Any] | None:
+    """torch's decomposition of a core op that ExecuTorch lacks, or a custom op's own Python kernel."""
+    if op in torch._decomp.decomposition_table:
+        return torch._decomp.decomposition_table[op]
+    key = next(filter(op.has_kernel_for_dispatch_key, _COMPOSITE), None)
+    return functools.partial(op._op_dk, key) if key and op.namespace != "aten" else None
+
+
+def _no_kernel(node: Node, why: str) -> NoKernelError:
+    return NoKernelError(
+        f"No backend took {describe(node)}, and {why}. Write that line with other ops, or, if your runtime has "
+        f"its own kernel, pass EdgeCompileConfig(preserve_ops=[torch.ops.{aten_op(node)}])."
+    )
+
+
+def _splice(node: Node, traced: ExportedProgram) -> None:
+    graph = node.graph
+    sources = iter(node.all_input_nodes)
+    copies: dict[Node, Node] = {}
+    with graph.inserting_before(node):
+        for placeholder, spec in zip(traced.graph.find_nodes(op="placeholder"), traced.graph_signature.input_specs):
+            if spec.kind == InputKind.USER_INPUT:
+                copies[placeholder] = next(sources)
+            else:
+                tensors = traced.state_dict if spec.target in traced.state_dict else traced.constants
+                copies[placeholder] = _constant(node, placeholder, tensors[spec.target])
+        for part in traced.graph.nodes:
+            if part.op == "call_function":
+                args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
+                copy = copies[part] = graph.create_node(part.op, part.target, args, kwargs, f"{node.name}_{part.name}")
+                copy.meta["val"] = part.meta.get("val")
+                inherit(copy, node)
+                set_note(copy, NODE_ID, get_note(node, NODE_ID) or node.name)
+
+    replaced = _parts(node) or [node]
+    for old, result in zip(replaced, traced.graph.output_node().args[0]):
+        old.replace_all_uses_with(copies[result])
+        graph.erase_node(old)
+    if node not in replaced:
+        graph.erase_node(node)
+
+
+def _constant(node: Node, placeholder: Node, tensor: torch.Tensor) -> Node:
+    module: Any = node.graph.owning_module
+    name = f"{node.name}_{placeholder.name}"
+    module.register_buffer(name, tensor)
+    attribute = node.graph.get_attr(name)
+    attribute.meta["val"] = placeholder.meta["val"]
+    return attribute

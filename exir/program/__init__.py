@@ -1,0 +1,1 @@
+"""Whole programs: the entry points, weights and state, copies and provenance."""

@@ -1,0 +1,1 @@
+"""Where etnpu reaches into ExecuTorch, torch and torchao."""

@@ -1,0 +1,1 @@
+"""The seams for ExecuTorch 1.6."""
