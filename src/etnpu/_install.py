@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import importlib.metadata
 import importlib.util
 import threading
 from collections.abc import Iterator
 
-from etnpu.backends.transforms import folding_switch
+from etnpu.exir.program import options
 from etnpu.exir.seam import Seam, SeamError, Undo, apply_all
 
 EXECUTORCH_VERSION = "1.6.0"
@@ -18,6 +19,7 @@ EXECUTORCH_VERSION = "1.6.0"
 _TABLES = {
     "etnpu._compat.executorch_1_6.exir": "executorch.exir",
     "etnpu._compat.executorch_1_6.qualcomm": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
+    "etnpu._compat.executorch_1_6.qualcomm_entry_points": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
     "etnpu._compat.executorch_1_6.arm": "tosa_serializer",
 }
 
@@ -38,7 +40,7 @@ def install(*, fold_constants: bool | None = None) -> None:
             _check_version()
             _undo = apply_all(_seams())
         if fold_constants is not None:
-            folding_switch.enabled = fold_constants
+            options.put_in_force(dataclasses.replace(options.current(), fold_constants=fold_constants))
 
 
 def uninstall() -> None:
@@ -48,14 +50,14 @@ def uninstall() -> None:
         if _undo is not None:
             _undo()
             _undo = None
-            folding_switch.enabled = True
+            options.put_in_force(options.Options())
 
 
 @contextlib.contextmanager
 def installed(*, fold_constants: bool | None = None) -> Iterator[None]:
     """Installs etnpu for a block, and then leaves it and its options as they were before."""
     with _lock:
-        was_installed, was_folding = _undo is not None, folding_switch.enabled
+        was_installed, was_folding = _undo is not None, options.current().fold_constants
         install(fold_constants=fold_constants)
     try:
         yield

@@ -14,9 +14,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm._passes.ungroup_transposed_convs import ungroup_transposed_convs
-from etnpu.backends.transforms import folding_switch
 from etnpu.backends.transforms.folding.fold_constants import attributes, fold_constants
 from etnpu.backends.transforms.folding.fold_methods import fold_methods
+from etnpu.exir.program import options
 
 _HTP = QnnExecuTorchBackendType.kHtpBackend
 
@@ -28,7 +28,7 @@ def before_annotation(stock: Callable[..., GraphModule]) -> Callable[..., GraphM
     def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
         if quantizer.backend == _HTP and not _trains(quantizer):
             transform_utils.reserve_node_names(model)
-            is_folded = folding_switch.enabled and fold_constants(model, attributes(model))
+            is_folded = options.current().fold_constants and fold_constants(model, attributes(model))
             if ungroup_transposed_convs(model) or is_folded:
                 model.recompile()
         return stock(quantizer, model)
@@ -51,7 +51,7 @@ def before_lowering(stock: Callable[..., Any]) -> Callable[..., Any]:
             and any(map(_is_htp, _of_method(partitioner, name)))
             and isinstance(passes[name], Sequence)
         ]
-        if folding_switch.enabled and chosen and (folded := fold_methods(methods, chosen)):
+        if options.current().fold_constants and chosen and (folded := fold_methods(methods, chosen)):
             for name, program in folded.items():
                 passes[name] = [_rebound(each, methods[name], program) for each in passes[name]]
             programs = {**methods, **folded}

@@ -19,10 +19,10 @@ from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.validation import validate_partitions
+from etnpu.exir.program import options
 from etnpu.exir.program.weights import weight_predicate
 
-# The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
-MOST_HTP_OPS = 6000
+MOST_HTP_OPS: int | None = None  # What `install(max_delegate_ops=...)` was in 0.1.0. If set, it wins.
 
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
@@ -51,7 +51,8 @@ def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list
     if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
         groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
         constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
-        groups = [piece for nodes in groups for piece in split_oversized(nodes, MOST_HTP_OPS, constants)]
+        most_ops = MOST_HTP_OPS or options.current().max_delegate_ops
+        groups = [piece for nodes in groups for piece in split_oversized(nodes, most_ops, constants)]
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)
     partitions = [Partition(i, _without_exported_constants(nodes)) for i, nodes in enumerate(groups)]

@@ -21,7 +21,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms import folding_switch
 from etnpu.backends.transforms.folding.constant_analysis import (
     Constants,
     find_constants,
@@ -30,6 +29,7 @@ from etnpu.backends.transforms.folding.constant_analysis import (
     value_inputs,
 )
 from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.exir.program import options
 from etnpu.exir.program.provenance import describe
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class FoldConstants(ExportPass):
         self.edge_program = edge_program
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        if not folding_switch.enabled:
+        if not options.current().fold_constants:
             return PassResult(graph_module, False)
         lifted = {}
         if self.edge_program is not None:

@@ -36,15 +36,12 @@ from etnpu.backends.qualcomm.builders import (
     unread_inputs,
 )
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
-from etnpu.backends.qualcomm.partition import estimate, search, skip_sets
+from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.quantizer import attention_masks, block_biases, shared_encoding
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.backends.transforms.pass_hooks import preceded_by, running
 from etnpu.exir.program.weights import lift_constants
-from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, becomes
-from etnpu.exir.speed.scope import sped_up
+from etnpu.exir.seam import EntrySeam, Seam, becomes
 
-_EXIR = "executorch.exir.program._program"
 _QNN = "executorch.backends.qualcomm"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"
 _QUANTIZER = f"{_QNN}.quantizer.quantizer:QnnQuantizer"
@@ -60,10 +57,6 @@ _CASTS = ("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 SEAMS: list[Seam] = [
     # The SDK, the entry points and the partitioner
     Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", sdk.with_packaged_sdk),
-    EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", lowering.self_contained),
-    EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", fold_weights.before_lowering),
-    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", compile_failures.with_retries),
-    Seam(f"{_EXIR}:EdgeProgramManager.to_backend", skip_sets.checking_skip_sets),
     Seam(f"{_PARTITIONER}.generate_partitions", becomes(search.generate_partitions)),
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer
@@ -128,10 +121,4 @@ SEAMS: list[Seam] = [
     Seam(f"{_BACKEND}._build_op_wrappers", unread_inputs.with_readers),
     Seam(f"{_BACKEND}._build_op_wrappers", choose_layouts.noting_tensor_dump),
     Seam(f"{_BACKEND}.preprocess_multimethod", compile_failures.partition_by_partition),
-    # Speed, last so that it surrounds the rest
-    Seam(f"{_MANAGER}.transform_for_annotation_pipeline", sped_up(QNN_SPEEDUPS)),
-    Seam(f"{_MANAGER}.transform_for_export_pipeline", sped_up(QNN_SPEEDUPS)),
-    Seam(f"{_MANAGER}.transform_for_to_edge_pipeline", sped_up(QNN_SPEEDUPS)),
-    EntryPointSeam(f"{_EXIR}:to_edge_transform_and_lower", sped_up(QNN_SPEEDUPS)),
-    Seam("torchao.quantization.pt2e.quantize_pt2e:prepare", sped_up(QNN_SPEEDUPS)),
 ]

@@ -1,0 +1,37 @@
+"""The options of `etnpu.install()`, as one frozen value."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    fold_constants: bool = True
+    # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
+    max_delegate_ops: int = 6000
+
+
+_in_force = Options()
+
+
+def current() -> Options:
+    return _in_force
+
+
+def put_in_force(options: Options) -> None:
+    global _in_force
+    _in_force = options
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    before = current()
+    put_in_force(dataclasses.replace(before, **changes))
+    try:
+        yield
+    finally:
+        put_in_force(before)
