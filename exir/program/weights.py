@@ -1,7 +1,8 @@
-"""Which inputs of a program are weights, and turning tensor attributes into such inputs."""
+"""Which values of a program are weights, state or inputs, and turning tensor attributes into lifted weights."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -9,18 +10,89 @@ from collections.abc import Callable
 import torch
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
-from torch.fx import Node
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx import Graph, GraphModule, Node
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+class Stored:
+    """Sorts the values that a graph starts from into weights, state and inputs, each in constant time.
+
+    A weight never changes. State is stored too, and the program writes to it. Both may be read by `get_attr`, or be
+    placeholders named in the signature of `program`, which may be an earlier form of `module`, as in an edge pass.
+    A graph with in-place ops has writes that no signature shows: `is_written` finds those, as `Aliases.writes` does.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        program: ExportedProgram | None = None,
+        is_written: Callable[[Node], object] = lambda _: False,
+    ) -> None:
+        self._module, self._program, self._is_written = module, program, is_written
+        inputs = program.graph_signature.input_specs if program else []
+        outputs = program.graph_signature.output_specs if program else []
+        self._specs = {spec.arg.name: spec for spec in inputs}
+        self._mutated = {spec.target for spec in outputs if spec.kind in _MUTATIONS}
+
+    @classmethod
+    def of(cls, program: ExportedProgram, is_written: Callable[[Node], object] = lambda _: False) -> Stored:
+        return cls(program.graph_module, program, is_written)
+
+    def is_weight(self, node: Node) -> bool:
+        """The body of a branch or of a delegate counts too."""
+        return self._is_stored(node) and not self._changes(node)
+
+    def is_state(self, node: Node) -> bool:
+        return self._is_stored(node) and self._changes(node)
+
+    def is_input(self, node: Node) -> bool:
+        return node.op == "placeholder" and not self._is_stored(node)
+
+    def name(self, node: Node) -> str | None:
+        """The path of a weight or of state in the model, such as `layers.0.weight`."""
+        if node.op == "get_attr":
+            return str(node.target)
+        spec = self._spec(node)
+        return spec.target if spec and spec.kind in _STORED else None
+
+    def tensor(self, node: Node) -> torch.Tensor | None:
+        """A weight's value or the first value of state. None for any other node."""
+        if node.op == "get_attr":
+            value = operator.attrgetter(str(node.target))(node.graph.owning_module or self._module)
+        elif self._program and (name := self.name(node)):
+            value = (self._program.state_dict if name in self._program.state_dict else self._program.constants).get(
+                name
+            )
+        else:
+            value = self._lifted_later(node)
+        return value if isinstance(value, torch.Tensor) else None
+
+    def _is_stored(self, node: Node) -> bool:
+        return self.name(node) is not None or self._lifted_later(node) is not None
+
+    def _changes(self, node: Node) -> bool:
+        return self.name(node) in self._mutated or bool(self._is_written(node))
+
+    def _spec(self, node: Node) -> InputSpec | None:
+        """A nested graph's placeholders are its operands, whatever their names."""
+        is_nested = node.graph.owning_module is not self._module and node.graph in self._nested_graphs
+        return self._specs.get(node.name) if node.op == "placeholder" and not is_nested else None
+
+    def _lifted_later(self, node: Node) -> torch.Tensor | None:
+        """A constant that was lifted after the signature was written carries its own value."""
+        is_unknown = node.op == "placeholder" and self._spec(node) is None
+        return getattr(node.meta.get("val"), "constant", None) if is_unknown else None
+
+    @functools.cached_property
+    def _nested_graphs(self) -> set[Graph]:
+        return {module.graph for module in list(self._module.modules())[1:] if isinstance(module, GraphModule)}
 
 
 def weight_predicate(program: ExportedProgram) -> Callable[[Node], bool]:
-    """Says in constant time whether a node is data that never changes. A mutable buffer is not."""
-    signature = program.graph_signature
-    mutated = {spec.target for spec in signature.output_specs if spec.target is not None}
-    names = {spec.arg.name for spec in signature.input_specs if spec.kind in _STORED and spec.target not in mutated}
-    return lambda node: node.op == "get_attr" or (node.op == "placeholder" and node.name in names)
+    return Stored.of(program).is_weight
 
 
 def lift_constants(program: ExportedProgram) -> ExportedProgram:
