@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint runner upstream
+.PHONY: setup demo test lint runner upstream conformance
 
 setup: $(VENV)/.dev
 
@@ -43,3 +43,8 @@ runner: $(VENV)/.base | $(BIN)/cmake
 # Takes hours, and resumes: make upstream EXECUTORCH=<a checkout> [ARGS='--device ...']
 upstream: $(VENV)/.dev $(VENV)/.upstream runner
 	$(BIN)/python -m upstream_suites $(if $(EXECUTORCH),--checkout $(EXECUTORCH)) $(ARGS)
+
+# Takes about an hour, and resumes: make conformance [ARGS='--target TOSA --seed 3']
+conformance: $(VENV)/.dev
+	$(BIN)/python -m conformance ops $(ARGS); ops=$$?; [ $$ops -le 1 ] && \
+	$(BIN)/python -m conformance programs --shrink $(ARGS) && exit $$ops

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import signal
 import sys
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import pytest
 
@@ -81,44 +83,52 @@ class ForkEachTest:
             self.before_all(items[0])
         gc.freeze()  # A fork's collections would otherwise walk, and so copy, everything that was imported.
         for count, item in enumerate(items, 1):
-            result = self._run(item)
+            test = name_of(item)
+            result = run_in_fork(test, functools.partial(self._run, item), self.journal.log(test), self.timeout)
             self.journal.append(result)
             print(f"{count}/{len(items)} {result.outcome:9} {result.test}", flush=True)
         return True
 
     def _run(self, item: pytest.Item) -> Result:
-        context = multiprocessing.get_context("fork")
-        receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=self._child, args=(item, sender))
-        start = _children_seconds()
-        child.start()
-        sender.close()
-        result, answered = None, False
-        try:
-            with receiver, contextlib.suppress(EOFError):
-                answered = receiver.poll(self.timeout)
-                result = receiver.recv() if answered else None
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # the test, and any runner that it started
-            child.kill()
-            child.join()
-        if result is None:
-            cause = f"exit code {child.exitcode}" if answered else f"no result in {self.timeout:g} s"
-            result = Result(name_of(item), "crashed" if answered else "timed out", {"": cause})
-        return dataclasses.replace(result, cpu_seconds=round(_children_seconds() - start, 2))
-
-    def _child(self, item: pytest.Item, sender: Connection) -> None:
-        os.setpgid(0, 0)
         outcome = Outcome(name_of(item))
-        log = os.open(self.journal.log(outcome.test), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
         item.config.pluginmanager.register(outcome)
         self.before_each(outcome.test)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        sys.stdout.flush()
-        sender.send(outcome.result())
+        return outcome.result()
+
+
+def run_in_fork(test: str, work: Callable[[], Result], log: Path, timeout: float) -> Result:
+    """What `work` returns in a fork whose output goes to `log`, or else the outcome "crashed" or "timed out"."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(work, log, sender))
+    start = _children_seconds()
+    child.start()
+    sender.close()
+    result, answered = None, False
+    try:
+        with receiver, contextlib.suppress(EOFError):
+            answered = receiver.poll(timeout)
+            result = receiver.recv() if answered else None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # the test, and any runner that it started
+        child.kill()
+        child.join()
+    if result is None:
+        cause = f"exit code {child.exitcode}" if answered else f"no result in {timeout:g} s"
+        result = Result(test, "crashed" if answered else "timed out", {"": cause})
+    return dataclasses.replace(result, cpu_seconds=round(_children_seconds() - start, 2))
+
+
+def _child(work: Callable[[], Result], log: Path, sender: Connection) -> None:
+    os.setpgid(0, 0)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    result = work()
+    sys.stdout.flush()
+    sender.send(result)
 
 
 def _children_seconds() -> float:

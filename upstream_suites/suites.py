@@ -88,10 +88,10 @@ def _warm_up() -> None:
     options = qnn.generate_htp_compiler_spec(use_fp16=False)
     specs = qnn.generate_qnn_executorch_compiler_spec(qnn.QcomChipset.SM8650, options)
     qnn.to_edge_transform_and_lower_to_qnn(qnn.convert_pt2e(model), inputs, specs).to_executorch()
-    _remember_registry_scans()
+    remember_registry_scans()
 
 
-def _remember_registry_scans() -> None:
+def remember_registry_scans() -> None:
     """On each decomposition, torch asks the same questions about every op. That is half of a small test's time."""
     from torch._export import utils
 

@@ -1,0 +1,1 @@
+"""Lowers programs that nobody chose, runs them, and compares them with eager PyTorch."""

@@ -1,0 +1,56 @@
+"""Draws a program of 5 to 15 ordinary ops. A line is kept only if the program stays well-conditioned with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+
+from conformance.modes import Mode
+from conformance.program import Program, is_write, names_in, values_of
+from conformance.statements import STATEMENTS, Draft, Unfit
+
+_MOST_ELEMENTS = 4096
+_MOST_DIMS = 6
+_TRIES = 400
+
+
+def generate(seed: int | str, mode: Mode) -> Program:
+    rng = random.Random(seed)
+    is_stateful = rng.random() < 0.15
+    # A second call shows what was wrongly frozen. A quantized model is calibrated on every call.
+    draft = Draft(rng, Program((), (), (), 3 if is_stateful else 1 if mode.is_quantized else 2), {})
+    shape = draft.shape()
+    for dtype in ["float", *rng.choices(["float", "float", "int64", "int32", "bool"], k=rng.randint(0, 2))]:
+        draft.leaf("x", shape if rng.random() < 0.6 else draft.shape(), dtype)
+    if is_stateful:
+        draft.leaf("m.s", shape, "float")
+
+    length = rng.randint(5, 15)
+    for _ in range(_TRIES):
+        if len(draft.program.lines) < length:
+            draft = _extended(draft, mode) or draft
+    return dataclasses.replace(draft.program, outputs=_outputs(draft)).without_unread_leaves()
+
+
+def _extended(draft: Draft, mode: Mode) -> Draft | None:
+    trial = Draft(draft.rng, draft.program, dict(draft.values))
+    (statement,) = draft.rng.choices(list(STATEMENTS), list(STATEMENTS.values()))
+    try:
+        line = statement(trial)
+    except Unfit:
+        return None
+    program = dataclasses.replace(trial.program, lines=(*trial.program.lines, line))
+    values = values_of(dataclasses.replace(program, outputs=tuple(trial.values) if is_write(line) else ()), mode)
+    if values is None or any(x.numel() > _MOST_ELEMENTS or x.dim() > _MOST_DIMS for x in values.values()):
+        return None
+    return Draft(draft.rng, program, values)
+
+
+def _outputs(draft: Draft) -> tuple[str, ...]:
+    """Most of the values that nothing reads, which leaves some dead code. Now and then any other, even twice."""
+    rng, lines = draft.rng, draft.program.lines
+    read = {name for line in lines for name in names_in(line)[1:]}
+    unread = [name for name in draft.values if name.startswith("v") and name not in read]
+    chosen = [name for name in unread if rng.random() < 0.8]
+    chosen += [rng.choice(list(draft.values)) for _ in range(2) if rng.random() < 0.2]
+    return (*chosen, *(name for name in names_in(lines[-1])[:1] if name not in chosen))
