@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -46,6 +47,7 @@ def sweep(tmp_path, *options):
     """In a fork, since a sweep changes its process's settings."""
 
     def work():
+        sys.stdout = sys.__stdout__  # not pytest's
         return Result("", str(main([*options, "--results", str(tmp_path)])))
 
     status, printed = run_in_fork("", work, tmp_path / "log", 600).outcome, (tmp_path / "log").read_text()
