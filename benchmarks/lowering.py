@@ -35,10 +35,10 @@ from torch.fx.passes.operator_support import create_op_support
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
+from etnpu._compat.seam import Seam, applied
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests.harness import SOC, specs
 from etnpu.exir.backend.partition import find_partitions
-from etnpu.exir.seam import Seam, applied
 from etnpu.exir.tests.toy import delegates
 
 Figures = dict[str, float]

@@ -32,13 +32,13 @@ from executorch.backends.arm.tosa.specification import TosaLoweringContext
 from tosa import Op, TosaGraph
 
 import etnpu
+from etnpu._compat.seam import Seam, applied
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm.tests import harness as arm
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests import harness as htp
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE
 from etnpu.backends.transforms.tests import layout_models
-from etnpu.exir.seam import Seam, applied
 from etnpu.exir.tests.toy import Fn, delegates
 
 Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]

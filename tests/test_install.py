@@ -5,7 +5,7 @@ import pytest
 
 import etnpu
 from etnpu import _install
-from etnpu.exir.seam import Seam, SeamError, becomes
+from etnpu._compat.seam import Seam, SeamError, becomes
 
 
 def attributes():

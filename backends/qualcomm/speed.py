@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.attribute_names import resumed_name_search
 from etnpu.exir.speed.scope import Speedups
 from etnpu.exir.speed.speedups import SPEEDUPS

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 
 def resumed_name_search(importers: Iterable[str]) -> contextlib.AbstractContextManager[None]:

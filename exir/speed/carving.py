@@ -21,7 +21,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx.passes.utils import fuser_utils
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 _API = "executorch.exir.backend.backend_api"
 

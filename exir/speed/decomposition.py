@@ -23,7 +23,7 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Node
 from torch.fx.proxy import _COPY_META_FIELDS
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
 from etnpu.exir.speed.stamping import Stamper, check_static

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.graph import _PyTreeCodeGen
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 # What `recompile` produces, and the methods that copy it out of the instance.
 _GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")

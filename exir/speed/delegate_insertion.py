@@ -16,7 +16,7 @@ from executorch.exir.lowered_backend_module import _unsafe_adjust_original_progr
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 _API = "executorch.exir.backend.backend_api"
 

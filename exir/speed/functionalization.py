@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_leaves, tree_structure
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
 from etnpu.exir.speed.stamping import Stamper, check_static

@@ -17,7 +17,7 @@ from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOp
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 _PROGRAM = "executorch.exir.program._program"
 _aten = torch.ops.aten

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 
 _UTILS = "torch._export.utils"
 _CALLERS = ("torch.export.decomp_utils", "torch.export.exported_program")

@@ -25,7 +25,7 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import _COPY_META_FIELDS
 from torch.utils._pytree import tree_leaves
 
-from etnpu.exir.seam import Seam, applied
+from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
 
 # Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.

@@ -10,8 +10,8 @@ import importlib.util
 import threading
 from collections.abc import Iterator
 
+from etnpu._compat.seam import Seam, SeamError, Undo, apply_all
 from etnpu.exir.program import options
-from etnpu.exir.seam import Seam, SeamError, Undo, apply_all
 
 EXECUTORCH_VERSION = "1.6.0"
 

@@ -32,7 +32,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 
 def _install_for(config: pytest.Config) -> None:
-    from etnpu.exir.seam import SeamError
+    from etnpu._compat.seam import SeamError
 
     stack = contextlib.ExitStack()
     try:

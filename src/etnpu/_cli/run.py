@@ -56,7 +56,7 @@ def _run_module(module: str, arguments: list[str]) -> None:
 
 
 def _start(argv: list[str], first_on_path: str) -> None:
-    from etnpu.exir.seam import SeamError
+    from etnpu._compat.seam import SeamError
 
     try:
         etnpu.install()

@@ -2,6 +2,7 @@
 
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 
+from etnpu._compat.seam import EntrySeam, Seam, becomes
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.int64_range import check_range, marking_wide_constants, rejecting_wide_constants
 from etnpu.backends.arm._passes.layout_pipeline import only_where_sound, with_global_layout
@@ -9,7 +10,6 @@ from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
 from etnpu.backends.arm.tosa.partitioner import tag_module
 from etnpu.backends.arm.tosa.prepare import preparing_first
 from etnpu.backends.transforms.pass_hooks import preceded_by
-from etnpu.exir.seam import EntrySeam, Seam, becomes
 
 _FUSION = "executorch.backends.transforms.fuse_identical_input_transforms_pass:FuseIdenticalInputTransformsPass"
 _INT64_CHECK = "executorch.backends.arm.operator_support.tosa_supported_operators:CheckInt64InputsAndOutputs"

@@ -1,7 +1,7 @@
 """Every attribute of exir that `etnpu.install()` changes."""
 
+from etnpu._compat.seam import EntryPointSeam, Seam, becomes
 from etnpu.exir.program import lowering, weights
-from etnpu.exir.seam import EntryPointSeam, Seam, becomes
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
 

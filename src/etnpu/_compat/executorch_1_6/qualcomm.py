@@ -1,5 +1,6 @@
 """Every attribute of ExecuTorch's Qualcomm backend that `etnpu.install()` changes."""
 
+from etnpu._compat.seam import EntrySeam, Seam, becomes
 from etnpu.backends.qualcomm import compile_failures, lowering, pass_lists, sdk
 from etnpu.backends.qualcomm._passes import (
     choose_layouts,
@@ -40,7 +41,6 @@ from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.quantizer import attention_masks, block_biases, shared_encoding
 from etnpu.backends.transforms.pass_hooks import preceded_by, running
 from etnpu.exir.program.weights import lift_constants
-from etnpu.exir.seam import EntrySeam, Seam, becomes
 
 _QNN = "executorch.backends.qualcomm"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"

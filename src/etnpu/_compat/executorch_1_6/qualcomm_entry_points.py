@@ -1,12 +1,12 @@
 """What the Qualcomm backend adds around exir's entry points."""
 
+from etnpu._compat.seam import EntryPointSeam, Seam
 from etnpu.backends.qualcomm import compile_failures, lowering
 from etnpu.backends.qualcomm._passes import (
     fold_weights,
 )
 from etnpu.backends.qualcomm.partition import skip_sets
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
-from etnpu.exir.seam import EntryPointSeam, Seam
 from etnpu.exir.speed.scope import sped_up
 
 _EXIR = "executorch.exir.program._program"

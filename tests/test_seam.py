@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from etnpu.exir.seam import EntryPointSeam, EntrySeam, Seam, SeamError, applied, apply_all, becomes
+from etnpu._compat.seam import EntryPointSeam, EntrySeam, Seam, SeamError, applied, apply_all, becomes
 
 
 @pytest.fixture
