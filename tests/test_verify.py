@@ -278,6 +278,6 @@ def test_any_extracted_part_computes_what_the_whole_does(branching, data):
     computed = [node for node in values if node.op == "call_function"]
     outputs = data.draw(st.lists(st.sampled_from(computed), min_size=1, unique=True))
     cuts = data.draw(st.sets(st.sampled_from(computed))) - set(outputs)
-    part, sources = graphs.extract(program, outputs, cuts | set(graphs.runtime_inputs(program)))
+    part, sources = graphs.part_for(program, outputs, cuts | set(graphs.runtime_inputs(program)))
     torch.testing.assert_close(simulate(part, [values[node] for node in sources]), [values[node] for node in outputs])
     assert not {node.name for node in cuts} & {node.name for node in part.graph.nodes if node.op != "placeholder"}

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.utils import constants
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+from executorch.exir.backend.backend_api import to_backend
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.runtime import LoadedPte, laid_out
+from etnpu.exir.program.weights import user_inputs
 
 _FIELDS = (constants.QCOM_SCALE, constants.QCOM_ZERO_POINT, constants.QCOM_QUANT_MIN, constants.QCOM_QUANT_MAX)
 
 
-def compiler_session(compile_specs: list[Any]) -> contextlib.AbstractContextManager[None]:
+def run_as(delegate: LoweredBackendModule, program: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
+    """Compiles `program` with the options of `delegate`, and runs it."""
     ensure_sdk()
-    return QnnManagerContext({"forward": compile_specs})
+    with QnnManagerContext({"forward": delegate.compile_specs}):
+        compiled = to_backend(delegate.backend_id, program, delegate.compile_specs)
+    # QNN takes all memory as contiguous, whatever dim order the graph gives a tensor.
+    pairs = zip(inputs, user_inputs(program), strict=True)
+    outputs = LoadedPte(compiled.buffer()).run(program, [_labelled_as(x, slot.meta["val"]) for x, slot in pairs])
+    return [y.permute(y.dim_order()).reshape(y.shape) for y in outputs]
+
+
+def _labelled_as(value: torch.Tensor, slot: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous copy, under the strides of `slot`'s dim order."""
+    return value.contiguous().as_strided(value.shape, laid_out(value, slot).stride())
 
 
 def folded_encoding(node: Node, reader: Node | None = None) -> Encoding | None:

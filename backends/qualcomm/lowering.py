@@ -3,69 +3,80 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from executorch.backends.qualcomm._passes import ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils import qnn_manager_lifecycle as lifecycle
-from executorch.exir import EdgeProgramManager
+from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
+from etnpu.backends.transforms.folding.fold_methods import fold_methods
 from etnpu.backends.transforms.utils import reserve_node_names
-from etnpu.exir.passes.repair import repair
-from etnpu.exir.program.lowering import Lower, by_method
+from etnpu.exir.program import options
+from etnpu.exir.program.lowering import Lowering
 from etnpu.exir.program.program_copy import copy_without_weights
 
 _PREPARED = "etnpu_qnn_export_passes_ran"
+_HTP = QnnExecuTorchBackendType.kHtpBackend
 
 
-def self_contained(stock: Lower) -> Lower:
-    """Extends `to_edge_transform_and_lower`."""
-
-    @functools.wraps(stock)
-    def lower(*args: Any, **kwargs: Any) -> EdgeProgramManager:
-        call = by_method(*args, **kwargs)
-        qnn = {
-            method: found
-            for method in call["programs"]
-            if (found := next((p for p in call["partitioner"].get(method, ()) if isinstance(p, QnnPartitioner)), None))
-        }
-        if not qnn:
-            return stock(*args, **kwargs)
-
-        programs = dict(call["programs"])
-        passes = {method: _callers_passes(call["transform_passes"], method) for method in programs}
-        for method, partitioner in qnn.items():
-            if not _has_qnn_passes(passes[method]):
-                programs[method], qnn_passes = _prepare(programs[method], partitioner)
-                passes[method] += qnn_passes
-        # QNN's passes make ops that are outside the edge dialect, and repair is what removes them.
-        config = dataclasses.replace(call["compile_config"], _check_ir_validity=False)
-        with _managers({method: partitioner.compiler_specs_snapshot for method, partitioner in qnn.items()}):
-            edge = stock(**{**call, "programs": programs, "transform_passes": passes, "compile_config": config})
-        for method in qnn:
-            repair(edge.exported_program(method), _qnn_only_ops(), config)
-            make_boundaries_contiguous(edge.exported_program(method))
-        return edge
-
-    return lower
+def with_folded_weights(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lowering:
+    """Only here are all methods in view, of which one may write to a buffer that another reads."""
+    passes = {method: call.passes_of(method) for method in call.programs}
+    # A pass manager hides its passes, which may hold the program and look weights up in it.
+    chosen = [m for m in methods if methods[m].backend == _HTP and isinstance(passes[m], Sequence)]
+    folded = fold_methods(call.programs, chosen) if chosen and options.current().fold_constants else {}
+    if not folded:
+        return call
+    for method, program in folded.items():
+        passes[method] = [_rebound(each, call.programs[method], program) for each in passes[method]]
+    return dataclasses.replace(call, programs={**call.programs, **folded}, transform_passes=passes)
 
 
-def _qnn_only_ops() -> list[Any]:
-    """What QNN's passes recompose into that no CPU runtime has."""
-    return [torch.ops.qnn_custom.hadamard_transform.default, torch.ops.qnn_custom.space_to_depth.default]
+def with_qnn_passes(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lowering:
+    programs = dict(call.programs)
+    passes = {method: list(getattr(own := call.passes_of(method), "passes", own)) for method in programs}
+    for method, partitioner in methods.items():
+        if not _has_qnn_passes(passes[method]):
+            programs[method], qnn_passes = _prepare(programs[method], partitioner)
+            passes[method] += qnn_passes
+    return dataclasses.replace(call, programs=programs, transform_passes=passes)
 
 
-def _callers_passes(transform_passes: Any, method: str) -> list[Any]:
-    passes = transform_passes.get(method) if isinstance(transform_passes, dict) else transform_passes
-    return list(getattr(passes, "passes", passes) or ())
+def without_dialect_check(call: Lowering) -> Lowering:
+    """QNN's passes make ops that are outside the edge dialect, and repair is what removes them."""
+    if call.compile_config is not None and call.compile_config._check_ir_validity:
+        warnings.warn(
+            "compile_config has _check_ir_validity=True, which is ignored: QNN's passes make ops outside the edge "
+            "dialect. Pass EdgeCompileConfig(_check_ir_validity=False).",
+            stacklevel=1,
+        )
+    config = dataclasses.replace(call.compile_config or EdgeCompileConfig(), _check_ir_validity=False)
+    return dataclasses.replace(call, compile_config=config)
+
+
+def compiler_session(compiler_specs: dict[str, list[Any]]) -> contextlib.AbstractContextManager[Any]:
+    active = getattr(lifecycle._current_qnn_managers, "active_registry", None)
+    return contextlib.nullcontext() if active else lifecycle.QnnManagerContext(compiler_specs)
+
+
+def _rebound(edge_pass: Any, old: ExportedProgram, new: ExportedProgram) -> Any:
+    """`edge_pass`, or if it holds the program `old`, a copy that holds `new`."""
+    names = [name for name, value in getattr(edge_pass, "__dict__", {}).items() if value is old]
+    if not names:
+        return edge_pass
+    twin = copy.copy(edge_pass)
+    vars(twin).update(dict.fromkeys(names, new))
+    return twin
 
 
 def _has_qnn_passes(passes: list[Any]) -> bool:
@@ -88,13 +99,8 @@ def _prepare(program: ExportedProgram, partitioner: QnnPartitioner) -> tuple[Exp
     )
 
 
-def _managers(compiler_specs: dict[str, list[Any]]) -> contextlib.AbstractContextManager[Any]:
-    active = getattr(lifecycle._current_qnn_managers, "active_registry", None)
-    return contextlib.nullcontext() if active else lifecycle.QnnManagerContext(compiler_specs)
-
-
 def marking_prepared(stock: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
-    """Extends `transform_for_export_pipeline`, so that `self_contained` never runs it a second time."""
+    """Extends `transform_for_export_pipeline`, so that `with_qnn_passes` never runs it a second time."""
 
     @functools.wraps(stock)
     def transform(*args: Any, **kwargs: Any) -> ExportedProgram:

@@ -13,6 +13,7 @@ class Options:
     fold_constants: bool = True
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
+    disabled_speedups: frozenset[str] = frozenset()
 
 
 _in_force = Options()
@@ -34,4 +35,4 @@ def changed(**changes: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        put_in_force(before)
+        put_in_force(dataclasses.replace(current(), **{name: getattr(before, name) for name in changes}))

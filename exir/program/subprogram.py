@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +30,7 @@ def extract(
     as_aten: bool = False,
 ) -> ExportedProgram:
     """`nodes` are in graph order. What else they read becomes an input, weights first, in order of first use."""
-    members = set(nodes)
-    read = dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in members)
+    read = read_by(nodes)
     weights, inputs = [n for n in read if is_weight(n)], [n for n in read if not is_weight(n)]
 
     graph = Graph()
@@ -48,7 +48,7 @@ def extract(
     stored = {spec.arg.name: spec for spec in program.graph_signature.input_specs} if weights else {}
     signature = ExportGraphSignature(
         input_specs=[
-            *(stored[node.name] for node in weights),
+            *(dataclasses.replace(stored[node.name], arg=_argument(copies[node])) for node in weights),
             *(gs.InputSpec(gs.InputKind.USER_INPUT, _argument(copies[node]), None) for node in inputs),
         ],
         output_specs=[gs.OutputSpec(gs.OutputKind.USER_OUTPUT, _argument(copies[node]), None) for node in outputs],
@@ -56,7 +56,7 @@ def extract(
     call = ModuleCallSignature([], [], tree_structure(((0,) * len(inputs), {})), tree_structure((0,) * len(outputs)))
     targets = {stored[node.name].target for node in weights}
     return ExportedProgram(
-        root=torch.nn.Module(),
+        root=program.graph_module,
         graph=graph,
         graph_signature=signature,
         state_dict={name: program.state_dict[name] for name in targets if name in program.state_dict},
@@ -65,6 +65,12 @@ def extract(
         module_call_graph=[ModuleCallEntry("", call)],
         verifiers=[TrainingIRVerifier] if as_aten else program.verifiers,
     )
+
+
+def read_by(nodes: Sequence[Node]) -> list[Node]:
+    """The other nodes that `nodes` read, in order of first use."""
+    members = set(nodes)
+    return list(dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in members))
 
 
 def _argument(node: Node) -> Any:

@@ -91,6 +91,11 @@ class Stored:
         return {module.graph for module in list(self._module.modules())[1:] if isinstance(module, GraphModule)}
 
 
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
 def weight_predicate(program: ExportedProgram) -> Callable[[Node], bool]:
     return Stored.of(program).is_weight
 

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 
-from etnpu._compat.seam import Seam, applied
 
+class ResumedNames:
+    def __init__(self) -> None:
+        self._reached: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
 
-def resumed_name_search(importers: Iterable[str]) -> contextlib.AbstractContextManager[None]:
-    """`importers` are the Python modules whose `get_new_attr_name_with_prefix` to replace."""
-    reached: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
-
-    def namer(prefix: str) -> Callable[[torch.nn.Module], str]:
+    def namer(self, prefix: str) -> Callable[[torch.nn.Module], str]:
+        """Takes the place of `get_new_attr_name_with_prefix`."""
         stem = prefix.replace(".", "_")
 
         def free_name(module: torch.nn.Module) -> str:
-            numbers = reached.setdefault(module, {})
+            numbers = self._reached.setdefault(module, {})
             while hasattr(module, name := f"{stem}{numbers.setdefault(stem, 0)}"):
                 numbers[stem] += 1
             return name
 
         return free_name
-
-    return applied([Seam(f"{importer}:get_new_attr_name_with_prefix", lambda _stock: namer) for importer in importers])

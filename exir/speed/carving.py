@@ -7,11 +7,10 @@ graph again and indexes the signature. These replacements give the same graph, i
 from __future__ import annotations
 
 import collections
-import contextlib
 import copy
 import heapq
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,9 +20,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx.passes.utils import fuser_utils
 
-from etnpu._compat.seam import Seam, applied
-
-_API = "executorch.exir.backend.backend_api"
+from etnpu.exir.speed.gate import Function, Gate
 
 
 def descendants_before(sources: Iterable[Node], limit: Node) -> set[Node]:
@@ -91,7 +88,7 @@ def _move_dependents_after(call: Node) -> None:
                     heapq.heappush(ready, rank[user])
 
 
-class _Index:
+class Index:
     """One graph's nodes by tag and its program's inputs by name, gathered before the first cut."""
 
     def __init__(self, module: GraphModule, program: ExportedProgram) -> None:
@@ -100,27 +97,13 @@ class _Index:
         for node in module.graph.nodes:
             self._tagged[node.meta.get("delegation_tag", "")].append(node)
 
-    def seams(self) -> list[Seam]:
-        return [
-            Seam(f"{_API}:_get_node_list_with_same_tag", self._among_tagged),
-            Seam(f"{_API}:create_submodule_from_nodes", lambda _stock: carve),
-            Seam(f"{_API}:create_exported_program_from_submodule", self._with_own_inputs),
-            Seam("torch.fx.passes.utils.fuser_utils:validate_partition", lambda _stock: is_convex),
-        ]
+    def nodes_with_tag(self, stock: Function, _module: GraphModule, tag: str, program: ExportedProgram) -> list[Node]:
+        nodes = sorted(self._tagged.pop(tag, []))  # Earlier cuts can have moved them.
+        constants = [node for node in nodes if node.op == "placeholder"]
+        return stock(SimpleNamespace(graph=SimpleNamespace(nodes=nodes)), tag, self._narrowed(program, constants))
 
-    def _among_tagged(self, stock: Callable[..., list[Node]]) -> Callable[..., list[Node]]:
-        def nodes_with_tag(_module: GraphModule, tag: str, program: ExportedProgram) -> list[Node]:
-            nodes = sorted(self._tagged.pop(tag, []))  # Earlier cuts can have moved them.
-            constants = [node for node in nodes if node.op == "placeholder"]
-            return stock(SimpleNamespace(graph=SimpleNamespace(nodes=nodes)), tag, self._narrowed(program, constants))
-
-        return nodes_with_tag
-
-    def _with_own_inputs(self, stock: Callable[..., Any]) -> Callable[..., Any]:
-        def create_program(submodule: GraphModule, program: ExportedProgram, *args: Any) -> Any:
-            return stock(submodule, self._narrowed(program, submodule.graph.find_nodes(op="placeholder")), *args)
-
-        return create_program
+    def create_program(self, stock: Function, submodule: GraphModule, program: ExportedProgram, *args: Any) -> Any:
+        return stock(submodule, self._narrowed(program, submodule.graph.find_nodes(op="placeholder")), *args)
 
     def _narrowed(self, program: ExportedProgram, nodes: list[Node]) -> ExportedProgram:
         specs = [self._inputs[node.name] for node in nodes if node.name in self._inputs]
@@ -129,13 +112,9 @@ class _Index:
         return narrowed
 
 
-def _indexed(stock: Callable[..., Any]) -> Callable[..., Any]:
+def indexed(gate: Gate[Index], stock: Function) -> Function:
     def create_partitions(module: GraphModule, result: Any, program: ExportedProgram, is_submodule: bool) -> Any:
-        with applied(_Index(module, program).seams()):
+        with gate.holding(Index(module, program)):
             return stock(module, result, program, is_submodule)
 
     return create_partitions
-
-
-def local_carving() -> contextlib.AbstractContextManager[None]:
-    return applied([Seam(f"{_API}:_create_partitions_in_graph_module", _indexed)])

@@ -23,7 +23,6 @@ from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Node
 from torch.fx.proxy import _COPY_META_FIELDS
 
-from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
 from etnpu.exir.speed.stamping import Stamper, check_static
@@ -130,24 +129,21 @@ def _label_weights_as_their_users(program: ExportedProgram, new: dict[Node, Any]
                 new[node].meta.update({key: user.meta[key] for key in _WEIGHT_LABELS if key in user.meta})
 
 
-def templated_decomposition() -> contextlib.AbstractContextManager[None]:
+def from_templates(stock: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
     functional: weakref.WeakKeyDictionary[ExportedProgram, Snapshot] = weakref.WeakKeyDictionary()
 
-    def extend(stock: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
-        def decompose(program: ExportedProgram, **options: Any) -> ExportedProgram:
-            if options["joint_loss_index"] is not None or program.graph_signature.backward_signature is not None:
-                return stock(program, **options)
-            result = None
-            if program in functional and not options["decompose_custom_triton_ops"]:
-                tables = options["cia_to_decomp"], options["python_decomp_table"]
-                try:
-                    result = decompose_functional(program, functional[program], *tables)
-                except REASONS_TO_TRACE_WHOLE as reason:
-                    logger.debug("Tracing the whole program: %r", reason)
-            result = result or stock(program, **options)
-            functional[result] = Snapshot(result.graph)
-            return result
+    def decompose(program: ExportedProgram, **options: Any) -> ExportedProgram:
+        if options["joint_loss_index"] is not None or program.graph_signature.backward_signature is not None:
+            return stock(program, **options)
+        result = None
+        if program in functional and not options["decompose_custom_triton_ops"]:
+            tables = options["cia_to_decomp"], options["python_decomp_table"]
+            try:
+                result = decompose_functional(program, functional[program], *tables)
+            except REASONS_TO_TRACE_WHOLE as reason:
+                logger.debug("Tracing the whole program: %r", reason)
+        result = result or stock(program, **options)
+        functional[result] = Snapshot(result.graph)
+        return result
 
-        return decompose
-
-    return applied([Seam("torch.export.exported_program:_decompose_exported_program", extend)])
+    return decompose

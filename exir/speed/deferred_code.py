@@ -6,7 +6,6 @@ so a module whose code is pending holds that state there, and still works after 
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +14,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.graph import _PyTreeCodeGen
-
-from etnpu._compat.seam import Seam, applied
 
 # What `recompile` produces, and the methods that copy it out of the instance.
 _GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
@@ -56,7 +53,7 @@ def _pending(module: GraphModule) -> _PendingCode | None:
     return forward.pending if isinstance(forward, _OnDemand) else None
 
 
-def _defer(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], Any]:
+def deferring(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], Any]:
     def recompile(module: GraphModule) -> Any:
         own_class = type(module)
         if own_class.recompile is not GraphModule.recompile:  # A subclass with its own idea of when code exists.
@@ -75,10 +72,6 @@ def _defer(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], Any]:
         return pending
 
     return recompile
-
-
-def deferred_code() -> contextlib.AbstractContextManager[None]:
-    return applied([Seam("torch.fx:GraphModule.recompile", _defer)])
 
 
 def generate_pending_code(*values: Any) -> None:

@@ -6,8 +6,6 @@ Here the handle comes from the previous delegate, and the weights of all delegat
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -16,9 +14,7 @@ from executorch.exir.lowered_backend_module import _unsafe_adjust_original_progr
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu._compat.seam import Seam, applied
-
-_API = "executorch.exir.backend.backend_api"
+from etnpu.exir.speed.gate import Function, Gate
 
 
 @dataclass
@@ -27,28 +23,26 @@ class _Inserted:
     taken_inputs: dict[str, Any] = field(default_factory=dict)
 
 
-class _Batch:
+class Batch:
     """Relies on the order of `_insert_lowered_submodule`'s parameters, which its one caller passes by position."""
 
-    def __init__(self) -> None:
+    def __init__(self, postponing: Gate[bool]) -> None:
+        self._postponing = postponing
         self._inserted: dict[ExportedProgram, _Inserted] = {}
 
-    def inserting(self, stock: Callable[..., None]) -> Callable[..., None]:
-        def insert(part: ExportedProgram, program: ExportedProgram, call: Node, *rest: Any) -> None:
-            *_, is_submodule, taken_inputs, taken_outputs = rest
-            earlier = self._inserted.get(program)
-            if is_submodule or taken_outputs or earlier is None:
-                stock(part, program, call, *rest)
-            else:
-                view = SimpleNamespace(graph_module=SimpleNamespace(graph=SimpleNamespace(nodes=[earlier.delegate])))
-                with applied([Seam(f"{_API}:_unsafe_adjust_original_program", lambda _stock: lambda *_: None)]):
-                    stock(part, view, call, *rest)
-                earlier.taken_inputs.update(taken_inputs)
-            if not is_submodule:
-                delegate = call.prev  # An erased node still points at its neighbours.
-                self._inserted.setdefault(program, _Inserted(delegate)).delegate = delegate
-
-        return insert
+    def insert(self, stock: Function, part: ExportedProgram, program: ExportedProgram, call: Node, *rest: Any) -> None:
+        *_, is_submodule, taken_inputs, taken_outputs = rest
+        earlier = self._inserted.get(program)
+        if is_submodule or taken_outputs or earlier is None:
+            stock(part, program, call, *rest)
+        else:
+            view = SimpleNamespace(graph_module=SimpleNamespace(graph=SimpleNamespace(nodes=[earlier.delegate])))
+            with self._postponing.holding(True):
+                stock(part, view, call, *rest)
+            earlier.taken_inputs.update(taken_inputs)
+        if not is_submodule:
+            delegate = call.prev  # An erased node still points at its neighbours.
+            self._inserted.setdefault(program, _Inserted(delegate)).delegate = delegate
 
     def finish(self) -> None:
         for program, inserted in self._inserted.items():
@@ -56,15 +50,13 @@ class _Batch:
                 _unsafe_adjust_original_program(program, inserted.delegate, inserted.taken_inputs, {})
 
 
-def _batched(stock: Callable[..., None]) -> Callable[..., None]:
+def batched(batches: Gate[Batch], postponing: Gate[bool], stock: Function) -> Function:
+    """While `postponing` is open, the weights that a delegate took stay in the program."""
+
     def lower_all(*args: Any, **kwargs: Any) -> None:
-        batch = _Batch()
-        with applied([Seam(f"{_API}:_insert_lowered_submodule", batch.inserting)]):
+        batch = Batch(postponing)
+        with batches.holding(batch):
             stock(*args, **kwargs)
         batch.finish()
 
     return lower_all
-
-
-def batched_insertion() -> contextlib.AbstractContextManager[None]:
-    return applied([Seam(f"{_API}:lower_all_submodules_to_backend", _batched)])

@@ -6,10 +6,8 @@ that anything else can see, each op's trace depends only on its own arguments.
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,8 +17,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_leaves, tree_structure
 
-from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout
+from etnpu.exir.speed.gate import Function, Gate
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
 from etnpu.exir.speed.stamping import Stamper, check_static
 
@@ -112,26 +110,20 @@ def _stamp(module: GraphModule, stamper: Stamper, enclosing: Node | None) -> Any
     return map_arg(module.graph.output_node().args[0], stamper.lookup)
 
 
-def _templated(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def export(stack: Any, module: GraphModule, args: Any, **options: Any) -> Any:
-        if not options["kwargs"]:
-            try:
-                return functionalize(module, args, options["decompositions"] or {})
-            except REASONS_TO_TRACE_WHOLE as reason:
-                logger.debug("Tracing the whole program: %r", reason)
-        return stock(stack, module, args, **options)
+def export_from_templates(
+    _is_open: bool, stock: Function, stack: Any, module: GraphModule, args: Any, **options: Any
+) -> Any:
+    if not options["kwargs"]:
+        try:
+            return functionalize(module, args, options["decompositions"] or {})
+        except REASONS_TO_TRACE_WHOLE as reason:
+            logger.debug("Tracing the whole program: %r", reason)
+    return stock(stack, module, args, **options)
 
-    return export
 
-
-def _while_decomposing(stock: Callable[..., Any]) -> Callable[..., Any]:
+def while_decomposing(gate: Gate[bool], stock: Function) -> Function:
     def decompose(*args: Any, **kwargs: Any) -> Any:
-        with applied([Seam("torch.export._trace:_aot_export_joint_with_descriptors", _templated)]):
+        with gate.holding(True):
             return stock(*args, **kwargs)
 
     return decompose
-
-
-def templated_functionalization() -> contextlib.AbstractContextManager[None]:
-    target = "torch.export.exported_program:_decompose_and_get_gm_with_new_signature_constants"
-    return applied([Seam(target, _while_decomposing)])

@@ -5,7 +5,6 @@ Only there: a rebuild also renames nodes and refreshes their values, and in `to_
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -17,9 +16,6 @@ from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOp
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu._compat.seam import Seam, applied
-
-_PROGRAM = "executorch.exir.program._program"
 _aten = torch.ops.aten
 _PROMOTING = {_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.minimum, _aten.cat, _aten.stack}
 
@@ -69,7 +65,7 @@ def unless_idle(stock: Pass) -> Pass:
     return run
 
 
-def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
+def listing_unless_idle(stock: Callable[..., Any]) -> Callable[..., Any]:
     def get_passes(config: Any) -> Any:
         before, after = stock(config)
         return [unless_idle(each) for each in before], after
@@ -77,10 +73,5 @@ def _guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
     return get_passes
 
 
-def skipped_idle_passes() -> contextlib.AbstractContextManager[None]:
-    return applied(
-        [
-            Seam(f"{_PROGRAM}:_get_aten_to_edge_passes", _guarded),
-            Seam(f"{_PROGRAM}:MemoryFormatOpsPass", lambda stock: lambda: unless_idle(stock())),
-        ]
-    )
+def making_unless_idle(make_pass: Callable[[], Pass]) -> Callable[[], Pass]:
+    return lambda: unless_idle(make_pass())

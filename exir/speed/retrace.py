@@ -7,7 +7,6 @@ from an earlier node or pass. The pass itself still sees every node, and stale `
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import operator
@@ -15,9 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from executorch.exir import pass_base
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from torch._export import pass_base as torch_pass_base
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
 from torch.fx import traceback as fx_traceback
@@ -25,7 +22,6 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import _COPY_META_FIELDS
 from torch.utils._pytree import tree_leaves
 
-from etnpu._compat.seam import Seam, applied
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
 
 # Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.
@@ -65,7 +61,7 @@ def _describe(result: Any, inputs: Any) -> Result | None:
     return type(result)(layouts) if is_sequence else layouts[0]
 
 
-class _Results:
+class Results:
     def __init__(self) -> None:
         self._known: dict[Hashable, Result | None] = {}
 
@@ -137,16 +133,3 @@ def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dic
 def _name(target: Any) -> str:
     named = target.overloadpacket.__name__ if isinstance(target, torch._ops.OpOverload) else target
     return torch.fx.Graph()._target_to_str(named)
-
-
-def remembered_retrace() -> contextlib.AbstractContextManager[None]:
-    results = _Results()
-    return applied(
-        [
-            Seam("executorch.exir.pass_base:_ExportPassBase._fx", results.remembering(pass_base.ProxyValue)),
-            Seam(
-                "torch._export.pass_base:_ExportPassBaseDeprecatedDoNotUse._fx",
-                results.remembering(torch_pass_base.ProxyValue),
-            ),
-        ]
-    )

@@ -8,48 +8,66 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from etnpu.exir.program import options
 from etnpu.exir.speed.deferred_code import generate_pending_code
 
-Speedups = Mapping[str, Callable[[], contextlib.AbstractContextManager[Any]]]
+# Filled while etnpu is installed.
+AVAILABLE: dict[str, Callable[[], contextlib.AbstractContextManager[Any]]] = {}
 
 # Speed-ups change classes, which threads share, so lowering calls take turns.
 _turn = threading.RLock()
-_unavailable: set[str] = set()
+_in_force: dict[str, tuple[int, contextlib.ExitStack]] = {}  # with the thread that entered each
 
 
 @contextlib.contextmanager
 def disabled(*names: str) -> Iterator[None]:
     """Lowering calls that start in this block run without the named speed-ups."""
-    with _turn:
-        added = set(names) - _unavailable
-        _unavailable.update(added)
-        try:
-            yield
-        finally:
-            _unavailable.difference_update(added)
+    with _turn, options.changed(disabled_speedups=options.current().disabled_speedups.union(names)):
+        yield
 
 
-def sped_up(speedups: Speedups) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a function run with each of `speedups` that is neither disabled nor already in force."""
+def sped_up(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a function run with each of the named speed-ups that is neither disabled nor already in force."""
 
     def extend(stock: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(stock)
         def call(*args: Any, **kwargs: Any) -> Any:
             with _turn, contextlib.ExitStack() as stack:
-                is_outermost = "deferred_code" not in _unavailable
-                for name, speedup in speedups.items():
-                    if name not in _unavailable:
-                        stack.enter_context(disabled(name))  # Nested calls must not enter it again.
-                        stack.enter_context(speedup())
+                unwanted = options.current().disabled_speedups.union(_in_force)
+                entered = [name for name in dict.fromkeys(names) if name in AVAILABLE and name not in unwanted]
+                for name in entered:
+                    stack.enter_context(_entered(name))
                 result = stock(*args, **kwargs)
-                if is_outermost:
+                if "deferred_code" in entered:
                     generate_pending_code(result, *args)
                 return result
 
         return call
 
     return extend
+
+
+def _entered(name: str) -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    stack.enter_context(AVAILABLE[name]())
+    _in_force[name] = threading.get_ident(), stack
+    stack.callback(_in_force.pop, name)
+    return stack
+
+
+def _end_the_turn_of_lost_threads() -> None:
+    """A fork keeps one thread. Another one that was lowering would hold its turn and its speed-ups for ever."""
+    global _turn
+    _turn = threading.RLock()
+    for thread, stack in reversed(list(_in_force.values())):
+        if thread != threading.get_ident():
+            stack.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_the_turn_of_lost_threads)

@@ -6,30 +6,13 @@ a pointer comparison a spec, some thousand times cheaper than rebuilding.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from etnpu._compat.seam import Seam, applied
-
-_SIGNATURE = "torch.export.graph_signature"
-_TABLES = {
-    "input_specs": (
-        "parameters",
-        "buffers",
-        "non_persistent_buffers",
-        "lifted_tensor_constants",
-        "inputs_to_parameters",
-        "inputs_to_buffers",
-        "inputs_to_lifted_tensor_constants",
-    ),
-    "output_specs": ("buffers_to_mutate",),
-}
-_EDITABLE = ("InputSpec", "OutputSpec", "TensorArgument")
 _MOST_LISTS = 16
 
 
-class _Tables:
+class Tables:
     def __init__(self) -> None:
         self._by_list: dict[int, tuple[list[Any], list[Any], dict[str, Any]]] = {}  # List, copy, tables.
 
@@ -60,13 +43,3 @@ class _Tables:
             stock(spec, name, value)
 
         return assign
-
-
-def signature_cache() -> contextlib.AbstractContextManager[None]:
-    tables = _Tables()
-    lookups = [
-        Seam(f"{_SIGNATURE}:ExportGraphSignature.{table}", tables.cached(field, table))
-        for field, names in _TABLES.items()
-        for table in names
-    ]
-    return applied([*lookups, *(Seam(f"{_SIGNATURE}:{kind}.__setattr__", tables.watched) for kind in _EDITABLE)])

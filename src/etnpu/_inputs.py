@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-
-def user_inputs(program: ExportedProgram) -> list[Node]:
-    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+from etnpu.exir.program.weights import user_inputs
 
 
 def flat_inputs(program: ExportedProgram, args: tuple, kwargs: dict[str, Any]) -> list[Any]:

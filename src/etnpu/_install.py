@@ -7,40 +7,44 @@ import dataclasses
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from etnpu._compat.on_import import when_imported
 from etnpu._compat.seam import Seam, SeamError, Undo, apply_all
 from etnpu.exir.program import options
 
-EXECUTORCH_VERSION = "1.6.0"
-
-# Each table of seams, and a module without which ExecuTorch cannot import that backend.
-_TABLES = {
-    "etnpu._compat.executorch_1_6.exir": "executorch.exir",
-    "etnpu._compat.executorch_1_6.qualcomm": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
-    "etnpu._compat.executorch_1_6.qualcomm_entry_points": "executorch.backends.qualcomm.python.PyQnnManagerAdaptor",
-    "etnpu._compat.executorch_1_6.arm": "tosa_serializer",
-}
+# The seams name private parts of each.
+VERSIONS = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
+_TABLES = "etnpu._compat.executorch_1_6"
 
 _lock = threading.RLock()
 _undo: Undo | None = None
 
 
-def install(*, fold_constants: bool | None = None) -> None:
+def install(
+    *,
+    fold_constants: bool | None = None,
+    max_delegate_ops: int | None = None,
+    speedups: bool | Mapping[str, bool] | None = None,
+) -> None:
     """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
 
-    Constants are folded unless `fold_constants` is False. A second call changes only the options that it names.
+    Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
+    `speedups` turns all of them, or those that it names, on or off. A second call changes only the options that it names.
     """
     global _undo
-    if not isinstance(fold_constants, bool | None):
-        raise TypeError(f"fold_constants must be True or False, not {fold_constants!r}. Nothing was changed.")
     with _lock:
-        if _undo is None:
-            _check_version()
-            _undo = apply_all(_seams())
-        if fold_constants is not None:
-            options.put_in_force(dataclasses.replace(options.current(), fold_constants=fold_constants))
+        _check_versions()
+        changes = {
+            **_switch("fold_constants", fold_constants),
+            **_size_limit(max_delegate_ops),
+            **_speedups(speedups),
+        }
+        _undo = _undo or _apply()
+        options.put_in_force(dataclasses.replace(options.current(), **changes))
 
 
 def uninstall() -> None:
@@ -54,32 +58,71 @@ def uninstall() -> None:
 
 
 @contextlib.contextmanager
-def installed(*, fold_constants: bool | None = None) -> Iterator[None]:
-    """Installs etnpu for a block, and then leaves it and its options as they were before."""
+def installed(**install_options: Any) -> Iterator[None]:
+    """Installs etnpu for a block, with the options of `install`, and then leaves both as they were before."""
     with _lock:
-        was_installed, was_folding = _undo is not None, options.current().fold_constants
-        install(fold_constants=fold_constants)
+        was_installed, before = _undo is not None, options.current()
+        install(**install_options)
     try:
         yield
     finally:
-        if was_installed:
-            install(fold_constants=was_folding)
-        else:
-            uninstall()
+        (install if was_installed else uninstall)()
+        options.put_in_force(before)
 
 
-def _check_version() -> None:
-    found = importlib.metadata.version("executorch")
-    if found.partition("+")[0] != EXECUTORCH_VERSION:
-        raise SeamError(
-            f"etnpu extends ExecuTorch {EXECUTORCH_VERSION}, but {found} is installed. Nothing was changed. "
-            f"Run `pip install executorch=={EXECUTORCH_VERSION}`."
-        )
+def _switch(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, bool | None):
+        raise TypeError(f"{name} must be True or False, not {value!r}. Nothing was changed.")
+    return {} if value is None else {name: value}
+
+
+def _size_limit(ops: object) -> dict[str, Any]:
+    if ops is not None and (type(ops) is not int or ops < 1):
+        raise ValueError(f"max_delegate_ops must be a whole number from 1 up, not {ops!r}. Nothing was changed.")
+    return {} if ops is None else {"max_delegate_ops": ops}
+
+
+def _speedups(wanted: object) -> dict[str, Any]:
+    if wanted is None:
+        return {}
+    known = importlib.import_module("etnpu.backends.qualcomm.speed").QNN_SPEEDUPS
+    switches = dict.fromkeys(known, wanted) if isinstance(wanted, bool) else wanted
+    if not isinstance(switches, Mapping) or not all(isinstance(is_on, bool) for is_on in switches.values()):
+        raise TypeError(f"speedups must be True, False or a dict of those, not {wanted!r}. Nothing was changed.")
+    if unknown := [name for name in switches if name not in known]:
+        raise ValueError(f"There is no speed-up {unknown[0]!r}. Nothing was changed. There are: {', '.join(known)}.")
+    still_off = options.current().disabled_speedups.difference(switches)
+    return {"disabled_speedups": still_off.union(name for name, is_on in switches.items() if not is_on)}
+
+
+def _check_versions() -> None:
+    for package, wanted in VERSIONS.items() if _undo is None else ():
+        found = importlib.metadata.version(package)
+        if found.partition("+")[0] != wanted:
+            raise SeamError(
+                f"etnpu extends {package} {wanted}, but {found} is installed. Nothing was changed. "
+                f"Run `pip install {package}=={wanted}`."
+            )
+
+
+def _apply() -> Undo:
+    with contextlib.ExitStack() as stack:
+        seams = _seams()
+        if _is_present("tosa_serializer"):
+            stack.callback(when_imported("executorch.backends.arm", lambda: apply_all(_table("arm").SEAMS)))
+        stack.callback(apply_all(seams))
+        return stack.pop_all().close
 
 
 def _seams() -> list[Seam]:
-    tables = [table for table, needed in _TABLES.items() if _is_present(needed)]
-    return [seam for table in tables for seam in importlib.import_module(table).SEAMS]
+    seams = [*_table("exir").SEAMS, *_table("speed").SEAMS]
+    if _is_present("executorch.backends.qualcomm.python.PyQnnManagerAdaptor"):
+        seams += [*_table("qualcomm").SEAMS, *_table("speed").QNN_SEAMS]
+    return seams
+
+
+def _table(name: str) -> Any:
+    return importlib.import_module(f"{_TABLES}.{name}")
 
 
 def _is_present(module: str) -> bool:
@@ -87,3 +130,7 @@ def _is_present(module: str) -> bool:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:
         return False
+
+
+if hasattr(os, "register_at_fork"):  # No child starts from a half-applied install.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from executorch.backends.arm import _passes as stock
 from torch.export import ExportedProgram
 from torch.fx import Node
 
@@ -48,13 +49,15 @@ def rejecting_wide_constants(check: Callable[[Any, Node], bool]) -> Callable[[An
     return checked
 
 
-def check_range(_cast_pass: Any, tensor: torch.Tensor, buffer: Node) -> None:
-    """Replaces `CastInt64BuffersToInt32Pass._assert_within_int32`, to name the reader and the way out."""
-    if _is_wide(tensor):
-        raise ValueError(
-            f"The int64 buffer '{buffer.name}' holds {int(tensor.min())} to {int(tensor.max())}, and TOSA needs it as "
-            f"int32 for {describe(next(iter(buffer.users)))}. Store it as a float, or bring it into int32's range."
-        )
+class CastInt64BuffersToInt32Pass(stock.CastInt64BuffersToInt32Pass):
+    """Names the reader of a buffer that does not fit, and the way out."""
+
+    def _assert_within_int32(self, tensor: torch.Tensor, node: Node) -> None:
+        if _is_wide(tensor):
+            raise ValueError(
+                f"The int64 buffer '{node.name}' holds {int(tensor.min())} to {int(tensor.max())}, and TOSA needs it "
+                f"as int32 for {describe(next(iter(node.users)))}. Store it as a float, or bring it into int32's range."
+            )
 
 
 def _is_wide(tensor: Any) -> bool:

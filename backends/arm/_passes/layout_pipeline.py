@@ -11,30 +11,18 @@ from executorch.backends.arm import _passes as stock
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm._passes.split_heads import SplitHeadsPass
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEW, has_symbolic_shapes
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEW
 
 _LOCAL_MOVERS = (
     stock.FuseIdenticalInputTransformsPass,
     stock.PropagateViewCopyPermuteDownPass,
     stock.MoveDataMovementOpsToSmallerDtypePass,
 )
-
-
-def with_global_layout(transform: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
-    """Extends `ArmPassManager._transform`, by when users have inserted their passes beside stock's classes."""
-
-    @functools.wraps(transform)
-    def edited(manager: Any, program: ExportedProgram, module: GraphModule) -> GraphModule:
-        if any(type(each) is stock.PropagateViewCopyPermuteUpPass for each in manager.passes):
-            manager.passes = edit_pipeline(manager.passes, manager.tosa_spec, program, has_symbolic_shapes(module))
-        return transform(manager, program, module)
-
-    return edited
 
 
 def edit_pipeline(passes: list[Any], spec: TosaSpecification, program: ExportedProgram, is_dynamic: bool) -> list[Any]:

@@ -16,6 +16,8 @@ from executorch.backends.arm.vgf import VgfCompileSpec
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
+from etnpu.exir.program.runtime import RunError
+
 _SPECS: dict[str, Any] = {
     "TOSABackend": TosaCompileSpec,
     "EthosUBackend": EthosUCompileSpec,
@@ -45,7 +47,7 @@ def _run(flatbuffer: bytes, program: ExportedProgram, inputs: Sequence[torch.Ten
     arrays = [_to_array(tensor, slot) for tensor, slot in zip(inputs, slots, strict=True)]
     results, status = tosa_reference_model.run(flatbuffer, arrays, initialize_variable_tensor_from_numpy=True)
     if status != tosa_reference_model.GraphStatus.TOSA_VALID:
-        raise RuntimeError(f"The TOSA reference model could not run a delegate: {status.name}.")
+        raise RunError(f"The TOSA reference model could not run a delegate: {status.name}.")
     outputs = program.graph.output_node().args[0]
     return [_to_tensor(array, node.meta["val"]) for array, node in zip(results, outputs, strict=True)]
 

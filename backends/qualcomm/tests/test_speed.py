@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from etnpu.backends.qualcomm.partition import search
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_sharing_weights
+import etnpu
+from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_for_preprocess
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.exir.speed.scope import disabled
 from etnpu.exir.tests.same_graph import differences
@@ -40,15 +40,15 @@ def test_same_graphs_and_answers_without_the_speedups(mode, plain):
 
 def test_the_copy_for_preprocess_shares_only_the_weights():
     program = torch.export.export(nn.Linear(2, 2), (torch.randn(1, 2),))
-    duplicate = copy_sharing_weights(program)
+    duplicate = copy_for_preprocess(None, program, [])
     assert duplicate.state_dict["weight"] is program.state_dict["weight"]
     assert duplicate.state_dict is not program.state_dict
     assert set(duplicate.graph.nodes).isdisjoint(program.graph.nodes)
 
 
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
-def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(monkeypatch, mode):
-    monkeypatch.setattr(search, "MOST_HTP_OPS", 20)
+def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(mode):
+    etnpu.install(max_delegate_ops=20)
     model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Conv2d(4, 4, 1), nn.ReLU())))
     for conv in model[::2]:  # Otherwise the input's part in the answer fades.
         conv.weight.data = torch.eye(4).roll(1, 0)[..., None, None] + conv.weight.data / 8

@@ -11,11 +11,8 @@ from torch import nn
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import symbolic_trace
 
-from etnpu.exir.speed.attribute_names import resumed_name_search
-from etnpu.exir.speed.decomposition import templated_decomposition
-from etnpu.exir.speed.deferred_code import deferred_code
-from etnpu.exir.speed.retrace import remembered_retrace
-from etnpu.exir.speed.signature_cache import signature_cache
+from etnpu._compat.executorch_1_6 import speed
+from etnpu._compat.seam import applied
 from etnpu.exir.tests.same_graph import differences
 from etnpu.exir.tests.toy import Fn
 
@@ -46,7 +43,7 @@ def linear():
 @pytest.mark.parametrize("edit", SIGNATURE_EDITS)
 def test_signature_tables_follow_an_edit(linear, edit):
     signature = copy.deepcopy(linear.graph_signature)
-    with signature_cache():
+    with applied(speed.signature_cache()):
         before = tables(signature)
         assert signature.inputs_to_parameters is signature.inputs_to_parameters
         SIGNATURE_EDITS[edit](signature)
@@ -56,7 +53,7 @@ def test_signature_tables_follow_an_edit(linear, edit):
 
 def test_an_edit_to_a_spec_that_replaced_an_equal_one_is_noticed(linear):
     signature = copy.deepcopy(linear.graph_signature)
-    with signature_cache():
+    with applied(speed.signature_cache()):
         tables(signature)
         signature.input_specs[0] = copy.deepcopy(signature.input_specs[0])
         tables(signature)
@@ -65,7 +62,7 @@ def test_an_edit_to_a_spec_that_replaced_an_equal_one_is_noticed(linear):
 
 
 def test_a_shared_table_cannot_be_edited(linear):
-    with signature_cache(), pytest.raises(TypeError):
+    with applied(speed.signature_cache()), pytest.raises(TypeError):
         linear.graph_signature.inputs_to_parameters["p_weight"] = "other"
 
 
@@ -77,7 +74,7 @@ def test_a_shared_table_cannot_be_edited(linear):
 def test_deferred_code_is_that_of_the_last_recompile(use):
     module, x = symbolic_trace(lambda x: torch.sin(x)), torch.randn(3)
     [node] = module.graph.find_nodes(op="call_function", target=torch.sin)
-    with deferred_code():
+    with applied(speed.deferred_code()):
         for function in (torch.cos, torch.tanh):
             node.target = function
             module.recompile()
@@ -119,7 +116,7 @@ def test_a_program_edited_between_two_decompositions_is_decomposed_as_edited(edi
         functional.graph_module.recompile()
         return functional.run_decompositions({})
 
-    with templated_decomposition():
+    with applied(speed.templated_decomposition()):
         fast = decompose_twice()
     assert not differences(decompose_twice(), fast)
 
@@ -127,7 +124,7 @@ def test_a_program_edited_between_two_decompositions_is_decomposed_as_edited(edi
 def test_a_retrace_follows_edited_arguments_and_ignores_stale_values():
     program = torch.export.export(Fn(lambda x: x.sum([0]).sin()), (torch.randn(3, 4),))
     module = exir.to_edge(program).exported_program().graph_module
-    with remembered_retrace():
+    with applied(speed.remembered_retrace()):
         module = ExportPass()(module).graph_module
         _, total, *_ = module.graph.nodes
         total.update_arg(1, [1])
@@ -139,7 +136,7 @@ def test_a_retrace_follows_edited_arguments_and_ignores_stale_values():
 def test_equal_calls_do_not_share_a_tensor():
     """Passes and memory planning tell values apart by identity and by storage."""
     program = torch.export.export(Fn(lambda x: x.sin().sin().sin()), (torch.randn(3),))
-    with remembered_retrace():
+    with applied(speed.remembered_retrace()):
         module = ExportPass()(program.graph_module).graph_module
     values = [node.meta["val"] for node in module.graph.nodes if node.op != "output"]
     assert len({value.untyped_storage()._cdata for value in values}) == 4

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import threading
 
 import pytest
@@ -15,7 +16,7 @@ from torch.fx.passes.utils import fuser_utils
 
 import etnpu
 from etnpu.exir.speed.collector import fewer_collections
-from etnpu.exir.speed.scope import disabled, sped_up
+from etnpu.exir.speed.scope import AVAILABLE, disabled, sped_up
 from etnpu.exir.speed.tests.programs import AllBut, ListingBackend, chain, export
 
 OWNERS = (
@@ -71,38 +72,59 @@ def test_a_finished_lowering_leaves_nothing_patched_or_pending(installed):
     assert "executorch_call_delegate" in vars(module)["_code"]
 
 
-def recording(events):
+@pytest.fixture
+def events(monkeypatch):
+    events = []
+
     @contextlib.contextmanager
     def speedup():
         events.append("on")
         yield
         events.append("off")
 
-    return sped_up({"recorded": speedup})
+    monkeypatch.setitem(AVAILABLE, "recorded", speedup)
+    return events
 
 
-def test_nested_calls_enter_a_speedup_once_and_disabled_ones_never():
-    events = []
-    inner = recording(events)(lambda: events.append("call"))
-    recording(events)(inner)()
+recorded = sped_up(["recorded"])
+
+
+def test_nested_calls_enter_a_speedup_once_and_disabled_ones_never(events):
+    inner = recorded(lambda: events.append("call"))
+    recorded(inner)()
     with disabled("recorded"):
         inner()
     inner()
     assert events == ["on", "call", "off", "call", "on", "call", "off"]
 
 
-def test_threads_take_turns():
-    events = []
-    other = threading.Thread(target=recording(events)(lambda: events.append("second")))
+def test_threads_take_turns(events):
+    other = threading.Thread(target=recorded(lambda: events.append("second")))
 
     def first():
         other.start()
         other.join(0.1)
         events.append("first")
 
-    recording(events)(first)()
+    recorded(first)()
     other.join()
     assert events == ["on", "first", "off", "on", "second", "off"]
+
+
+def test_a_child_forked_while_another_thread_lowers_can_lower(events):
+    def in_child():
+        recorded(lambda: events.append("call"))()
+        assert events == ["on", "off", "on", "call", "off"]
+
+    child, meeting = multiprocessing.get_context("fork").Process(target=in_child, daemon=True), threading.Barrier(2)
+    other = threading.Thread(target=recorded(lambda: (meeting.wait(), meeting.wait())))
+    other.start()
+    meeting.wait()
+    child.start()
+    meeting.wait()
+    other.join()
+    child.join(30)
+    assert child.exitcode == 0
 
 
 def test_a_collector_that_the_user_turned_off_stays_off():

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
 import torch
+from executorch import exir
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
-from torch.export import ExportedProgram
 
 import etnpu
 from etnpu._cli.calibration import Sample, load_samples
@@ -20,8 +20,9 @@ from etnpu._cli.model_file import is_in_training_mode, load_model
 from etnpu._cli.quantization import export_like, quantize
 from etnpu._cli.skips import Skips
 from etnpu._cli.summary import not_fully_delegated, nothing_delegated, summarize
-from etnpu._cli.targets import Target, find_target
+from etnpu._cli.targets import find_target
 from etnpu._verify.diagnosis import is_quantized
+from etnpu.exir.backend.backend import Chip
 
 
 @torch.no_grad()
@@ -45,10 +46,14 @@ def run_pipeline(options: Namespace, folder: Path, announce: Announce) -> Outcom
         quantized = quantize(model, target.quantizer(options.quantize), _counted(samples, announce))
         program = export_like(quantized, model, model.example_inputs or samples[0])
     else:
-        program = _own_copy(model, options)
+        program = model
 
     announce(f"Compiling for {target.name}")
-    edge = target.lower(program, is_quantized(program), skips)
+    partitioner = target.partitioner(
+        quantized=is_quantized(program), skipped_nodes=skips.node_ids, skipped_ops=skips.ops
+    )
+    unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
+    edge = exir.to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=unchecked)
     report = etnpu.report(edge)
     outcome = Outcome(summarize(report, target.name, precision, hint=not options.report), skips.unmatched(report))
     if in_training:
@@ -78,7 +83,7 @@ def run_pipeline(options: Namespace, folder: Path, announce: Announce) -> Outcom
     return outcome
 
 
-def _precision(target: Target, scheme: str | None, came_quantized: bool) -> str:
+def _precision(target: Chip, scheme: str | None, came_quantized: bool) -> str:
     choices = ", ".join(target.schemes)
     if scheme is None:
         if not came_quantized and target.float_type is None:
@@ -98,11 +103,6 @@ def _serialize(edge: EdgeProgramManager) -> ExecutorchProgramManager:
     written = set(signature.buffers_to_mutate.values())
     names = [name for name, buffer in signature.inputs_to_buffers.items() if buffer in written]
     return edge.to_executorch(ExecutorchBackendConfig(passes=[InitializedMutableBufferPass(names)] if names else []))
-
-
-def _own_copy(model: ExportedProgram, options: Namespace) -> ExportedProgram:
-    """Lowering rewrites its program in place, and a reference that shared a wrong rewrite would agree with it."""
-    return load_model(options.model) if options.verify else model
 
 
 def _counted(samples: list[Sample], announce: Announce) -> Iterator[Sample]:

@@ -2,46 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING
 
-from etnpu._arm import require_arm
-from etnpu._cli.errors import CommandError
+from etnpu._backends import backend_for, require_tools
+from etnpu._cli.errors import CommandError, suggestion
 
 if TYPE_CHECKING:
-    from executorch.exir import EdgeProgramManager
-    from torch.export import ExportedProgram
-
-    from etnpu._cli.skips import Skips
-
-_ARM_TOOLS = {"ethos": ("ethosu",), "tosa": ()}  # by the start of a target's name
-
-
-class Target(Protocol):
-    name: str
-    float_type: str | None  # None where the target has only integers.
-    schemes: tuple[str, ...]
-
-    def quantizer(self, scheme: str) -> Any: ...
-
-    def lower(self, program: ExportedProgram, quantized: bool, skips: Skips) -> EdgeProgramManager: ...
+    from etnpu.exir.backend.backend import Chip
 
 
 def check_tools(soc: str) -> None:
     """Does not load torch, so the answer comes at once."""
-    for family, modules in _ARM_TOOLS.items():
-        if soc.strip().lower().startswith(family):
-            try:
-                require_arm(*modules)
-            except ModuleNotFoundError as error:
-                raise CommandError(str(error)) from None
+    try:
+        require_tools(soc)
+    except ModuleNotFoundError as error:
+        raise CommandError(str(error)) from None
 
 
-def find_target(soc: str) -> Target:
-    name = soc.strip().lower()
-    if name.startswith(tuple(_ARM_TOOLS)):
-        from etnpu._cli.arm_target import ArmTarget
-
-        return ArmTarget(name, soc)
-    from etnpu._cli.qualcomm_target import QualcommTarget
-
-    return QualcommTarget(name, soc)
+def find_target(soc: str) -> Chip:
+    backend, name = backend_for(soc), soc.strip().lower().replace("_", "-")
+    known = {each.lower().replace("_", "-"): each for each in backend.chip_names()}
+    if name not in known:
+        others = "" if require_tools(soc) else " Arm's are named like ethos-u85-256 and TOSA-1.0+INT."
+        names = known.values()
+        raise CommandError(f"Unknown SoC '{soc}'.{suggestion(name, names)} There are {', '.join(names)}.{others}")
+    return backend.chip(known[name])

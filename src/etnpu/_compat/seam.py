@@ -84,6 +84,21 @@ class EntryPointSeam(Seam):
         return wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
 
 
+@dataclass(frozen=True)
+class ScopedSeams(EntrySeam):
+    """Registers a context manager that applies other seams for a while. Those are checked now, with all the rest."""
+
+    seams: Callable[[], Sequence[Seam]]
+
+    @classmethod
+    def listed_by(cls, registry: str, seams: Callable[[], Sequence[Seam]]) -> ScopedSeams:
+        return cls(registry, becomes(lambda: applied(seams())), seams.__name__, seams)
+
+    def check(self) -> None:
+        super().check()
+        _check_all(self.seams())
+
+
 def becomes(ours: Any) -> Callable[[Any], Any]:
     """The `extend` of a seam that replaces its target outright."""
     return lambda _stock: ours
@@ -91,6 +106,14 @@ def becomes(ours: Any) -> Callable[[Any], Any]:
 
 def apply_all(seams: Sequence[Seam]) -> Undo:
     """Applies every seam, or none. Returns the function that restores everything."""
+    _check_all(seams)
+    with contextlib.ExitStack() as stack:
+        for seam in seams:
+            stack.callback(seam.apply())
+        return stack.pop_all().close
+
+
+def _check_all(seams: Sequence[Seam]) -> None:
     for seam in seams:
         try:
             seam.check()
@@ -98,10 +121,6 @@ def apply_all(seams: Sequence[Seam]) -> Undo:
             raise SeamError(
                 f"etnpu cannot extend {seam.target} ({error}). Nothing was changed. Reinstall executorch and torch."
             ) from error
-    with contextlib.ExitStack() as stack:
-        for seam in seams:
-            stack.callback(seam.apply())
-        return stack.pop_all().close
 
 
 @contextlib.contextmanager

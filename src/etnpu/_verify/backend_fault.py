@@ -118,7 +118,7 @@ class _Search:
 
     def _run(self, outputs: list[Node], given: set[Node]) -> tuple[ExportedProgram, list[Any], dict[Node, Any]] | None:
         try:
-            part, sources = graphs.extract(self.program, outputs, given)
+            part, sources = graphs.part_for(self.program, outputs, given)
             inputs = [self.values[node] for node in sources]
             return part, inputs, dict(zip(outputs, run_part(part, inputs, self.inside), strict=True))
         except Exception:  # Backends refuse graphs with errors of every type, and the verdict stands without this part.

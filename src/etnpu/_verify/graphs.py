@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
+from torch.export import ExportedProgram
 from torch.export import graph_signature as gs
-from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_structure
+from torch.fx import Node
 
 from etnpu.exir.program.provenance import op_name
+from etnpu.exir.program.subprogram import extract, read_by
 
 
 def is_quantize(node: Node) -> bool:
@@ -73,42 +72,9 @@ def needed_for(outputs: Sequence[Node], is_given: Callable[[Node], bool]) -> set
     return needed
 
 
-def extract(program: ExportedProgram, outputs: Sequence[Node], given: set[Node]) -> tuple[ExportedProgram, list[Node]]:
-    """A program that computes `outputs` from `given` values and constants, and the given nodes that it takes."""
+def part_for(program: ExportedProgram, outputs: Sequence[Node], given: set[Node]) -> tuple[ExportedProgram, list[Node]]:
+    """A program that computes `outputs` from `given` values and weights, and the given nodes that it takes."""
     needed = needed_for(outputs, given.__contains__)
-    nodes = [node for node in program.graph.nodes if node in needed]
-    constants = {node: spec for node, spec in placeholders(program).items() if node in needed and node not in given}
-    inputs = [node for node in nodes if node in given]
-
-    graph = Graph()
-    copies: dict[Node, Node] = {}
-    for node in (*constants, *inputs):
-        copies[node] = graph.placeholder(node.name)
-        copies[node].meta = dict(node.meta)
-    for node in nodes:
-        if node not in copies:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in outputs])
-
-    def argument(node: Node) -> gs.TensorArgument:
-        return gs.TensorArgument(copies[node].name)
-
-    signature = gs.ExportGraphSignature(
-        [gs.InputSpec(spec.kind, argument(node), spec.target, spec.persistent) for node, spec in constants.items()]
-        + [gs.InputSpec(gs.InputKind.USER_INPUT, argument(node), None) for node in inputs],
-        [gs.OutputSpec(gs.OutputKind.USER_OUTPUT, argument(node), None) for node in outputs],
-    )
-    calling = ModuleCallSignature([], [], tree_structure(((0,) * len(inputs), {})), tree_structure([0] * len(outputs)))
-    targets = {spec.target for spec in constants.values()}
-    module = GraphModule(program.graph_module, graph)
-    part = ExportedProgram(
-        root=module,
-        graph=module.graph,
-        graph_signature=signature,
-        state_dict={name: value for name, value in program.state_dict.items() if name in targets},
-        constants={name: value for name, value in program.constants.items() if name in targets},
-        range_constraints=copy.deepcopy(program.range_constraints),
-        module_call_graph=[ModuleCallEntry("", calling)],
-        verifiers=[program.verifier],
-    )
-    return part, inputs
+    nodes = [node for node in program.graph.nodes if node in needed and node not in given and node.op != "placeholder"]
+    inputs = [node for node in read_by(nodes) if node in given]
+    return extract(program, nodes, outputs, lambda node: node not in given), inputs

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
+from etnpu._backends import backend_running
 from etnpu._verify.graphs import placeholders, stored_value, user_outputs
 from etnpu.exir.encoding import Encoding
 
@@ -23,11 +24,8 @@ RunDelegate = Callable[[LoweredBackendModule, Sequence[Any]], Sequence[Any]]
 
 def folded_encodings(delegate: LoweredBackendModule | None) -> Encodings:
     """The quantization that a delegate's backend keeps outside the graph."""
-    if delegate is not None and delegate.backend_id == "QnnBackend":
-        from etnpu.backends.qualcomm.emulator import folded_encoding
-
-        return folded_encoding
-    return lambda node, reader=None: None
+    backend = backend_running(delegate.backend_id) if delegate is not None else None
+    return backend.encoding if backend else lambda node, reader=None: None
 
 
 def simulate(

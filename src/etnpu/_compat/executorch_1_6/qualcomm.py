@@ -39,8 +39,10 @@ from etnpu.backends.qualcomm.builders import (
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.quantizer import attention_masks, block_biases, shared_encoding
+from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.backends.transforms.pass_hooks import preceded_by, running
 from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.speed.scope import sped_up
 
 _QNN = "executorch.backends.qualcomm"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"
@@ -72,6 +74,9 @@ SEAMS: list[Seam] = [
     Seam(f"{_HTP_MANAGER}.get_annotation_passes", edited(pass_lists.ANNOTATION)),
     Seam(f"{_HTP_MANAGER}.get_export_passes", edited(pass_lists.EXPORT)),
     Seam(f"{_HTP_MANAGER}.get_preprocess_passes", edited(pass_lists.PREPROCESS)),
+    Seam(f"{_MANAGER}.transform_for_annotation_pipeline", sped_up(QNN_SPEEDUPS)),
+    Seam(f"{_MANAGER}.transform_for_export_pipeline", sped_up(QNN_SPEEDUPS)),
+    Seam(f"{_MANAGER}.transform_for_to_edge_pipeline", sped_up(QNN_SPEEDUPS)),
     # Stock's passes, whose classes stay because users name them in `passes_job` and `dep_table`
     Seam(f"{_PASSES}:AnnotateQuantAttrs.call", after_reducing_rank),
     Seam(f"{_PASSES}:CanonicalizeConv.call", sparing(spared_nodes.computed_conv_weights)),

@@ -1,0 +1,51 @@
+"""Puts etnpu's passes among those of Arm's pass manager."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from executorch.backends.arm import _passes as stock
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassResult
+
+from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
+from etnpu.backends.arm._passes.int64_range import CastInt64BuffersToInt32Pass
+from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
+from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
+
+Rewrite = Callable[[GraphModule], bool]
+
+# For each of stock's passes, the rewrites that run just before it. Each edits in place and says whether it did.
+_BEFORE: dict[type, list[Rewrite]] = {
+    stock.FuseQuantizedActivationPass: [unfuse_activations],  # for a graph that no `EdgeProgramManager` prepared
+    stock.EnsureUniqueOutputNodesPass: [copy_forwarded_inputs],
+}
+
+
+def with_our_passes(transform: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    """Extends `ArmPassManager._transform`, by when users have inserted their passes beside stock's classes."""
+
+    @functools.wraps(transform)
+    def edited(manager: Any, program: ExportedProgram, module: GraphModule) -> GraphModule:
+        manager.passes = [ours for each in manager.passes for ours in _in_place_of(each)]
+        if any(type(each) is stock.PropagateViewCopyPermuteUpPass for each in manager.passes):
+            manager.passes = edit_pipeline(manager.passes, manager.tosa_spec, program, has_symbolic_shapes(module))
+        return transform(manager, program, module)
+
+    return edited
+
+
+def _in_place_of(stock_pass: Any) -> Iterator[Any]:
+    yield from map(_as_pass, _BEFORE.get(type(stock_pass), ()))
+    if type(stock_pass) is stock.CastInt64BuffersToInt32Pass:
+        yield CastInt64BuffersToInt32Pass(stock_pass.exported_program)
+    else:
+        yield stock_pass
+
+
+def _as_pass(rewrite: Rewrite) -> Callable[[GraphModule], PassResult]:
+    return functools.wraps(rewrite)(lambda module: PassResult(module, rewrite(module)))

@@ -1,0 +1,74 @@
+"""Arm's side of the `Backend` protocol."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from executorch.exir import EdgeProgramManager
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.backends.arm import chip
+from etnpu.backends.arm.tosa.prepare import prepare
+from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.program.lowering import Lower, Lowering
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.speed.speedups import SPEEDUPS
+
+_REFERENCE_MODEL = "etnpu.backends.arm.tosa.reference_model"  # Lowering works without the package that it needs.
+
+
+class ArmBackend(Backend):
+    speedups = SPEEDUPS
+    builds_own_runtime = True
+    runner = "the TOSA reference model"
+    runs_in_pte = False
+
+    @contextlib.contextmanager
+    def lowering(self, call: Lowering, methods: Mapping[str, Any]) -> Iterator[Lowering]:
+        """The partitioner's passes before decomposition edit the program that they get."""
+        copies = {method: copy_without_weights(call.programs[method]) for method in methods}
+        yield dataclasses.replace(call, programs={**call.programs, **copies})
+
+    def partitioning(self, to_backend: Lower, methods: Mapping[str, Any]) -> Lower:
+        """No official hook runs between decomposition, which shares DQs, and the partitioner."""
+
+        def prepared_first(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
+            edge = copy.copy(edge)
+            edge._edge_programs = edge._edge_programs | {m: prepare(edge.exported_program(m)) for m in methods}
+            return to_backend(edge, partitioner)
+
+        return prepared_first
+
+    def own_ops(self) -> list[Any]:
+        return []
+
+    def finish(self, program: ExportedProgram) -> None:
+        """Arm's delegates take any dim order."""
+
+    def chip_names(self) -> list[str]:
+        return chip.chip_names()
+
+    def chip(self, name: str) -> Chip:
+        return chip.ArmChip(name)
+
+    def load_runner(self) -> None:
+        importlib.import_module(_REFERENCE_MODEL)
+
+    def encoding(self, node: Node, reader: Node | None = None) -> None:
+        """Its graphs keep their Q and DQ nodes."""
+
+    def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
+        return importlib.import_module(_REFERENCE_MODEL).run_delegate(delegate, inputs)
+
+    def run_part(self, delegate: LoweredBackendModule, part: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
+        return importlib.import_module(_REFERENCE_MODEL).run_as(delegate, part, inputs)
+
+
+BACKEND = ArmBackend()

@@ -1,0 +1,62 @@
+"""How `etnpu.lower` quantizes and partitions for an Ethos-U NPU or for plain TOSA."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Mapping
+
+from executorch.backends.arm import quantizer as arm_quantizer
+from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from torch.fx import Node
+from torch.fx.passes.operator_support import OperatorSupportBase
+
+from etnpu.exir.backend.backend import Chip
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.provenance import op_name, origins
+
+_FLOAT_PROFILE = "TOSA-1.0+FP"
+_INTEGER_PROFILE = "TOSA-1.0+INT"
+_CONFIGS = {
+    "8a8w": arm_quantizer.get_symmetric_quantization_config,
+    "16a8w": arm_quantizer.get_symmetric_a16w8_quantization_config,
+}
+
+
+def chip_names() -> list[str]:
+    if importlib.util.find_spec("ethosu") is None:
+        return [_INTEGER_PROFILE, _FLOAT_PROFILE]
+    from ethosu.vela.architecture_features import Accelerator
+
+    return [*(accelerator.value for accelerator in Accelerator), _INTEGER_PROFILE, _FLOAT_PROFILE]
+
+
+class ArmChip(Chip):
+    def __init__(self, name: str) -> None:
+        self.name, self._is_ethos = name, name.startswith("ethos")
+        self._spec = EthosUCompileSpec(name) if self._is_ethos else TosaCompileSpec(name)
+        self.float_type = "fp32" if name == _FLOAT_PROFILE else None
+        self.schemes = () if self.float_type else tuple(_CONFIGS) if self._is_ethos else ("8a8w",)
+
+    def quantizer(self, scheme: str) -> arm_quantizer.TOSAQuantizer:
+        quantizer = (arm_quantizer.EthosUQuantizer if self._is_ethos else arm_quantizer.TOSAQuantizer)(self._spec)
+        quantizer.set_global(_CONFIGS[scheme]())
+        return quantizer
+
+    def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> TOSAPartitioner:
+        make = EthosUPartitioner if self._is_ethos else TOSAPartitioner
+        return make(self._spec, additional_checks=[_NotSkipped(skipped_nodes, skipped_ops)])
+
+
+class _NotSkipped(OperatorSupportBase):
+    """Arm's partitioners take checks in place of skip sets."""
+
+    def __init__(self, node_ids: set[str], ops: set[str]) -> None:
+        self.node_ids, self.ops = node_ids, ops
+
+    def is_node_supported(self, submodules: Mapping, node: Node) -> bool:
+        if node.name not in self.node_ids and self.ops.isdisjoint([op_name(node.target), *origins(node)]):
+            return True
+        pin_to_cpu(node, Reason(Cause.SKIPPED, "it is named among the ops or nodes to skip"))
+        return False

@@ -1,0 +1,69 @@
+"""Qualcomm's side of the `Backend` protocol."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.utils.utils import get_soc_to_chipset_map
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.backends.qualcomm import emulator, lowering, sdk
+from etnpu.backends.qualcomm.chip import QualcommChip
+from etnpu.backends.qualcomm.compile_failures import with_retries
+from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
+from etnpu.backends.qualcomm.partition.skip_sets import checking_skip_sets
+from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.lowering import Lower, Lowering
+from etnpu.exir.program.runtime import LoadedPte
+
+
+class QualcommBackend(Backend):
+    speedups = QNN_SPEEDUPS
+    builds_own_runtime = False
+    runner = "the HTP emulator"
+    runs_in_pte = True
+
+    @contextlib.contextmanager
+    def lowering(self, call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Iterator[Lowering]:
+        call = lowering.with_folded_weights(call, methods)
+        call = lowering.without_dialect_check(lowering.with_qnn_passes(call, methods))
+        with lowering.compiler_session({method: each.compiler_specs_snapshot for method, each in methods.items()}):
+            yield call
+
+    def partitioning(self, to_backend: Lower, methods: Mapping[str, QnnPartitioner]) -> Lower:
+        return checking_skip_sets(with_retries(to_backend))
+
+    def own_ops(self) -> list[Any]:
+        return [torch.ops.qnn_custom.hadamard_transform.default, torch.ops.qnn_custom.space_to_depth.default]
+
+    def finish(self, program: ExportedProgram) -> None:
+        make_boundaries_contiguous(program)
+
+    def chip_names(self) -> list[str]:
+        return sorted(get_soc_to_chipset_map())
+
+    def chip(self, name: str) -> Chip:
+        return QualcommChip(name)
+
+    def load_runner(self) -> None:
+        sdk.ensure_sdk()
+
+    def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
+        return emulator.folded_encoding(node, reader)
+
+    def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
+        return LoadedPte(delegate.buffer()).run(delegate.original_module, inputs)
+
+    def run_part(self, delegate: LoweredBackendModule, part: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
+        return emulator.run_as(delegate, part, inputs)
+
+
+BACKEND = QualcommBackend()

@@ -1,0 +1,67 @@
+"""What etnpu asks of an NPU's backend: in exir's entry points, in `etnpu.lower` and in `etnpu.verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.lowering import Lower, Lowering
+
+
+class Chip(Protocol):
+    """One of a backend's targets, with the choices that `etnpu.lower` makes for it."""
+
+    name: str
+    float_type: str | None  # None where it has only integers.
+    schemes: tuple[str, ...]
+
+    def quantizer(self, scheme: str) -> Any: ...
+
+    def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> Partitioner: ...
+
+
+class Backend(Protocol):
+    """`methods` are those of a call that go to this backend, each with its partitioner."""
+
+    speedups: Sequence[str]
+    builds_own_runtime: bool  # Whether users choose their runtime's kernels, so that a missing one is only a warning.
+    runner: str  # What runs its delegates on the desktop, for messages.
+    runs_in_pte: bool  # Whether ExecuTorch's desktop runtime can call that.
+
+    def lowering(self, call: Lowering, methods: Mapping[str, Any]) -> AbstractContextManager[Lowering]:
+        """Surrounds `to_edge_transform_and_lower`, and gives the call to make. The caller's programs stay unchanged."""
+
+    def partitioning(self, to_backend: Lower, methods: Mapping[str, Any]) -> Lower:
+        """Extends one call of `EdgeProgramManager.to_backend`."""
+
+    def own_ops(self) -> Collection[OpOverload]:
+        """Ops that its passes make and that no CPU runtime has."""
+
+    def finish(self, program: ExportedProgram) -> None:
+        """Edits a lowered method, after its repair."""
+
+    def chip_names(self) -> Sequence[str]: ...
+
+    def chip(self, name: str) -> Chip: ...
+
+    def load_runner(self) -> None:
+        """Makes this process able to run its delegates."""
+
+    def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
+        """Quantization that it keeps outside a delegate's graph: of `node`, or what that becomes for `reader`."""
+
+    def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]: ...
+
+    def run_part(self, delegate: LoweredBackendModule, part: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
+        """Compiles `part` with the options of `delegate`, and runs it."""
+
+
+BackendOf = Callable[[Partitioner], Backend | None]

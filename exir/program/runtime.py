@@ -1,0 +1,52 @@
+"""Runs a .pte on ExecuTorch's desktop runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_map_only
+
+from etnpu.exir.program.weights import user_inputs
+
+
+class RunError(RuntimeError):
+    """Compiled code could not be loaded or run."""
+
+
+class LoadedPte:
+    """One load of a .pte, whose methods keep their state from call to call."""
+
+    def __init__(self, pte: bytes) -> None:
+        importlib.import_module("executorch.kernels.quantized")  # Registers the CPU Q/DQ kernels.
+        self._pte, self._methods = pte, dict[str, Any]()
+        with _running():
+            self._program = importlib.import_module("executorch.runtime").Runtime.get().load_program(pte)
+
+    def run(self, program: ExportedProgram, inputs: Sequence[Any], method: str = "forward") -> list[Any]:
+        """`program` is what the method was serialized from."""
+        pairs = zip(inputs, user_inputs(program), strict=True)
+        with _running():
+            if method not in self._methods:
+                self._methods[method] = self._program.load_method(method)
+            outputs = self._methods[method].execute([laid_out(value, slot.meta.get("val")) for value, slot in pairs])
+        return tree_map_only(torch.Tensor, torch.clone, list(outputs))  # The next call writes to the same memory.
+
+
+def laid_out(value: Any, slot: Any) -> Any:
+    """A copy in the memory order that was exported, since the runtime takes no other and may write to it."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty_permuted(value.shape, slot.dim_order(), dtype=slot.dtype).copy_(value)
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"ExecuTorch's runtime could not run the program on this machine: {error}") from error
