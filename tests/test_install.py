@@ -1,11 +1,14 @@
 import importlib.metadata
+import subprocess
 import sys
 
 import pytest
 
 import etnpu
 from etnpu import _install
-from etnpu._compat.seam import Seam, SeamError, becomes
+from etnpu._compat.seam import EntrySeam, Seam, SeamError, becomes
+from etnpu.exir.program import options
+from etnpu.exir.speed.scope import AVAILABLE, sped_up
 
 
 def attributes():
@@ -60,8 +63,78 @@ def test_one_missing_seam_changes_nothing(stock, monkeypatch):
     assert attributes() == stock
 
 
-def test_another_executorch_is_refused_with_both_versions(stock, monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "1.7.0")
-    with pytest.raises(SeamError, match=r"1\.6\.0.*1\.7\.0"):
+@pytest.mark.parametrize("package", ["executorch", "torch", "torchao"])
+def test_another_version_is_refused_with_both_versions(stock, monkeypatch, package):
+    monkeypatch.setattr(importlib.metadata, "version", {**_install.VERSIONS, package: "9.9.0"}.get)
+    with pytest.raises(SeamError, match=rf"{package} {_install.VERSIONS[package]}, but 9\.9\.0"):
         etnpu.install()
+    assert attributes() == stock
+
+
+def test_a_missing_target_of_a_speedup_is_found_at_install(stock, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr("torch.fx.passes.utils.fuser_utils.validate_partition")
+        with pytest.raises(SeamError, match="validate_partition"):
+            etnpu.install()
+    assert attributes() == stock
+
+
+def changed_attributes(*tables):
+    seams = [seam for table in tables for seam in _install._table(table).SEAMS]
+    return [seam.target for seam in seams if not isinstance(seam, EntrySeam)]
+
+
+@pytest.mark.parametrize(("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 5)])
+def test_few_attributes_change_and_each_once(tables, budget):
+    targets = changed_attributes(*tables)
+    assert len(set(targets)) == len(targets) <= budget
+
+
+def test_arm_is_loaded_and_extended_only_when_it_is_imported():
+    code = """
+import sys, etnpu
+etnpu.install()
+assert not [name for name in sys.modules if ".backends.arm" in name or name.startswith("ethosu")]
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+assert TOSAPartitioner._tag_module.__module__.startswith("etnpu.")
+etnpu.uninstall()
+assert TOSAPartitioner._tag_module.__module__.startswith("executorch.")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_options_add_up_and_a_block_restores_them(stock):
+    etnpu.install(max_delegate_ops=7, speedups={"deferred_code": False})
+    etnpu.install(fold_constants=False)
+    wanted = options.Options(fold_constants=False, max_delegate_ops=7, disabled_speedups=frozenset({"deferred_code"}))
+    assert options.current() == wanted
+    with etnpu.installed(speedups=True, max_delegate_ops=8):
+        assert (options.current().disabled_speedups, options.current().max_delegate_ops) == (set(), 8)
+    assert options.current() == wanted
+    etnpu.uninstall()
+    assert options.current() == options.Options()
+
+
+def test_without_speedups_a_lowering_patches_nothing_more(stock):
+    etnpu.install()
+    outside, inside = attributes(), sped_up(list(AVAILABLE))(attributes)
+    assert inside() != outside
+    etnpu.install(speedups=False)
+    assert inside() == outside
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"max_delegate_ops": 0},
+        {"max_delegate_ops": True},
+        {"speedups": {"warp": False}},
+        {"speedups": ["deferred_code"]},
+        {"fold_constants": "no"},
+    ],
+)
+def test_a_bad_option_changes_nothing(stock, option):
+    with pytest.raises((TypeError, ValueError), match="Nothing was changed"):
+        etnpu.install(**option)
     assert attributes() == stock

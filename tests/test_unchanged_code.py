@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from executorch.exir import EdgeProgramManager
+from executorch.exir.program import _program
 
 import etnpu
 from etnpu import _install
 from etnpu._cli.main import main
 
-IS_INSTALLED = "__import__('executorch.exir').exir.EdgeProgramManager.to_backend is not __import__('sys').stock"
+IS_INSTALLED = (
+    "(m := __import__('sys')).modules['executorch.exir.program._program'].lift_constant_tensor_pass != m.stock"
+)
 SCRIPT = f"""
 import json, sys
 import neighbour
@@ -27,7 +29,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["etnpu"])
     monkeypatch.setattr(sys, "path", ["etnpu's own folder", *sys.path])
-    monkeypatch.setattr(sys, "stock", EdgeProgramManager.to_backend, raising=False)
+    monkeypatch.setattr(sys, "stock", _program.lift_constant_tensor_pass, raising=False)
     Path("app").mkdir()
     for name, text in {"app/train.py": SCRIPT, "app/neighbour.py": "", "app/__main__.py": SCRIPT}.items():
         Path(name).write_text(text)
@@ -87,7 +89,7 @@ def test_the_flag_installs_before_conftests_load_and_uninstalls_at_the_end(monke
     Path("app/conftest.py").write_text(f"assert {IS_INSTALLED}")
     arguments = [*suite(f"def test(): assert {IS_INSTALLED}"), "app"]
     assert pytest.main(["--etnpu", *arguments]) == pytest.ExitCode.OK
-    assert EdgeProgramManager.to_backend is sys.stock
+    assert _program.lift_constant_tensor_pass is sys.stock
 
 
 def test_without_the_flag_nothing_is_imported(monkeypatch):
@@ -100,7 +102,7 @@ def test_without_the_flag_nothing_is_imported(monkeypatch):
 
 def test_another_executorch_is_refused_in_a_line(monkeypatch, capsys):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setattr(_install, "EXECUTORCH_VERSION", "9.9.9")
+    monkeypatch.setitem(_install.VERSIONS, "executorch", "9.9.9")
     assert main(["run", "app"]) == 1
     assert pytest.main(["--etnpu", *suite("")]) == pytest.ExitCode.USAGE_ERROR
-    assert capsys.readouterr().err.count("etnpu extends ExecuTorch 9.9.9") == 2
+    assert capsys.readouterr().err.count("etnpu extends executorch 9.9.9") == 2

@@ -13,8 +13,8 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from etnpu.exir.backend.backend import Chip
-from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.program.provenance import op_name, origins
+from etnpu.exir.backend.reasons import pin_to_cpu
+from etnpu.exir.backend.skip_sets import SkipSets
 
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"
@@ -46,17 +46,16 @@ class ArmChip(Chip):
 
     def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> TOSAPartitioner:
         make = EthosUPartitioner if self._is_ethos else TOSAPartitioner
-        return make(self._spec, additional_checks=[_NotSkipped(skipped_nodes, skipped_ops)])
+        return make(self._spec, additional_checks=[_NotSkipped(SkipSets(skipped_nodes, skipped_ops))])
 
 
 class _NotSkipped(OperatorSupportBase):
     """Arm's partitioners take checks in place of skip sets."""
 
-    def __init__(self, node_ids: set[str], ops: set[str]) -> None:
-        self.node_ids, self.ops = node_ids, ops
+    def __init__(self, skips: SkipSets) -> None:
+        self.skips = skips
 
     def is_node_supported(self, submodules: Mapping, node: Node) -> bool:
-        if node.name not in self.node_ids and self.ops.isdisjoint([op_name(node.target), *origins(node)]):
-            return True
-        pin_to_cpu(node, Reason(Cause.SKIPPED, "it is named among the ops or nodes to skip"))
-        return False
+        if reason := self.skips.reason(node):
+            pin_to_cpu(node, reason)
+        return reason is None

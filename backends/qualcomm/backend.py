@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.utils.utils import get_soc_to_chipset_map
+from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -17,7 +18,7 @@ from etnpu.backends.qualcomm import emulator, lowering, sdk
 from etnpu.backends.qualcomm.chip import QualcommChip
 from etnpu.backends.qualcomm.compile_failures import with_retries
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
-from etnpu.backends.qualcomm.partition.skip_sets import checking_skip_sets
+from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.exir.backend.backend import Backend, Chip
 from etnpu.exir.encoding import Encoding
@@ -39,7 +40,11 @@ class QualcommBackend(Backend):
             yield call
 
     def partitioning(self, to_backend: Lower, methods: Mapping[str, QnnPartitioner]) -> Lower:
-        return checking_skip_sets(with_retries(to_backend))
+        def checked(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
+            check_skip_sets(edge, methods)
+            return with_retries(to_backend)(edge, partitioner)
+
+        return checked
 
     def own_ops(self) -> list[Any]:
         return [torch.ops.qnn_custom.hadamard_transform.default, torch.ops.qnn_custom.space_to_depth.default]

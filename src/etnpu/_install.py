@@ -15,6 +15,7 @@ from typing import Any
 from etnpu._compat.on_import import when_imported
 from etnpu._compat.seam import Seam, SeamError, Undo, apply_all
 from etnpu.exir.program import options
+from etnpu.exir.speed.collector import fewer_collections
 
 # The seams name private parts of each.
 VERSIONS = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
@@ -33,7 +34,7 @@ def install(
     """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
 
     Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
-    `speedups` turns all of them, or those that it names, on or off. A second call changes only the options that it names.
+    `speedups` turns all of them, or those that it names, on or off. A second call changes only the options it names.
     """
     global _undo
     with _lock:
@@ -107,7 +108,8 @@ def _check_versions() -> None:
 
 def _apply() -> Undo:
     with contextlib.ExitStack() as stack:
-        seams = _seams()
+        with fewer_collections():  # Importing ExecuTorch makes many objects that all live on.
+            seams = _seams()
         if _is_present("tosa_serializer"):
             stack.callback(when_imported("executorch.backends.arm", lambda: apply_all(_table("arm").SEAMS)))
         stack.callback(apply_all(seams))

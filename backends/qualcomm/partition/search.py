@@ -12,12 +12,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
 from etnpu.backends.qualcomm._passes.rewrite_pad_border import note_architecture
-from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.exir.backend.partition import constant_only_nodes, find_partitions
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
+from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.backend.validation import validate_partitions
 from etnpu.exir.program import options
 from etnpu.exir.program.weights import weight_predicate

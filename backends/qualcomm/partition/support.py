@@ -16,8 +16,8 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.partition.cpu_rules import known_crash, known_wrong, must_stay_on_cpu
-from etnpu.backends.qualcomm.partition.skip_sets import SkipSets
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
+from etnpu.exir.backend.skip_sets import SkipSets
 
 logger = logging.getLogger(__name__)
 

@@ -87,3 +87,10 @@ class NamedLikeOpsAndConstants(nn.Module):
 @pytest.mark.parametrize(("plain", "mode"), [(True, "fp16"), (False, "fp16"), (False, "8a8w")])
 def test_inputs_may_have_the_names_that_passes_give(plain, mode):
     check(NamedLikeOpsAndConstants(), tuple(torch.randn(4, 2, 8)), mode, plain=plain, whole=True)
+
+
+def test_a_dialect_check_that_was_asked_for_is_not_dropped_silently(model):
+    program, config = torch.export.export(*model), exir.EdgeCompileConfig(_check_ir_validity=True)
+    with pytest.warns(UserWarning, match="_check_ir_validity=True, which is ignored"):
+        edge = exir.to_edge_transform_and_lower(program, partitioner=[QnnPartitioner(specs())], compile_config=config)
+    assert config._check_ir_validity and len(delegates(edge)) == 1

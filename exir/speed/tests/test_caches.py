@@ -13,6 +13,7 @@ from torch.fx import symbolic_trace
 
 from etnpu._compat.executorch_1_6 import speed
 from etnpu._compat.seam import applied
+from etnpu.exir.speed.attribute_names import ResumedNames
 from etnpu.exir.tests.same_graph import differences
 from etnpu.exir.tests.toy import Fn
 
@@ -143,11 +144,7 @@ def test_equal_calls_do_not_share_a_tensor():
 
 
 def test_a_resumed_name_search_skips_names_taken_meanwhile():
-    from torch.ao.quantization.fx import utils
-
-    module = nn.Module()
-    with resumed_name_search([utils.__name__]):
-        free_name = utils.get_new_attr_name_with_prefix("a.b")
-        assert free_name(module) == free_name(module) == "a_b0"
-        module.a_b0 = module.a_b1 = 1
-        assert (free_name(module), free_name(nn.Module())) == ("a_b2", "a_b0")
+    module, free_name = nn.Module(), ResumedNames().namer("a.b")
+    assert free_name(module) == free_name(module) == "a_b0"
+    module.a_b0 = module.a_b1 = 1
+    assert (free_name(module), free_name(nn.Module())) == ("a_b2", "a_b0")
