@@ -139,7 +139,10 @@ def test_version_1_of_the_json_format_does_not_drift(installed, tmp_path):
     etnpu.report(edge).save(tmp_path / "report.json")
     text = re.sub(r'"[^"]+\.py:\d+:', '"model.py:12:', (tmp_path / "report.json").read_text())
     text = re.sub(r'(?<="compiled_bytes": )[1-9]\d*', "45056", text)
-    assert json.loads(text) == json.loads(Path(__file__).with_name("report_v1.json").read_text())
+    document, old = json.loads(text), json.loads(Path(__file__).with_name("report_v1.json").read_text())
+    for delegate in document["delegates"]:  # Later fields only add to the format.
+        assert not any(delegate.pop(key) for key in list(delegate) if key not in old["delegates"][0])
+    assert document == old
 
 
 def test_version_1_keeps_its_causes_and_each_has_advice():

@@ -20,9 +20,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
+from etnpu.backends.qualcomm.cost.estimate import with_estimates
 from etnpu.exir.backend.partition import tuple_producer
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.passes.repair import call_key
+from etnpu.exir.program import options
 from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.subprogram import extract
 from etnpu.exir.program.weights import weight_predicate
@@ -65,7 +67,7 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
             specs = {method: [compile_specs[method][i]] for method in group}
             # The names first: preprocessing edits the graphs.
             names = {m: [n.name for n in p.graph.nodes if n.op == "call_function"] for m, (p,) in group.items()}
-            compiled, message = _attempt(functools.partial(stock, group, specs))
+            compiled, message = _attempt(functools.partial(with_estimates(stock), group, specs))
             if compiled is None:
                 refusals += [Refusal(method, names[method], specs[method][0], message) for method in group]
             else:
@@ -168,7 +170,7 @@ class _Search:
 def _failure(program: ExportedProgram, compile_specs: list[Any]) -> str:
     """HTP's message, or nothing if the program compiles. The vendor's log of a mere trial is dropped."""
     try:
-        with vendor_log.capture():
+        with vendor_log.capture(), options.changed(estimate=False):
             QnnBackend.preprocess_multimethod({"forward": [program]}, {"forward": [compile_specs]})
     except CompileError as error:
         return error.refusals[0].message

@@ -11,6 +11,7 @@ from typing import Any
 @dataclasses.dataclass(frozen=True)
 class Options:
     fold_constants: bool = True
+    estimate: bool = False
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
     disabled_speedups: frozenset[str] = frozenset()

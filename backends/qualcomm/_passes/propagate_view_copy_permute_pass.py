@@ -5,18 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 
 import torch
-from executorch.backends.qualcomm.utils.constants import (
-    QCOM_INSERTED_PERMUTE,
-    QCOM_QUANT_ATTRS,
-    QCOM_QUANT_MAX,
-    QCOM_QUANT_MIN,
-)
+from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE, QCOM_QUANT_ATTRS
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm.builders.encoding import is_per_tensor
-from etnpu.backends.qualcomm.builders.tensor_encoding import encoding_of, keeps_encoding
+from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes, encoding_of, keeps_encoding
 from etnpu.backends.transforms.layout.crossings import POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.op_frame import Frame
@@ -69,10 +64,7 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
         return super().position(tensor, index, count) if tensor in self.near_channels_last else 0
 
     def element_bytes(self, tensor: Node) -> int:
-        if encoding := encoding_of(tensor):
-            return ((encoding[QCOM_QUANT_MAX] - encoding[QCOM_QUANT_MIN]).bit_length() + 7) // 8
-        value = tensor.meta["val"]
-        return 2 if value.is_floating_point() else value.element_size()  # HTP holds every float as fp16.
+        return element_bytes(tensor)
 
     def max_transpose_rank(self, tensor: Node) -> int:
         return 0 if tensor.meta["val"].dtype == torch.int64 else _MAX_RANK

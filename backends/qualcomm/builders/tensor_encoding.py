@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 
-from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANT_MAX, QCOM_QUANT_MIN
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.qualcomm.builders.encoding import Encoding, is_per_tensor, same_encoding
 
@@ -23,3 +24,11 @@ def keeps_encoding(node: Node, source: Node) -> bool:
     if not ours or not theirs:
         return not (ours or theirs)
     return ours is theirs or (is_per_tensor(ours) and is_per_tensor(theirs) and same_encoding(ours, theirs))
+
+
+def element_bytes(tensor: Node) -> int:
+    """As HTP holds it, which for every float is fp16. Of several results, the first."""
+    if encoding := encoding_of(tensor):
+        return ((encoding[QCOM_QUANT_MAX] - encoding[QCOM_QUANT_MIN]).bit_length() + 7) // 8
+    value = tree_leaves(tensor.meta["val"])[0]
+    return 2 if value.is_floating_point() else value.element_size()

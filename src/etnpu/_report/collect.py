@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -15,8 +16,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu._report.records import UNRECORDED, CpuOp, Delegate, Op
+from etnpu._report.records import UNRECORDED, CostlyOp, CpuOp, Delegate, Op
 from etnpu._report.result import Report
+from etnpu.exir.backend.estimate import kept_estimate
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason
 from etnpu.exir.program.out_variants import functional_variant
 from etnpu.exir.program.provenance import get_note, op_name, origins, source_line
@@ -24,14 +26,17 @@ from etnpu.exir.program.provenance import get_note, op_name, origins, source_lin
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
 
 
-def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram) -> Report:
-    """Says what each delegate of a lowered program holds, and why each other op is on the CPU."""
+def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram, *, estimate: bool = False) -> Report:
+    """Says what each delegate of a lowered program holds, and why each other op is on the CPU.
+
+    With `estimate`, a delegate that has no estimate of its cycles yet is compiled once more to get one.
+    """
     delegates: list[Delegate] = []
     cpu_ops: list[CpuOp] = []
     for method, program in _programs(edge).items():
         for step, (scope, nodes) in enumerate(_steps(program.graph_module)):
             if nodes[0].target is executorch_call_delegate:
-                delegates.append(_delegate(nodes[0], scope, method, step))
+                delegates.append(_delegate(nodes[0], scope, method, step, estimate))
             else:
                 cpu_ops.append(_cpu_op(nodes, method, step))
     return Report(tuple(delegates), tuple(cpu_ops))
@@ -81,7 +86,7 @@ def _attribute(node: Any) -> Any:
     return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
-def _delegate(call: Node, scope: str, method: str, step: int) -> Delegate:
+def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) -> Delegate:
     handle, *inputs = call.all_input_nodes
     lowered = _attribute(handle)
     return Delegate(
@@ -93,7 +98,29 @@ def _delegate(call: Node, scope: str, method: str, step: int) -> Delegate:
         output_bytes=_bytes([call]),
         compiled_bytes=len(lowered.processed_bytes),
         ops=tuple(describe_op(node) for _, node in _ops(lowered.original_module.graph_module)),
+        **_estimate_fields(lowered, estimate),
     )
+
+
+def _estimate_fields(lowered: Any, may_compile: bool) -> dict[str, Any]:
+    estimate = kept_estimate(lowered)
+    if may_compile and lowered.backend_id == "QnnBackend":
+        estimate = importlib.import_module("etnpu.backends.qualcomm.cost.estimate").estimate_delegate(lowered)
+    if estimate is None:
+        return {}
+    nodes = {node.name: node for node in lowered.original_module.graph.nodes}
+    return {
+        "estimated_cycles": estimate.cycles,
+        "estimated_ddr_bytes": estimate.ddr_bytes,
+        "estimated_on": estimate.soc,
+        "estimate_stands_in_for": None if estimate.lowered_for == estimate.soc else estimate.lowered_for,
+        "costly_ops": tuple(
+            CostlyOp(
+                **vars(describe_op(nodes[each.node_names[0]])), count=len(each.node_names), estimated_cycles=each.cycles
+            )
+            for each in estimate.culprits
+        ),
+    }
 
 
 def _cpu_op(nodes: list[Node], method: str, step: int) -> CpuOp:

@@ -28,6 +28,14 @@ class CpuOp(Op):
 
 
 @dataclass(frozen=True)
+class CostlyOp(Op):
+    """The first of `count` equal calls that cost far more than their arithmetic and bytes explain."""
+
+    count: int
+    estimated_cycles: int
+
+
+@dataclass(frozen=True)
 class Delegate:
     name: str
     backend: str
@@ -37,3 +45,8 @@ class Delegate:
     output_bytes: int | None
     compiled_bytes: int
     ops: tuple[Op, ...]
+    estimated_cycles: int | None = None
+    estimated_ddr_bytes: int | None = None
+    estimated_on: str | None = None  # The SoC that the estimate is for.
+    estimate_stands_in_for: str | None = None  # The SoC that was lowered for, if that is another.
+    costly_ops: tuple[CostlyOp, ...] = ()

@@ -28,6 +28,12 @@ class Report:
         delegated = {delegate.method for delegate in self.delegates}
         return all(op.cause == Cause.BOUNDARY and op.method in delegated for op in self.cpu_ops)
 
+    @property
+    def estimated_cycles(self) -> int | None:
+        """The sum over the delegates of all methods that have an estimate, or None if none has."""
+        cycles = [delegate.estimated_cycles for delegate in self.delegates if delegate.estimated_cycles is not None]
+        return sum(cycles) if cycles else None
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON or one self-contained HTML page, by the file's extension."""
         suffix = Path(path).suffix.lower()

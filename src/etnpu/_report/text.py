@@ -33,6 +33,7 @@ def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
         console.print(wording.printable(f"{method}: {wording.headline(own_delegates, own_ops)}\n"))
         if own_delegates:
             _print_delegates(console, own_delegates)
+            _print_estimates(console, [delegate for delegate in own_delegates if wording.estimate(delegate)])
         for group in by_cause(own_ops):
             _print_group(console, group)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).rstrip()
@@ -48,6 +49,20 @@ def _print_delegates(console: Console, delegates: Sequence[Delegate]) -> None:
         table.add_row(*map(wording.printable, cells))
     console.print(table)
     _print_rest(console, len(delegates[_MOST_ROWS:]), "delegate")
+
+
+def _print_estimates(console: Console, delegates: Sequence[Delegate]) -> None:
+    for delegate in delegates[:_MOST_ROWS]:
+        lines = [
+            f"{delegate.name}: {wording.estimate(delegate)}.",
+            *[f"  {wording.COSTLY}"] * bool(delegate.costly_ops),
+        ]
+        lines += [
+            f"  - {wording.blame(op)}\n    {wording.short_source(op.source)}".rstrip() for op in delegate.costly_ops
+        ]
+        console.print(wording.printable("\n".join(lines)))
+    if delegates:
+        console.print(f"{wording.NOT_MEASURED}\n")
 
 
 def _print_group(console: Console, group: CauseGroup) -> None:

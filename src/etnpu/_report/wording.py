@@ -7,8 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from etnpu._report.records import CpuOp, Delegate, Op
+from etnpu._report.records import CostlyOp, CpuOp, Delegate, Op
 
+NOT_MEASURED = "Estimates come from Qualcomm's compiler and are not measurements. They leave out CPU ops and hand-offs."
+COSTLY = "These ops cost far more than their arithmetic and bytes explain:"
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -28,6 +30,21 @@ def size(number: int | None) -> str:
 def headline(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
     delegated = count(sum(len(delegate.ops) for delegate in delegates), "op")
     return f"{count(len(delegates), 'delegate')} with {delegated}, {count(len(cpu_ops), 'op')} on the CPU"
+
+
+def estimate(delegate: Delegate) -> str:
+    if delegate.estimated_cycles is None:
+        return ""
+    traffic, real = size(delegate.estimated_ddr_bytes), delegate.estimate_stands_in_for
+    figures = (
+        f"an estimated {delegate.estimated_cycles:,} cycles and {traffic} of DDR traffic on {delegate.estimated_on}"
+    )
+    return f"{figures}, the nearest SoC to {real} that has an estimate" if real else figures
+
+
+def blame(op: CostlyOp) -> str:
+    others = f" and {op.count - 1:,} more like it" if op.count > 1 else ""
+    return f"{op.node_id} ({op.op}){others}: about {op.estimated_cycles:,} cycles"
 
 
 def tally(ops: Iterable[Op]) -> list[tuple[str, int]]:

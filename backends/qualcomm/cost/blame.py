@@ -1,0 +1,50 @@
+"""Names the ops for which a delegate costs far more than its arithmetic and its bytes explain."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Hashable
+
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
+from etnpu.backends.qualcomm.cost.profile import Profile
+from etnpu.exir.backend.estimate import Culprit
+from etnpu.exir.backend.partition import tuple_producer
+from etnpu.exir.passes.repair import call_key
+from etnpu.exir.program.subprogram import extract
+from etnpu.exir.program.weights import weight_predicate
+
+_FAR_MORE = 4
+_LEAST_EXCESS = 100_000  # Starting any graph costs tens of thousands of cycles.
+_LEAST_SHARE = 0.1  # of the delegate's excess
+_MOST_TRIALS = 48
+
+
+def culprits(
+    program: ExportedProgram, whole: Profile, compile_alone: Callable[[ExportedProgram], Profile | None]
+) -> tuple[Culprit, ...]:
+    """Compiles each distinct call alone, the largest first."""
+    is_weight = weight_predicate(program)
+    calls: dict[Hashable, list[Node]] = collections.defaultdict(list)
+    for node in program.graph.nodes:
+        if node.op == "call_function" and not tuple_producer(node):
+            calls[call_key(node)].append(node)
+    explained = {key: explained_cycles(twins[0]) for key, twins in calls.items()}
+    fair = sum(explained[key] * len(twins) for key, twins in calls.items())
+    excess = whole.cycles - fair
+    if whole.cycles < _FAR_MORE * fair or excess < _LEAST_EXCESS:
+        return ()
+
+    found: list[Culprit] = []
+    trials = [key for key, twins in calls.items() if not all(map(is_weight, twins[0].all_input_nodes))]
+    for key in sorted(trials, key=lambda key: -explained[key] * len(calls[key]))[:_MOST_TRIALS]:
+        twins = calls[key]
+        items = [user for user in twins[0].users if tuple_producer(user)]
+        alone = compile_alone(extract(program, [twins[0], *items], items or twins[:1], is_weight))
+        own = alone.cycles - boundary_cycles(twins[0], is_weight) if alone else 0
+        cycles = min(own * len(twins), whole.cycles)
+        if own >= _FAR_MORE * explained[key] and cycles >= _LEAST_SHARE * excess:
+            found.append(Culprit(tuple(node.name for node in twins), cycles))
+    return tuple(sorted(found, key=lambda culprit: -culprit.cycles))

@@ -1,0 +1,30 @@
+"""What a backend's compiler expects one run of a delegate to cost."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    """Equal calls that cost far more than their arithmetic and bytes explain."""
+
+    node_names: tuple[str, ...]
+    cycles: int  # of them all, each compiled alone
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    cycles: int
+    ddr_bytes: int
+    soc: str  # It differs from `lowered_for` where the compiler gives no estimate for that one.
+    lowered_for: str
+    culprits: tuple[Culprit, ...] = ()
+
+
+def kept_estimate(delegate: LoweredBackendModule) -> Estimate | None:
+    """The one that the backend returned with its `PreprocessResult`."""
+    kept = (delegate.meta or {}).get("_delegate_info_meta")
+    return kept if isinstance(kept, Estimate) else None
