@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from etnpu.exir.passes import cpu_ordering, cpu_pooling
 
 aten = torch.ops.aten
 
@@ -79,13 +82,65 @@ def _scatter_legacy_reduce(data: Tensor, dim: int, index: Tensor, source: Tensor
     return scatter_reduce(data, dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
-def adaptive_avg_pool3d(x: Tensor, output_size: list[int]) -> Tensor:
-    """The mean of a box is the mean along each of its dims in turn."""
-    for dim, count in enumerate(output_size, x.dim() - 3):
-        size = x.shape[dim]
-        windows = [(i * size // count, ((i + 1) * size + count - 1) // count) for i in range(count)]
-        x = torch.cat([x.narrow(dim, start, end - start).mean(dim, keepdim=True) for start, end in windows], dim)
-    return x
+def _index_reduce(
+    data: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    spread = index.view([-1 if d == dim % source.dim() else 1 for d in range(source.dim())]).expand(source.shape)
+    return scatter_reduce(data, dim, spread, source, reduce, include_self=include_self)
+
+
+def _put(data: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return data.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(data.shape)
+
+
+def _scatter_of(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The same view of the elements' positions says where the source goes."""
+
+    def scatter(data: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return _put(data, view(torch.arange(data.numel()).view(data.shape), *args, **kwargs), source.to(data.dtype))
+
+    return scatter
+
+
+def _signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)
+
+
+def _copysign(size: Tensor, sign: Tensor | float) -> Tensor:
+    dtype = torch.result_type(size, sign)
+    size = size.to(dtype if dtype.is_floating_point else torch.float32).abs()
+    return torch.where(_signbit(sign if isinstance(sign, Tensor) else torch.full((), float(sign))), -size, size)
+
+
+def _skipping_nan(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: torch.where(a != a, b, torch.where(b != b, a, choose(a, b)))
+
+
+def _in_double(f: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a formula that would overflow or cancel in the operands' own type."""
+
+    def widened(*operands: Tensor) -> Tensor:
+        dtype = torch.result_type(operands[0], operands[-1])
+        return f(*(x.double() for x in operands)).to(dtype if dtype.is_floating_point else torch.float32)
+
+    return widened
+
+
+def _round(x: Tensor, *, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+def _addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    """What `F.bilinear` calls. Each operand gets its unit dims, and the product is summed over others."""
+    operands = [functools.reduce(torch.unsqueeze, sorted(added), x) for x, added in zip((a, b, c), dims)]
+    every = list(range(operands[0].dim()))
+    kept = [dim for dim in every if dim not in dims[3]]
+    return torch.einsum(*(each for x in operands for each in (x, every)), kept)
 
 
 def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -95,8 +150,24 @@ def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.rand_like.default: _like(torch.rand),
     aten.randn_like.default: _like(torch.randn),
-    aten._adaptive_avg_pool3d.default: adaptive_avg_pool3d,
     aten.scatter_reduce.two: scatter_reduce,
     aten.scatter.reduce: _scatter_legacy_reduce,
     aten.scatter.value_reduce: _scatter_legacy_reduce,
+    aten.index_reduce.default: _index_reduce,
+    aten.put.default: _put,
+    aten.diagonal_scatter.default: _scatter_of(torch.diagonal),
+    aten.as_strided_scatter.default: _scatter_of(torch.as_strided),
+    aten.signbit.default: _signbit,
+    aten.copysign.Tensor: _copysign,
+    aten.copysign.Scalar: _copysign,
+    aten.fmax.default: _skipping_nan(torch.maximum),
+    aten.fmin.default: _skipping_nan(torch.minimum),
+    aten.exp2.default: lambda x: torch.pow(2.0, x),
+    aten.erfc.default: _in_double(lambda x: 1 - x.erf()),
+    aten.hypot.default: _in_double(lambda a, b: (a * a + b * b).sqrt()),
+    aten.round.decimals: _round,
+    aten.addbmm.default: _addbmm,
+    aten._trilinear.default: _trilinear,
+    **cpu_ordering.DECOMPOSITIONS,
+    **cpu_pooling.DECOMPOSITIONS,
 }

@@ -1,8 +1,13 @@
+import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.exir.passes.cpu_decompositions import adaptive_avg_pool3d, scatter_reduce
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS, scatter_reduce
+from etnpu.exir.passes.cpu_pooling import adaptive_avg_pool3d
 
 
 @settings(max_examples=300)
@@ -30,3 +35,57 @@ def test_scatter_reduce_equals_eager(shape, reduce, include_self, dtype, data):
 def test_adaptive_avg_pool3d_equals_eager(shape, output_size):
     x = torch.randn(shape)
     torch.testing.assert_close(adaptive_avg_pool3d(x, output_size), torch.nn.AdaptiveAvgPool3d(output_size)(x))
+
+
+class Decomposing(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op in DECOMPOSITIONS
+        return DECOMPOSITIONS.get(op, op)(*args, **(kwargs or {}))
+
+
+def with_specials(x):
+    return torch.where(x == 3, torch.nan, torch.where(x == -3, -0.0, x))
+
+
+# `x` and `y` are floats of rank 4 with many ties, and `d` is one of their dims.
+CALLS = {
+    "sort": lambda x, y, d: (x.sort(d), with_specials(x).sort(dim=d, descending=True, stable=True), (x > 0).sort(d)),
+    "median": lambda x, y, d: (x.median(), with_specials(x).median(d), x.long().median(d, keepdim=True)),
+    "searchsorted": lambda x, y, d: (
+        torch.searchsorted(x, with_specials(y), sorter=x.argsort()),
+        torch.searchsorted(x.flatten().sort().values, y, right=True, out_int32=True),
+    ),
+    "scans": lambda x, y, d: (x.cumprod(d), x.int().cumprod(d), x.logcumsumexp(d), x.cummax(d), x.long().cummax(d)),
+    "adaptive_max": lambda x, y, d: (F.adaptive_max_pool2d(x, (3, 2), True), F.adaptive_max_pool3d(x, d % 4 + 1, True)),
+    "avg_pool3d": lambda x, y, d: [
+        F.avg_pool3d(x.repeat(1, 3, 3, 3), (3, 2, 3), 2, (1, 0, 1), d > 0, counts, divisor)
+        for counts, divisor in ((True, None), (False, None), (True, 5))
+    ],
+    "index_reduce": lambda x, y, d: x.index_reduce(d, torch.arange(x.shape[d]) // 2, y, "mean", include_self=d > 0),
+    "put": lambda x, y, d: x.put(torch.tensor([0, -1, 0]), torch.ones(3), accumulate=True),
+    "view_scatters": lambda x, y, d: (
+        x.diagonal_scatter(y.diagonal(d, 1, 3), d, 1, 3),
+        x.as_strided_scatter(y.flatten()[::2], ((x.numel() + 1) // 2,), (2,)),
+    ),
+    "signs": lambda x, y, d: (with_specials(x).signbit(), x.long().copysign(with_specials(y)), x.copysign(-0.0)),
+    "fmax": lambda x, y, d: (with_specials(x).fmax(with_specials(y)), x.int().fmin(y.long())),
+    "pointwise": lambda x, y, d: (x.exp2(), x.long().erfc(), (x * 1e30).hypot(y), (x * 33.37).round(decimals=d)),
+    "products": lambda x, y, d: (
+        torch.addbmm(x[0, 0, :, :1], x[0], y[0].mT, beta=2, alpha=3),
+        F.bilinear(x[0, 0], y[0, 0, :, :1], x[0].flatten(0, 1)[..., None]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=15)
+@given(st.lists(st.integers(1, 6), min_size=4, max_size=4), st.integers(-4, 3), st.integers(0, 99))
+def test_a_decomposition_equals_eager(name, shape, dim, seed):
+    torch.manual_seed(seed)
+    x, y = torch.randint(-3, 4, (2, *shape)).float()
+    with Decomposing() as mode:
+        got = CALLS[name](x, y, dim)
+    assert mode.count
+    torch.testing.assert_close(got, CALLS[name](x, y, dim), equal_nan=True)

@@ -24,6 +24,8 @@ TOLERANCE = {"tosa-fp": 1e-4, "tosa-int": 0.06}
 TOSA_PROFILES = {"tosa-fp": "TOSA-1.0+FP", "tosa-int": "TOSA-1.0+INT"}
 ETHOS_TARGETS = {"u55": "ethos-u55-128", "u85": "ethos-u85-256"}
 TOSA_OP_NAMES = {code: name for name, code in vars(Op.Op).items() if name.isupper()}
+# The tests use cumprod as an op that stays on the CPU, in one piece.
+CONFIG = exir.EdgeCompileConfig(_check_ir_validity=False, preserve_ops=[torch.ops.aten.cumprod.default])
 
 
 def spec(mode):
@@ -57,8 +59,7 @@ def export(module, inputs, mode, **quantization):
 
 @torch.no_grad()
 def lower_program(program, mode, **options):
-    config = exir.EdgeCompileConfig(_check_ir_validity=False)
-    return exir.to_edge_transform_and_lower(program, partitioner=[partitioner(mode, **options)], compile_config=config)
+    return exir.to_edge_transform_and_lower(program, partitioner=[partitioner(mode, **options)], compile_config=CONFIG)
 
 
 def lower(module, inputs, mode="tosa-fp", **quantization):

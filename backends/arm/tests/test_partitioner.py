@@ -18,8 +18,8 @@ from etnpu.backends.arm.tosa.prepare import prepare
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, pin_to_cpu
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
-pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("ignore:The .pte will need a kernel")]
-UNCHECKED = {"compile_config": exir.EdgeCompileConfig(_check_ir_validity=False)}
+pytestmark = pytest.mark.usefixtures("installed")
+UNCHECKED = {"compile_config": harness.CONFIG}
 CUMPROD = "aten.cumprod.default"
 
 
@@ -77,9 +77,9 @@ def test_crossed_branches_need_two_delegates(mode):
 
 
 def test_an_op_with_no_cpu_kernel_is_left_for_the_users_runtime_with_a_warning():
-    with pytest.warns(UserWarning, match=r"(?s)kernel of your own.*aten\.cumprod.*preserve_ops"):
-        edge = check(Fn(lambda x: x.abs().cumprod(0)), (torch.randn(4),))
-    assert cpu_compute_ops(edge) == [CUMPROD]
+    with pytest.warns(UserWarning, match=r"(?s)kernel of your own.*aten\.lgamma.*preserve_ops"):
+        edge = check(Fn(lambda x: x.abs().lgamma()), (torch.randn(4),))
+    assert cpu_compute_ops(edge) == ["aten.lgamma.default"]
 
 
 def test_only_the_float_softmax_of_attention_is_on_the_cpu():

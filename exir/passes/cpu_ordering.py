@@ -1,0 +1,87 @@
+"""Decompositions of the sorts, searches and scans that have no CPU kernel. Each takes O(n log n)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    """Stable, which `topk` is not: a second one orders the positions within each run of equal values."""
+    if not x.dim():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    size = x.shape[dim]
+    values, order = (x.int() if x.dtype == torch.bool else x).topk(size, dim, descending)
+    before = values.index_select(dim, (torch.arange(size) - 1).clamp(min=0))
+    runs = ((values != before) & ((values == values) | (before == before))).cumsum(dim)
+    order = order.gather(dim, (runs * size + order).topk(size, dim, largest=False).indices)
+    return x.gather(dim, order), order
+
+
+def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The lower of the middle values, or the first NaN."""
+    values, order = _sort(x, dim)
+    if not x.dim():
+        return values, order
+    middle = order.narrow(dim, (x.shape[dim] - 1) // 2, 1)
+    has_nan, first_nan = (x != x).int().max(dim, keepdim=True)
+    position = torch.where(has_nan > 0, first_nan, middle)
+    value = x.gather(dim, position)
+    return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
+
+
+def _searchsorted(
+    ordered: Tensor,
+    values: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """A binary search that settles one bit of each position at a time."""
+    ordered = ordered if sorter is None else ordered.gather(-1, sorter)
+    sought, size = values.flatten() if ordered.dim() == 1 else values, int(ordered.shape[-1])
+    found = torch.zeros_like(sought, dtype=torch.int64)
+    for bit in reversed(range(size.bit_length())):
+        further = found + 2**bit
+        passed = ordered.gather(-1, further.clamp(max=size) - 1)
+        is_too_far = passed > sought if right or side == "right" else passed >= sought
+        found = torch.where(is_too_far | (further > size), found, further)
+    return found.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
+
+
+def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    size = int(x.shape[dim]) if x.dim() else 1
+    for step in (2**bit for bit in range(math.ceil(math.log2(size or 1)))):
+        later = combine(x.narrow(dim, 0, size - step), x.narrow(dim, step, size - step))
+        x = torch.cat([x.narrow(dim, 0, step), later], dim)
+    return x.clone()
+
+
+def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _scan(x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), dim, torch.mul)
+
+
+def _cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    reverse = torch.neg if x.is_floating_point() else torch.bitwise_not
+    values, positions = reverse(x).cummin(dim)
+    return reverse(values), positions
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.sort.default: _sort,
+    aten.sort.stable: _sort,
+    aten.median.dim: _median,
+    aten.median.default: lambda x: _median(x.flatten(), 0)[0],
+    aten.searchsorted.Tensor: _searchsorted,
+    aten.cumprod.default: _cumprod,
+    aten.logcumsumexp.default: lambda x, dim: _scan(x, dim, torch.logaddexp),
+    aten.cummax.default: _cummax,
+}

@@ -1,0 +1,62 @@
+"""Decompositions of the pools that have no CPU kernel. A box is pooled along each of its dims in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
+    """The start and length of each."""
+    bounds = [(i * size // count, ((i + 1) * size + count - 1) // count) for i in range(count)]
+    return [(start, end - start) for start, end in bounds]
+
+
+def adaptive_avg_pool3d(x: Tensor, output_size: list[int]) -> Tensor:
+    for dim, count in enumerate(output_size, x.dim() - 3):
+        windows = _adaptive_windows(x.shape[dim], count)
+        x = torch.cat([x.narrow(dim, *window).mean(dim, keepdim=True) for window in windows], dim)
+    return x
+
+
+def _adaptive_max_pool(x: Tensor, output_size: list[int]) -> tuple[Tensor, Tensor]:
+    """The last dim goes first, so that of equal values the earliest wins, as in eager."""
+    first = x.dim() - len(output_size)
+    positions = torch.arange(x.shape[first:].numel()).view(x.shape[first:]).expand(x.shape)
+    for dim, count in reversed(list(enumerate(output_size, first))):
+        windows = _adaptive_windows(x.shape[dim], count)
+        chosen = torch.cat([x.narrow(dim, *window).argmax(dim, keepdim=True) + window[0] for window in windows], dim)
+        x, positions = x.gather(dim, chosen), positions.gather(dim, chosen)
+    return x, positions
+
+
+def _avg_pool3d(
+    x: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    windows = [(list(sizes) * 3)[:3] for sizes in (kernel_size, stride or kernel_size, padding)]
+    for dim, (kernel, step, pad) in enumerate(zip(*windows), x.dim() - 3):
+        lines = x.reshape(x.shape[:dim].numel(), x.shape[dim], -1)
+        divisor = divisor_override and 1
+        pooled = F.avg_pool2d(lines, (kernel, 1), (step, 1), (pad, 0), ceil_mode, count_include_pad, divisor)
+        x = pooled.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+    return x.div(divisor_override or 1, rounding_mode=None if x.is_floating_point() else "trunc")
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten._adaptive_avg_pool3d.default: adaptive_avg_pool3d,
+    aten.adaptive_max_pool2d.default: _adaptive_max_pool,
+    aten.adaptive_max_pool3d.default: _adaptive_max_pool,
+    aten.avg_pool3d.default: _avg_pool3d,
+}
