@@ -19,9 +19,9 @@ from torch.export import ExportedProgram
 from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.cost.blame import culprits
 from etnpu.backends.qualcomm.cost.profile import Profile, listening
-from etnpu.backends.qualcomm.speed import copy_sharing_weights
 from etnpu.exir.backend.estimate import Estimate, kept_estimate
 from etnpu.exir.program import options
+from etnpu.exir.program.program_copy import copy_without_weights
 
 # The compiler has a performance model of these only. Of two that are equally near, the first is taken.
 ESTIMATED_SOCS = tuple(QcomChipset[name] for name in ("SA8255", "QCS9100", "SA8797", "SAR2230P", "SA8540"))
@@ -60,7 +60,7 @@ def with_estimates(compile_group: Preprocess) -> Preprocess:
     def preprocess(programs: dict[str, list[ExportedProgram]], specs: dict[str, list[Any]]) -> dict[str, list[Any]]:
         if not options.current().estimate:
             return compile_group(programs, specs)
-        originals = {method: copy_sharing_weights(program) for method, (program,) in programs.items()}
+        originals = {method: copy_without_weights(program) for method, (program,) in programs.items()}
         with listening() as profiles:
             results = compile_group(programs, specs)
         # A compile for several SoCs has more graphs than methods.
@@ -91,7 +91,7 @@ def _estimate(
     def compile_alone(part: ExportedProgram) -> Profile | None:
         with listening() as profiles:
             try:
-                QnnBackend.preprocess_multimethod({"forward": [copy_sharing_weights(part)]}, {"forward": [trial_specs]})
+                QnnBackend.preprocess_multimethod({"forward": [copy_without_weights(part)]}, {"forward": [trial_specs]})
             except RuntimeError:  # The stand-in refuses what the real SoC took, or a part does not compile alone.
                 return None
         return profiles[-1] if profiles else None
