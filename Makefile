@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint runner upstream conformance
+.PHONY: faults setup demo test lint runner upstream conformance
 
 setup: $(VENV)/.dev
 
@@ -27,6 +27,10 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto
+
+# Turns each rule off, and shows that the fault which it is for is still there.
+faults: $(VENV)/.dev
+	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends/qualcomm/tests/test_rules.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

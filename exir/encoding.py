@@ -2,17 +2,81 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch.fx import Node
+
+# Where a backend that deletes Q and DQ nodes keeps their arguments, by name.
+FOLDED = "quant_attrs"
+_FIELDS = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
+_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
+_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Encoding:
+    """One scale and zero point for a whole tensor, both known when lowering."""
+
     scale: float
     zero_point: int
     lowest: int
     highest: int
+    dtype: torch.dtype | None = dataclasses.field(default=None, compare=False)  # of the codes
+    folded: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)  # The notes that it came from.
+
+    @classmethod
+    def of(cls, node: Node) -> Encoding | None:
+        """That of a Q, a DQ, a tensor that only equal Qs read, or a tensor whose Q has been folded."""
+        if notes := node.meta.get(FOLDED):
+            return cls.of_notes(notes)
+        if is_quantize(node) or is_dequantize(node):
+            return cls._of_fields({**dict(zip(_FIELDS, node.args[1:])), **node.kwargs})
+        found = {cls.of(user) if is_quantize(user) else None for user in node.users}
+        return found.pop() if len(found) == 1 else None
+
+    @classmethod
+    def of_notes(cls, notes: Mapping[str, Any] | None) -> Encoding | None:
+        return cls._of_fields(notes, notes) if notes else None
+
+    @classmethod
+    def _of_fields(cls, given: Mapping[str, Any], folded: Mapping[str, Any] | None = None) -> Encoding | None:
+        scale, zero_point, lowest, highest, dtype = map(given.get, _FIELDS)
+        if not all(isinstance(number, int | float) for number in (scale, zero_point, lowest, highest)):
+            return None
+        return cls(scale, zero_point, lowest, highest, dtype, folded)  # type: ignore[arg-type]
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """What a Q or a DQ takes after its tensor."""
+        return self.scale, self.zero_point, self.lowest, self.highest, self.dtype
+
+    @property
+    def bits(self) -> int:
+        return (self.highest - self.lowest).bit_length()
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The values of the lowest and the highest code."""
+        return (self.lowest - self.zero_point) * self.scale, (self.highest - self.zero_point) * self.scale
+
+    def covers(self, value: float) -> bool:
+        return self.lowest <= round(value / self.scale) + self.zero_point <= self.highest
+
+    def saturate(self, value: float) -> float:
+        low, high = self.range
+        return min(max(value, low), high)
+
+    def spanning(self, low: float, high: float) -> Encoding:
+        """The same codes, for a range that reaches from `low` to `high` and holds zero."""
+        low, high = min(low, 0), max(high, 0)
+        scale = (high - low) / (self.highest - self.lowest) or 1.0
+        return dataclasses.replace(self, scale=scale, zero_point=self.lowest - round(low / scale), folded=None)
+
+    def negated(self) -> Encoding:
+        return dataclasses.replace(self, zero_point=self.lowest + self.highest - self.zero_point, folded=None)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return (codes.to(torch.float32) - self.zero_point) * self.scale
@@ -21,3 +85,23 @@ class Encoding:
         """The nearest values that have a code."""
         codes = (torch.round(values / self.scale) + self.zero_point).clamp(self.lowest, self.highest)
         return self.decode(codes).to(values.dtype)
+
+
+def is_quantize(node: Any) -> bool:
+    """Whether `node` is a per-tensor Q."""
+    return _schema_name(node) == _QUANTIZE
+
+
+def is_dequantize(node: Any) -> bool:
+    """Whether `node` is a per-tensor DQ."""
+    return _schema_name(node) == _DEQUANTIZE
+
+
+def is_quantized(node: Node) -> bool:
+    """Whether a float tensor stands for codes, in an encoding of any kind."""
+    return bool(node.meta.get(FOLDED)) or "::dequantize" in _schema_name(node) or Encoding.of(node) is not None
+
+
+def _schema_name(node: Any) -> str:
+    schema = getattr(getattr(node, "target", None), "_schema", None)
+    return schema.name if schema else ""

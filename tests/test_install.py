@@ -84,7 +84,9 @@ def changed_attributes(*tables):
     return [seam.target for seam in seams if not isinstance(seam, EntrySeam)]
 
 
-@pytest.mark.parametrize(("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 5)])
+@pytest.mark.parametrize(
+    ("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 5), (["exir", "speed", "arm", "qualcomm"], 35)]
+)
 def test_few_attributes_change_and_each_once(tables, budget):
     targets = changed_attributes(*tables)
     assert len(set(targets)) == len(targets) <= budget

@@ -7,6 +7,7 @@ prefix of the partition that does not compile, which bisection finds in a logari
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import sys
 import warnings
@@ -21,13 +22,15 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
+from etnpu.backends.qualcomm.target import Target
+from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.partition import tuple_producer
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.passes.repair import call_key
 from etnpu.exir.program import options
 from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.subprogram import extract
-from etnpu.exir.program.weights import weight_predicate
+from etnpu.exir.program.weights import Stored
 
 # After this many faults in one partition, or this many lowerings, all of what still fails goes to the CPU.
 MAX_FAULTS = 8
@@ -67,7 +70,10 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
             specs = {method: [compile_specs[method][i]] for method in group}
             # The names first: preprocessing edits the graphs.
             names = {m: [n.name for n in p.graph.nodes if n.op == "call_function"] for m, (p,) in group.items()}
-            compiled, message = _attempt(functools.partial(with_estimates(stock), group, specs))
+            with contextlib.ExitStack() as stack:
+                for method, (program,) in group.items():
+                    stack.enter_context(Target.of(specs[method][0]).attached(program.graph_module))
+                compiled, message = _attempt(functools.partial(with_estimates(stock), group, specs))
             if compiled is None:
                 refusals += [Refusal(method, names[method], specs[method][0], message) for method in group]
             else:
@@ -76,6 +82,16 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
         if refusals:
             raise CompileError(refusals)
         return results
+
+    return preprocess
+
+
+def for_its_target(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends `QnnBackend.preprocess`, which compiles one graph that no partitioner chose."""
+
+    def preprocess(edge_program: ExportedProgram, compile_specs: list[Any]) -> Any:
+        with Target.of(compile_specs).attached(edge_program.graph_module):
+            return stock(edge_program, compile_specs)
 
     return preprocess
 
@@ -121,7 +137,7 @@ class _Search:
 
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
-        self._is_weight = weight_predicate(program)
+        self._is_weight = Stored.of(program).is_weight
         self._nodes = {node.name: node for node in program.graph.nodes}
         self._order = {node: i for i, node in enumerate(program.graph.nodes)}
 
@@ -186,6 +202,8 @@ def _attempt(compile_graphs: Callable[[], Any]) -> tuple[Any, str]:
     except (MemoryError, OSError, Warning):  # not the graph's fault
         raise
     except Exception as error:
+        if is_our_bug(error):
+            raise
         return None, log.first_errors() or f"{type(error).__name__}: {error}"
     finally:
         sys.stderr.write(log.text)

@@ -18,8 +18,6 @@ from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.runtime import LoadedPte, laid_out
 from etnpu.exir.program.weights import user_inputs
 
-_FIELDS = (constants.QCOM_SCALE, constants.QCOM_ZERO_POINT, constants.QCOM_QUANT_MIN, constants.QCOM_QUANT_MAX)
-
 
 def run_as(delegate: LoweredBackendModule, program: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
     """Compiles `program` with the options of `delegate`, and runs it."""
@@ -46,6 +44,4 @@ def folded_encoding(node: Node, reader: Node | None = None) -> Encoding | None:
         attributes = node.meta.get(constants.QCOM_QUANT_ATTRS)
     else:
         attributes = node.meta.get(constants.QCOM_REQUANTIZE, {}).get(reader.name)
-    fields = [(attributes or {}).get(field) for field in _FIELDS]
-    # Other encodings are of weights, whose DQ nodes stay in the graph.
-    return Encoding(*fields) if all(isinstance(field, int | float) for field in fields) else None  # type: ignore[arg-type]
+    return Encoding.of_notes(attributes)  # Other encodings are of weights, whose DQ nodes stay in the graph.

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executorch.backends.qualcomm._passes import ResolveDebugHandle
@@ -17,15 +16,13 @@ from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBa
 from executorch.backends.qualcomm.utils import qnn_manager_lifecycle as lifecycle
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
 
+from etnpu.backends.qualcomm._passes.pass_manager import is_prepared
 from etnpu.backends.transforms.folding.fold_methods import fold_methods
-from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.program import options
 from etnpu.exir.program.lowering import Lowering
 from etnpu.exir.program.program_copy import copy_without_weights
 
-_PREPARED = "etnpu_qnn_export_passes_ran"
 _HTP = QnnExecuTorchBackendType.kHtpBackend
 
 
@@ -87,7 +84,7 @@ def _has_qnn_passes(passes: list[Any]) -> bool:
 def _prepare(program: ExportedProgram, partitioner: QnnPartitioner) -> tuple[ExportedProgram, list[Any]]:
     """The program after QNN's export passes, and the edge passes for it."""
     manager = get_qnn_pass_manager_cls(partitioner.backend)()
-    already_prepared = program.graph_module.meta.get(_PREPARED)
+    already_prepared = is_prepared(program)
     program = copy_without_weights(program)
     if not already_prepared:
         program = manager.transform_for_export_pipeline(program)
@@ -97,25 +94,3 @@ def _prepare(program: ExportedProgram, partitioner: QnnPartitioner) -> tuple[Exp
         skip_node_id_set=partitioner.skip_node_id_set,
         skip_node_op_set=partitioner.skip_node_op_set,
     )
-
-
-def marking_prepared(stock: Callable[..., ExportedProgram]) -> Callable[..., ExportedProgram]:
-    """Extends `transform_for_export_pipeline`, so that `with_qnn_passes` never runs it a second time."""
-
-    @functools.wraps(stock)
-    def transform(*args: Any, **kwargs: Any) -> ExportedProgram:
-        program = stock(*args, **kwargs)
-        program.graph_module.meta[_PREPARED] = True
-        return program
-
-    return transform
-
-
-def reserving_names(stock: Callable[[Any, GraphModule], GraphModule]) -> Callable[[Any, GraphModule], GraphModule]:
-    """Extends `QnnPassManager._transform`."""
-
-    def transform(manager: Any, graph_module: GraphModule) -> GraphModule:
-        reserve_node_names(graph_module)
-        return stock(manager, graph_module)
-
-    return transform

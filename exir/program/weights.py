@@ -96,10 +96,6 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
 
 
-def weight_predicate(program: ExportedProgram) -> Callable[[Node], bool]:
-    return Stored.of(program).is_weight
-
-
 def lift_constants(program: ExportedProgram) -> ExportedProgram:
     """Makes each tensor that the graph reads by `get_attr` a buffer input, in place.
 

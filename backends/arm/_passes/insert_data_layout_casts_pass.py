@@ -10,7 +10,8 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.exir.program.provenance import describe
 
 _aten = exir_ops.edge.aten
@@ -65,12 +66,12 @@ class InsertDataLayoutCastsPass(PassBase):
 
 
 def _carry(node: Node, carried: _Carried) -> None:
-    emit, dtype = Emitter(node), node.meta["val"].dtype
+    build, dtype = Builder(node), node.meta["val"].dtype
     data: Any = node.args[0]
     sources = data if isinstance(data, list | tuple) else [data]
     for source in sources:
         if (source, dtype) not in carried:
-            carried[source, dtype] = _split(emit, source, dtype)
+            carried[source, dtype] = _split(build, source, dtype)
     inputs = [carried[source, dtype] for source in sources]
     parts = []
     for index, tensors in enumerate(zip(*inputs, strict=True)):
@@ -79,21 +80,21 @@ def _carry(node: Node, carried: _Carried) -> None:
         if node.target in _PADS:
             _, *others, value = arguments(node).values()
             rest, kwargs = (*others, _split_number(int(value or 0))[index]), {}
-        parts.append(emit(node.target, first, *rest, **kwargs))  # type: ignore[arg-type]
-    integers = [emit(_CAST, part, dtype=dtype) for part in parts]
-    result = emit(_aten.add.Tensor, *integers) if len(integers) > 1 else integers[0]
+        parts.append(build(node.target, first, *rest, **kwargs))  # type: ignore[arg-type]
+    integers = [build(_CAST, part, dtype=dtype) for part in parts]
+    result = build(_aten.add.Tensor, *integers) if len(integers) > 1 else integers[0]
     carried[result, dtype] = parts
-    emit.replace_with(result)
+    build.replace_with(result)
 
 
-def _split(emit: Emitter, tensor: Node, dtype: torch.dtype) -> list[Node]:
-    nearest = emit(_CAST, tensor, dtype=_CARRIERS[dtype])
+def _split(build: Builder, tensor: Node, dtype: torch.dtype) -> list[Node]:
+    nearest = build(_CAST, tensor, dtype=_CARRIERS[dtype])
     if dtype != torch.int32:
         return [nearest]
     # TOSA's cast to an integer saturates, so the remainder is right at the top of the range too.
-    rounded = emit(_CAST, nearest, dtype=dtype)
+    rounded = build(_CAST, nearest, dtype=dtype)
     exact = tensor if tensor.meta["val"].dtype == dtype else rounded  # A narrower input of a cat.
-    return [nearest, emit(_CAST, emit(_aten.sub.Tensor, exact, rounded), dtype=torch.float32)]
+    return [nearest, build(_CAST, build(_aten.sub.Tensor, exact, rounded), dtype=torch.float32)]
 
 
 def _split_number(value: int) -> tuple[float, float]:

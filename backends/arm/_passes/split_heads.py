@@ -22,7 +22,7 @@ from etnpu.backends.transforms.layout.dim_maps import Shape, cuts_of
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE, VIEW, VIEWS, step_of
 from etnpu.backends.transforms.layout.rearrangement import Transposition
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
 
 MOST_HEADS = 16  # Each head repeats the ops of a softmax, which every later pass and Vela must then visit.
 _aten = exir_ops.edge.aten
@@ -79,7 +79,7 @@ class _Region:
         self._last, self._rules = last, rules
         self._batch, self._heads = sizes[:2]
         self._head_shape = (self._batch, *sizes[2:])
-        self._emit = Emitter(last)
+        self._build = Builder(last)
         self.members: dict[Node, _Member] = {}
         for node, member in reversed(self._ancestors().items()):
             if node.target == PERMUTE or any(operand in self.members for operand in member.operand_rows):
@@ -136,8 +136,8 @@ class _Region:
 
     def split(self) -> None:
         parts = [self._one_head(head) for head in range(self._heads)]
-        joined = self._emit(_aten.cat.default, [self._viewed(part, self._head_shape) for part in parts], 2)
-        self._emit.replace_with(self._viewed(joined, _shape(self._last)))
+        joined = self._build(_aten.cat.default, [self._viewed(part, self._head_shape) for part in parts], 2)
+        self._build.replace_with(self._viewed(joined, _shape(self._last)))
         for node in reversed(self.members):
             node.graph.erase_node(node)
 
@@ -161,7 +161,7 @@ class _Region:
         after = after if length % math.prod(after) == 0 else ()
         size = length // math.prod(after)
         whole = self._viewed(node, (*before, size * self._heads, *after))
-        return self._emit(_aten.slice_copy.Tensor, whole, len(before), head * size, (head + 1) * size)
+        return self._build(_aten.slice_copy.Tensor, whole, len(before), head * size, (head + 1) * size)
 
     def _copy(self, node: Node, member: _Member, operands: dict[Node, Node]) -> Node:
         for operand, shape in zip(crossings.operands_of(node, member.crossing), member.frames[1].shapes):
@@ -174,4 +174,4 @@ class _Region:
 
     def _viewed(self, node: Node, shape: Shape) -> Node:
         """The next propagation merges equal and consecutive views."""
-        return node if _shape(node) == shape else self._emit(VIEW, node, list(shape))
+        return node if _shape(node) == shape else self._build(VIEW, node, list(shape))

@@ -16,7 +16,8 @@ from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP, QUANT_PER_T
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
 
 _RELU = exir_ops.edge.aten.relu.default
 _HARDTANH = exir_ops.edge.aten.hardtanh.default
@@ -51,7 +52,7 @@ def unfuse_activations(module: GraphModule) -> bool:
     for activation in activations:
         producer, quantize = activation.all_input_nodes[0], next(iter(activation.users))
         encoding = [arguments(quantize)[name] for name in ("scale", "zero_point", "quant_min", "quant_max", "dtype")]
-        emit = Emitter(activation)
-        integers = emit(QUANT_PER_TENSOR_OP, producer, *encoding)
-        activation.replace_input_with(producer, emit(DEQUANT_PER_TENSOR_OP, integers, *encoding))
+        build = Builder(activation)
+        integers = build(QUANT_PER_TENSOR_OP, producer, *encoding)
+        activation.replace_input_with(producer, build(DEQUANT_PER_TENSOR_OP, integers, *encoding))
     return bool(activations)

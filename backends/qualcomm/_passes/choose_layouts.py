@@ -8,13 +8,12 @@ permute, so the backend-neutral propagation can move, fuse and fold them togethe
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+import string
 
 import torch
-from executorch.backends.qualcomm._passes import FuseConsecutiveTranspose, LayoutTransform
+from executorch.backends.qualcomm import _passes as stock
+from executorch.backends.qualcomm._passes import FuseConsecutiveTranspose
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_INSERTED_PERMUTE
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
@@ -29,11 +28,11 @@ from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     has_one_slope,
 )
 from etnpu.backends.qualcomm.builders.op_grid_sample import HAS_PLAIN_GRID
+from etnpu.backends.qualcomm.target import Target
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
 
 _aten = exir_ops.edge.aten
-_IS_DUMPED = "etnpu_tensors_are_dumped"
 _GRID_SAMPLERS = (_aten.grid_sampler_2d.default, _aten.grid_sampler_3d.default)
 # What HTP takes of these depends on the axis, so each keeps the layout in which the partitioner validated it.
 _AS_VALIDATED = (
@@ -45,6 +44,13 @@ _AS_VALIDATED = (
 )
 
 
+class LayoutTransform(stock.LayoutTransform):
+    # The builders of these two ignore an axis order.
+    layout_agnostic_ops = stock.LayoutTransform.layout_agnostic_ops - {_aten.bmm.default, _aten.repeat.default}
+    # Stock knows the ranks 1 to 5. The others keep their order.
+    layout_type = {rank: (string.ascii_uppercase[:rank],) * 2 for rank in range(26)} | stock.LayoutTransform.layout_type
+
+
 class ChooseLayouts(PassBase):
     """Takes the place of `LayoutTransform` and `FuseConsecutiveTranspose` in preprocess.
 
@@ -52,11 +58,11 @@ class ChooseLayouts(PassBase):
     debugger, which compares each with the edge graph's.
     """
 
-    def __init__(self, edge_program: ExportedProgram) -> None:
-        self.edge_program = edge_program
+    def __init__(self, edge_program: ExportedProgram, target: Target | None = None) -> None:
+        self.edge_program, self.target = edge_program, target or Target()
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        if graph_module.meta.get(_IS_DUMPED) or has_symbolic_shapes(graph_module):
+        if self.target.dumps_tensors or has_symbolic_shapes(graph_module):
             LayoutTransform(self.edge_program, insert_permute=True)(graph_module)
             return FuseConsecutiveTranspose()(graph_module)
         nodes = list(graph_module.graph.nodes)
@@ -70,23 +76,6 @@ class ChooseLayouts(PassBase):
         order_outputs(graph_module.graph, self.edge_program)
         graph_module.recompile()
         return PassResult(graph_module, True)
-
-
-def noting_tensor_dump(build: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends `QnnBackend._build_op_wrappers`, which does not tell its passes that tensors are dumped."""
-
-    @functools.wraps(build)
-    def build_op_wrappers(edge_program: ExportedProgram, enable_tensor_dump: bool, *args: Any, **kwargs: Any) -> Any:
-        if enable_tensor_dump:
-            edge_program.graph_module.meta[_IS_DUMPED] = True
-        return build(edge_program, enable_tensor_dump, *args, **kwargs)
-
-    return build_op_wrappers
-
-
-def without_order_blind(agnostic_ops: set[Any]) -> set[Any]:
-    """Extends `LayoutTransform.layout_agnostic_ops`. The builders of these two ignore an axis order."""
-    return agnostic_ops - {_aten.bmm.default, _aten.repeat.default}
 
 
 def _required_order(node: Node) -> Dims | None:

@@ -6,6 +6,7 @@ works only with one scale that is known when lowering. Dynamic and blockwise qua
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,10 +14,15 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, LEGACY
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import is_op
 from etnpu.exir.backend.partition import constant_only_nodes
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.program.weights import weight_predicate
+from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.provenance import describe
+from etnpu.exir.program.weights import Stored
 
 aten, decomposed, torchao = torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao
 
@@ -42,13 +48,26 @@ class DecomposeUnencodableQdq(ExportPass):
         self.edge_program = edge_program
 
     def call(self, graph_module: GraphModule) -> PassResult:
+        _refuse_infinite_scales(graph_module)
         nodes = [node for node in graph_module.graph.nodes if node.target in _QUANTIZE or node.target in _DEQUANTIZE]
-        constants = constant_only_nodes(graph_module.graph.nodes, weight_predicate(self.edge_program)) if nodes else ()
+        constants = (
+            constant_only_nodes(graph_module.graph.nodes, Stored.of(self.edge_program).is_weight) if nodes else ()
+        )
         nodes = [node for node in nodes if any(source not in constants for source in _must_be_constant(node))]
         for node in nodes:
             pin_to_cpu(node, _REASON)
             _decompose(node)
         return PassResult(graph_module, bool(nodes))
+
+
+def _refuse_infinite_scales(module: GraphModule) -> None:
+    for quantize in module.graph.find_nodes(op="call_function", target=decomposed.quantize_per_tensor.default):
+        source, encoding = quantize.all_input_nodes[0], Encoding.of(quantize)
+        if encoding and not math.isfinite(encoding.scale) and is_op(source, *CANONICAL, *LEGACY):
+            raise ValueError(
+                f"{describe(source)} was calibrated with an infinite value, so its scale is {encoding.scale}. "
+                "Quantize the model again after etnpu.install()."
+            )
 
 
 def _must_be_constant(node: Node) -> list[Node]:
@@ -57,14 +76,14 @@ def _must_be_constant(node: Node) -> list[Node]:
 
 
 def _decompose(node: Node) -> None:
-    emit, named = Emitter(node), arguments(node)
+    build, named = Builder(node), arguments(node)
     shape = list(node.meta["val"].shape)
     tiles = [(size // block, block) for size, block in zip(shape, _block(named, shape))]
     tiled = [size for tile in tiles for size in tile]
     per_block = [size for count, _ in tiles for size in (count, 1)]
 
     def as_float(value: Node, sizes: list[Any]) -> Node:
-        return emit(aten.reshape.default, emit(aten._to_copy.default, value, dtype=torch.float32), sizes)
+        return build(aten.reshape.default, build(aten._to_copy.default, value, dtype=torch.float32), sizes)
 
     value = as_float(named["input"], tiled)
     scale = as_float(named.get("scale") or named["scales"], per_block)
@@ -73,15 +92,15 @@ def _decompose(node: Node) -> None:
     if node.target in _QUANTIZE:
         limits = torch.iinfo(node.meta["val"].dtype)
         low, high = named["quant_min"], named["quant_max"]
-        value = emit(aten.round.default, emit(aten.mul.Tensor, value, emit(aten.reciprocal.default, scale)))
-        value = emit(aten.add.Tensor, value, shift)
-        value = emit(
+        value = build(aten.round.default, build(aten.mul.Tensor, value, build(aten.reciprocal.default, scale)))
+        value = build(aten.add.Tensor, value, shift)
+        value = build(
             aten.clamp.default, value, limits.min if low is None else low, limits.max if high is None else high
         )
     else:
-        value = emit(aten.mul.Tensor, emit(aten.sub.Tensor, value, shift), scale)
-    result = emit(aten._to_copy.default, emit(aten.reshape.default, value, shape), dtype=node.meta["val"].dtype)
-    emit.replace_with(result)
+        value = build(aten.mul.Tensor, build(aten.sub.Tensor, value, shift), scale)
+    result = build(aten._to_copy.default, build(aten.reshape.default, value, shape), dtype=node.meta["val"].dtype)
+    build.replace_with(result)
 
 
 def _block(named: dict[str, Any], shape: list[Any]) -> list[Any]:

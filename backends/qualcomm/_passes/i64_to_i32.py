@@ -2,82 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.utils.constants import QCOM_ORIG_DTYPE
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import is_op
+from etnpu.exir.program.provenance import inherit
 
 
-def with_scalar_tensor(narrowed_ops: set[Any]) -> set[Any]:
-    """Extends `I64toI32.I64_OPS`, which has the edge op, although exir leaves this one in ATen's dialect."""
-    return {*narrowed_ops, torch.ops.aten.scalar_tensor.default}
+class I64toI32(stock.I64toI32):
+    # Stock has the edge op, although exir leaves this one in ATen's dialect.
+    I64_OPS = frozenset({*stock.I64toI32.I64_OPS, torch.ops.aten.scalar_tensor.default})
+    skip_node: Any
+    _depth = 0
 
+    def call_submodule(self, graph_module: GraphModule, inputs: Any) -> Any:
+        """Retraces the top graph and, from inside it, the nested ones."""
+        narrowed = self.I64_OPS
+        self.I64_OPS = frozenset() if self._depth else narrowed
+        self._depth += 1
+        try:
+            return super().call_submodule(graph_module, inputs)
+        finally:
+            self.I64_OPS, self._depth = narrowed, self._depth - 1
 
-def narrowing_inputs(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
-    """Extends `I64toI32._cast_constant_to_int32`, which takes every `get_attr` for a tensor."""
-
-    def cast_constants(cast_pass: Any, graph_module: GraphModule) -> None:
+    def _cast_constant_to_int32(self, graph_module: GraphModule) -> None:
+        """Stock takes every `get_attr` for a tensor."""
         for node in graph_module.graph.nodes:
             if isinstance(node.target, HigherOrderOperator):
-                _widen_operands(node, cast_pass.copy_op)
-        skipped = cast_pass.skip_node
-        cast_pass.skip_node = {*skipped, *(name for name, _ in graph_module.named_children())}
+                self._widen_operands(node)
+        skipped = self.skip_node
+        self.skip_node = {*skipped, *(name for name, _ in graph_module.named_children())}
         try:
-            stock(cast_pass, graph_module)
+            super()._cast_constant_to_int32(graph_module)
         finally:
-            cast_pass.skip_node = skipped
+            self.skip_node = skipped
 
-    return cast_constants
+    def _cast_op_args_to_i64(self, graph_module: GraphModule) -> None:
+        """The cast of an index goes where its scatter goes. Between two skipped ops, it would be a delegate."""
+        super()._cast_op_args_to_i64(graph_module)
+        for node in graph_module.graph.nodes:
+            if is_op(node, *CANONICAL):
+                inherit(node.args[2], node)
 
-
-def narrowing_top_graph_only(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends `I64toI32.call_submodule`, which retraces the top graph and, from inside it, the nested ones."""
-
-    def call_submodule(cast_pass: Any, graph_module: GraphModule, inputs: Any) -> Any:
-        if "_in_top_graph" in vars(cast_pass):
-            narrowed, cast_pass.I64_OPS = cast_pass.I64_OPS, set()
-            try:
-                return stock(cast_pass, graph_module, inputs)
-            finally:
-                cast_pass.I64_OPS = narrowed
-        cast_pass._in_top_graph = True
-        try:
-            return stock(cast_pass, graph_module, inputs)
-        finally:
-            del cast_pass._in_top_graph
-
-    return call_submodule
-
-
-def recording_tensors_only(stock: Callable[[Any, GraphModule], None]) -> Callable[[Any, GraphModule], None]:
-    """Extends `I64toI32._record_original_output_dtype`, which asks every output for its dtype."""
-
-    def record(cast_pass: Any, graph_module: GraphModule) -> None:
+    def _record_original_output_dtype(self, graph_module: GraphModule) -> None:
+        """Stock asks every output for its dtype."""
         outputs = graph_module.graph.output_node().all_input_nodes
         numbers = {node: node.meta["val"] for node in outputs if not isinstance(node.meta["val"], torch.Tensor)}
         for node in numbers:
             node.meta["val"] = ()
-        stock(cast_pass, graph_module)
+        super()._record_original_output_dtype(graph_module)
         for node, value in numbers.items():
             node.meta["val"] = value
         for node in graph_module.graph.nodes:  # A tuple needs no record either: each of its getitems has one.
             if not isinstance(node.meta.get("val"), torch.Tensor):
                 node.meta.pop(QCOM_ORIG_DTYPE, None)
 
-    return record
+    def _widen_operands(self, node: Node) -> None:
+        """Adds casts that change nothing yet, and that undo the narrowing once it is done."""
 
+        def widened(operand: Node) -> Node:
+            is_int64 = getattr(operand.meta.get("val"), "dtype", None) == torch.int64
+            return Builder(node)(self.copy_op, operand, dtype=torch.int64) if is_int64 else operand
 
-def _widen_operands(node: Node, cast: Any) -> None:
-    """Adds casts that change nothing yet, and that undo the narrowing once it is done."""
-
-    def widened(operand: Node) -> Node:
-        is_int64 = getattr(operand.meta.get("val"), "dtype", None) == torch.int64
-        return Emitter(node)(cast, operand, dtype=torch.int64) if is_int64 else operand
-
-    node.args = map_arg(node.args, widened)
+        node.args = map_arg(node.args, widened)

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
+import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_ENCODING, QCOM_QUANT_ATTRS, QCOM_REQUANTIZE
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.matching import is_op
-from etnpu.backends.qualcomm.builders.encoding import is_per_tensor, same_encoding
+from etnpu.backends.transforms.rewrite.op import is_op
+from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import origins
 
-_ON_RAW_CODES = (
-    "aten::scatter",
-    "aten::scatter_add",
-    "aten::scatter_reduce",
-    "aten::index_put",
-    "aten::constant_pad_nd",
-)
+aten = torch.ops.aten
+
+_ON_RAW_CODES = aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_put, aten.constant_pad_nd
 
 
 class MatchOperandEncodings(PassBase):
@@ -35,18 +32,18 @@ class MatchOperandEncodings(PassBase):
 
 
 def _works_on_raw_codes(node: Node) -> bool:
-    if is_op(node, "aten::view_copy", "aten::slice_copy"):
+    if is_op(node, aten.view_copy, aten.slice_copy):
         return any(origin.startswith("aten.scatter") for origin in origins(node))
     return is_op(node, *_ON_RAW_CODES)
 
 
 def _convert(operand: Node, node: Node) -> None:
-    own, wanted = operand.meta.get(QCOM_QUANT_ATTRS), node.meta[QCOM_QUANT_ATTRS]
-    if not own or not is_per_tensor(own) or not is_per_tensor(wanted):
+    own, wanted = (Encoding.of_notes(each.meta.get(QCOM_QUANT_ATTRS)) for each in (operand, node))
+    if not own or not wanted:
         return
     conversions = {user: to for user, to in operand.meta.pop(QCOM_REQUANTIZE, {}).items() if user != node.name}
-    if not same_encoding(own, wanted):
+    if own != wanted:
         quantize = exir_ops.edge.quantized_decomposed.quantize_per_tensor.default
-        conversions[node.name] = {**wanted, QCOM_ENCODING: quantize}
+        conversions[node.name] = {**node.meta[QCOM_QUANT_ATTRS], QCOM_ENCODING: quantize}
     if conversions:
         operand.meta[QCOM_REQUANTIZE] = conversions

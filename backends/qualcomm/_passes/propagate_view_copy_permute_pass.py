@@ -10,12 +10,12 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.qualcomm.builders.encoding import is_per_tensor
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes, encoding_of, keeps_encoding
 from etnpu.backends.transforms.layout.crossings import POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE, PropagateViewCopyPermuteDownPass
+from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import inherit
 
 _aten = exir_ops.edge.aten
@@ -90,7 +90,7 @@ def has_one_slope(prelu: Node) -> bool:
 
 def _has_no_axis(tensor: Node) -> bool:
     encoding = encoding_of(tensor)
-    return not encoding or is_per_tensor(encoding)
+    return not encoding or Encoding.of_notes(encoding) is not None
 
 
 def _lends_encoding(node: Node) -> bool:

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.matching import is_op, replace_node, same_shape
-from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import is_op, same_shape
 
-_RESHAPES = ("aten::view", "aten::view_copy", "aten::reshape", "aten::_unsafe_view")
+aten = torch.ops.aten
+
+_RESHAPES = aten.view, aten.view_copy, aten.reshape, aten._unsafe_view
 _BLOCKS_TO_CHANNELS = [0, 1, 3, 5, 2, 4]
 
 
 class RecomposePixelUnshuffle(PassBase):
-    """Works on ATen graphs with `quantization_capture`, else on edge graphs."""
-
-    def __init__(self, quantization_capture: bool = False) -> None:
-        self.op = (torch.ops.aten if quantization_capture else exir_ops.edge.aten).pixel_unshuffle.default
+    """Works on ATen and edge graphs."""
 
     def call(self, graph_module: GraphModule) -> PassResult:
         modified = False
         for node in graph_module.graph.nodes:
             if is_op(node, *_RESHAPES) and (args := _unshuffle_arguments(node)):
-                replace_node(node, self.op, args)
+                Builder(node).fuse(aten.pixel_unshuffle.default, *args)
                 modified = True
         if modified:
             graph_module.recompile()
@@ -33,9 +32,9 @@ class RecomposePixelUnshuffle(PassBase):
 
 def _unshuffle_arguments(last: Node) -> tuple[Node, int] | None:
     permute = last.all_input_nodes[0]
-    if is_op(permute, "aten::contiguous") and len(permute.users) == 1:
+    if is_op(permute, aten.contiguous) and len(permute.users) == 1:
         permute = permute.all_input_nodes[0]
-    if not is_op(permute, "aten::permute", "aten::permute_copy"):
+    if not is_op(permute, aten.permute, aten.permute_copy):
         return None
     split, order = permute.all_input_nodes[0], arguments(permute)["dims"]
     if not is_op(split, *_RESHAPES) or [dim % 6 for dim in order] != _BLOCKS_TO_CHANNELS:

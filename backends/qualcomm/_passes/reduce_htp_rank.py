@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
@@ -28,33 +25,16 @@ _CASTS = frozenset({"to", "_to_copy", "_to_dim_order_copy", "type_as"})
 
 class ReduceHtpRank(ReduceRank):
     def max_rank_of(self, node: Node) -> int:
-        to_integer = _name(node) in _CASTS and node.meta["val"].dtype in (torch.int32, torch.int64)
-        if _name(node) in _AT_MOST_FOUR or to_integer or _is_scaled_then_reshaped(node):
+        to_integer = rule_name(node) in _CASTS and node.meta["val"].dtype in (torch.int32, torch.int64)
+        if rule_name(node) in _AT_MOST_FOUR or to_integer or _is_scaled_then_reshaped(node):
             return 4
         return super().max_rank_of(node)
 
 
-def _name(node: Node) -> str | None:
-    return rule_name(node) if hasattr(node.target, "_schema") else None
-
-
 def _is_scaled_then_reshaped(node: Node) -> bool:
     """HTP accepts a product with one number in five dims, and then can fail to compile a reshape of it."""
-    if _name(node) not in ("mul", "div"):
+    if rule_name(node) not in ("mul", "div"):
         return False
     values = [x.meta.get("val") if isinstance(x, Node) else x for x in node.args]
     scaled = any(not isinstance(x, torch.Tensor) or statically_known_true(x.numel() == 1) for x in values)
-    return scaled and any(name in RESHAPES or name in _AT_MOST_FOUR for name in map(_name, node.users))
-
-
-def after_reducing_rank(call: Callable[[Any, GraphModule], Any]) -> Callable[[Any, GraphModule], Any]:
-    """For what only decomposition shows, such as the views inside `einsum`.
-
-    Extends an edge pass that runs after the fusions, and while quantize and dequantize are still nodes.
-    """
-
-    def reduce_then_call(self: Any, graph_module: GraphModule) -> Any:
-        ReduceHtpRank()(graph_module)
-        return call(self, graph_module)
-
-    return reduce_then_call
+    return scaled and any(name in RESHAPES or name in _AT_MOST_FOUR for name in map(rule_name, node.users))

@@ -13,20 +13,22 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.scatter_rewriter import Scatter, ScatterEmitter, result_encoding, shape_of
+from etnpu.backends.qualcomm._passes.ops.scatter_form import Scatter
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, shape_of
 from etnpu.exir.backend.reasons import is_pinned
 
 aten = torch.ops.aten
 
 
 class SeparateQuantizedSums(PassBase):
-    """Follows `NormalizeScatter`, on a graph with Q and DQ nodes."""
+    """Follows the scatter's rules, on a graph with Q and DQ nodes."""
 
     def call(self, graph_module: GraphModule) -> PassResult:
         alike: dict[Any, list[Node]] = defaultdict(list)
         for node in graph_module.graph.nodes:
             if node.target in (aten.scatter_add.default, aten.scatter_reduce.two) and not is_pinned(node):
-                scatter, encoding = Scatter.of(node), result_encoding(node)
+                scatter, encoding = Scatter.of(Op(node)), Op(node).encoding
                 # The fault does not appear with a zero point of 0.
                 if scatter.reduce == "sum" and encoding and encoding.zero_point and scatter.is_static():
                     alike[encoding, scatter.source.meta["val"].numel()].append(node)
@@ -42,13 +44,14 @@ class SeparateQuantizedSums(PassBase):
 
 def _extend(node: Node, beyond: int) -> int:
     """Gives the sum more than `beyond` updates, and returns how many."""
-    scatter, emit = Scatter.of(node), ScatterEmitter(node)
+    scatter, build = Scatter.of(Op(node)), Builder(node)
     shape = shape_of(scatter.index)
     per_step = scatter.index.meta["val"].numel() // shape[scatter.dim]
     steps = beyond // per_step + 1
     shape[scatter.dim] = steps - shape[scatter.dim]
     for position in (2, 3):
         operand: Any = node.args[position]
-        zeros = emit(aten.full.default, shape, 0, dtype=operand.meta["val"].dtype)
-        node.update_arg(position, emit(aten.cat.default, [zeros, operand], scatter.dim))
+        with build.encoded(Op(node).encoding):
+            zeros = build(aten.full.default, shape, 0, dtype=operand.meta["val"].dtype)
+            node.update_arg(position, build(aten.cat.default, [zeros, operand], scatter.dim))
     return steps * per_step

@@ -11,8 +11,8 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.matching import is_op
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import CASTS, is_op
 
 _aten = exir_ops.edge.aten
 
@@ -38,7 +38,7 @@ class SimplifyIndexTransposes(PassBase):
 
 
 def _narrow_first(permute: Node) -> None:
-    permute.update_arg(0, Emitter(permute)(_aten._to_copy.default, permute.args[0], dtype=torch.int32))
+    permute.update_arg(0, Builder(permute)(_aten._to_copy.default, permute.args[0], dtype=torch.int32))
     permute.meta = {**permute.meta, "val": permute.meta["val"].to(torch.int32)}
 
 
@@ -58,4 +58,4 @@ def _is_output(node: Node) -> bool:
 
 
 def _is_cast_to_int32(node: Node) -> bool:
-    return is_op(node, "aten::_to_copy", "dim_order_ops::_to_dim_order_copy") and node.meta["val"].dtype == torch.int32
+    return is_op(node, *CASTS) and node.meta["val"].dtype == torch.int32

@@ -8,7 +8,7 @@ from executorch.backends.qualcomm.builders.utils import is_graph_output
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
 from torch.fx import Node
 
-from etnpu.backends.qualcomm.builders.wrappers import NATIVE
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 
 
 def declaring_outputs(builder: Any) -> type:
@@ -19,7 +19,7 @@ def declaring_outputs(builder: Any) -> type:
             if is_graph_output(node):
                 if encoding := self.get_node(node.args[1]).meta.get(QCOM_QUANT_ATTRS):
                     node.meta[QCOM_QUANT_ATTRS] = dict(encoding)
-                self.define_tensor(node, node, self.get_tensor(node, node), NATIVE, nodes_to_wrappers)
+                OpSequence(self, node, nodes_to_wrappers).result()
             return super().define_node(node, nodes_to_wrappers)
 
     return Copy

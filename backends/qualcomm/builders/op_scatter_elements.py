@@ -10,13 +10,13 @@ import torch
 from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor
 from executorch.backends.qualcomm.builders.qnn_constants import OpReshape, OpScatterElements, OpScatterNd
 from executorch.backends.qualcomm.builders.utils import is_graph_input, is_mutable_buffer_input
-from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS, QCOM_SCALE
+from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.matching import is_op
-from etnpu.backends.qualcomm._passes.scatter_rewriter import MAX_RANK, Scatter
-from etnpu.backends.qualcomm.builders.encoding import Encoding, encoded_range
-from etnpu.backends.qualcomm.builders.wrappers import NATIVE, STATIC, extra_tensor, make_op
+from etnpu.backends.qualcomm._passes.ops.scatter_form import MAX_RANK, Scatter
+from etnpu.backends.qualcomm.builders.op_sequence import STATIC, OpSequence
+from etnpu.backends.transforms.rewrite.op import Op, is_op
+from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import describe
 
 _REDUCTIONS = {
@@ -28,7 +28,7 @@ _REDUCTIONS = {
 
 
 class ScatterElements(NodeVisitor):
-    """Takes the forms that `NormalizeScatter` and `LowerScatterReductions` leave, and declines the others."""
+    """Takes the forms that the scatter's rules leave, and declines the others."""
 
     target: ClassVar[list[str]] = [
         "aten.scatter.src",
@@ -38,32 +38,27 @@ class ScatterElements(NodeVisitor):
     ]
 
     def define_node(self, node: Node, nodes_to_wrappers: Any) -> list[Any] | None:
-        scatter = Scatter.of(node)
+        scatter = Scatter.of(Op(node))
         if not _has_qnn_form(scatter) or not self._operands_are_encoded_like(node, scatter):
             return None
-        index_value = self.get_tensor(self.get_node(scatter.index), node).to(torch.int32)
-        data = self._define(scatter.data, node, nodes_to_wrappers)
-        index = self.define_tensor(self.get_node(scatter.index), node, index_value, NATIVE, nodes_to_wrappers)
+        op, qnn = Op(node), OpSequence(self, node, nodes_to_wrappers)
+        positions = qnn.value(scatter.index).to(torch.int32)
+        data, index = qnn.tensor(scatter.data), qnn.tensor(scatter.index, positions)
         if isinstance(scatter.source, Node):
-            updates = self._define(scatter.source, node, nodes_to_wrappers)
+            updates = qnn.tensor(scatter.source)
         else:
-            updates = self._define_scalar(scatter.source, index_value.shape, node, nodes_to_wrappers)
-        result = self._define(node, node, nodes_to_wrappers)
+            value = _saturated(scatter.source, op.encoding, node) if op.encoding else scatter.source
+            updates = qnn.extra(torch.full(positions.shape, value, dtype=op.dtype), STATIC, encoded_like=node)
 
-        reduction = {OpScatterElements.param_reduction: _REDUCTIONS[scatter.reduce]}
-        in_float = node.meta["val"].is_floating_point() and not node.meta.get(QCOM_QUANT_ATTRS)
-        if in_float and scatter.reduce and index_value.dim() == 1:
+        reduction = _REDUCTIONS[scatter.reduce]
+        if op.is_float and scatter.reduce and positions.dim() == 1:
             # HTP's ScatterElements has no reduction in fp16. ScatterNd has, and numbers them alike.
-            points = self.define_tensor(
-                extra_tensor(node, "points"), node, index_value.unsqueeze(1), NATIVE, nodes_to_wrappers
-            )
-            return [
-                make_op(f"{node.name}_points", OpReshape.op_name, [index], points),
-                make_op(node.name, OpScatterNd.op_name, [data, points, updates], result, reduction),
-            ]
-        axis = node.meta[QCOM_AXIS_ORDER].index(scatter.dim) if QCOM_AXIS_ORDER in node.meta else scatter.dim
-        params = {OpScatterElements.param_axis: axis, **reduction}
-        return [make_op(node.name, OpScatterElements.op_name, [data, index, updates], result, params)]
+            points = qnn.add(OpReshape, [index], qnn.extra(positions.unsqueeze(1)))
+            qnn.add(OpScatterNd, [data, points, updates], qnn.result(), reduction=reduction)
+        else:
+            axis = node.meta[QCOM_AXIS_ORDER].index(scatter.dim) if QCOM_AXIS_ORDER in node.meta else scatter.dim
+            qnn.add(OpScatterElements, [data, index, updates], qnn.result(), axis=axis, reduction=reduction)
+        return qnn.ops
 
     def _operands_are_encoded_like(self, node: Node, scatter: Scatter) -> bool:
         """Whether all are quantized or none. A mutable buffer has no Q of its own, and takes the result's."""
@@ -74,17 +69,6 @@ class ScatterElements(NodeVisitor):
             if encoding and is_input and not operand.meta.get(QCOM_QUANT_ATTRS) and _only_read_by(operand, node):
                 operand.meta[QCOM_QUANT_ATTRS] = dict(encoding)
         return all(bool(operand.meta.get(QCOM_QUANT_ATTRS)) == bool(encoding) for operand in operands)
-
-    def _define(self, operand: Node, node: Node, nodes_to_wrappers: Any) -> Any:
-        operand = self.get_node(operand)
-        return self.define_tensor(operand, node, self.get_tensor(operand, node), NATIVE, nodes_to_wrappers)
-
-    def _define_scalar(self, value: float, shape: torch.Size, node: Node, nodes_to_wrappers: Any) -> Any:
-        updates = extra_tensor(node, "updates", like=node)
-        if encoding := node.meta.get(QCOM_QUANT_ATTRS):
-            value = _saturated(value, encoding, node)
-        tensor = torch.full(shape, value, dtype=node.meta["val"].dtype)
-        return self.define_tensor(updates, node, tensor, STATIC, nodes_to_wrappers)
 
 
 def _has_qnn_form(scatter: Scatter) -> bool:
@@ -98,14 +82,15 @@ def _has_qnn_form(scatter: Scatter) -> bool:
 def _only_read_by(operand: Node, node: Node) -> bool:
     """The destination of a `copy` is overwritten, not read."""
     return all(
-        u is node or (is_op(u, "aten::copy") and u.args[1] is not operand) for u in operand.users if u.op != "output"
+        u is node or (is_op(u, torch.ops.aten.copy) and u.args[1] is not operand)
+        for u in operand.users
+        if u.op != "output"
     )
 
 
 def _saturated(value: float, encoding: Encoding, node: Node) -> float:
-    low, high = encoded_range(encoding)
-    nearest = min(max(value, low), high)
-    if math.isfinite(value) and abs(nearest - value) > encoding[QCOM_SCALE]:
+    (low, high), nearest = encoding.range, encoding.saturate(value)
+    if math.isfinite(value) and abs(nearest - value) > encoding.scale:
         warnings.warn(
             f"{describe(node)} writes {value:g}, outside its quantized range [{low:.4g}, {high:.4g}], so it will "
             f"write {nearest:.4g}. Quantize the model again after etnpu.install() to cover it.",

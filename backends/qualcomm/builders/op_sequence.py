@@ -1,20 +1,20 @@
-"""Builds the QNN ops of a node that needs more than one."""
+"""Builds the QNN ops of one node, and the tensors between them."""
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as qnn
 import numpy as np
 import torch
-from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP, NodeVisitor
-from executorch.backends.qualcomm.builders.qnn_constants import QNN_OP_PACKAGE_NAME_QTI_AISW
-from executorch.backends.qualcomm.utils.constants import QCOM_DATA
+from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from executorch.backends.qualcomm.builders.node_visitor import NodeVisitor
+from executorch.backends.qualcomm.utils.constants import QCOM_DATA, QCOM_QUANT_ATTRS
 from torch.fx import Node
 
-_NATIVE = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
-_STATIC = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_STATIC
-_UNQUANTIZED = qnn.Qnn_QuantizationEncoding_t.QNN_QUANTIZATION_ENCODING_UNDEFINED
+NATIVE = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
+STATIC = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_STATIC
 _SCALARS: dict[type, tuple[Any, type]] = {
     bool: (qnn.Qnn_DataType_t.QNN_DATATYPE_BOOL_8, bool),
     int: (qnn.Qnn_DataType_t.QNN_DATATYPE_UINT_32, np.uint32),
@@ -22,35 +22,72 @@ _SCALARS: dict[type, tuple[Any, type]] = {
 }
 
 
+class Binary(enum.IntEnum):
+    """Operations of QNN's ElementWiseBinary."""
+
+    DIVIDE = 2
+    MOD = 12
+    MULTIPLY = 13
+    SUBTRACT = 18
+
+
 class OpSequence:
+    """Its methods take and return QNN's tensors. `ops` is what a builder returns."""
+
     def __init__(self, visitor: NodeVisitor, node: Node, wrappers: dict) -> None:
         self.visitor, self.node, self.wrappers = visitor, node, wrappers
         self.ops: list[Any] = []
+        self._extras = 0
 
-    def tensor(self, source: Node) -> Any:
-        """The QNN tensor of the node itself or of one of its inputs."""
-        source = self.visitor.get_node(source)
-        value = self.visitor.get_tensor(source, self.node)
-        return self.visitor.define_tensor(source, self.node, value, _NATIVE, self.wrappers)
+    def value(self, source: Node) -> torch.Tensor:
+        """The node itself or one of its inputs, in the node's layout."""
+        return self.visitor.get_tensor(self.visitor.get_node(source), self.node)
 
-    def temporary(self, name: str, dtype: torch.dtype, like: Node | None = None) -> Any:
+    def tensor(self, source: Node, value: torch.Tensor | None = None) -> Any:
+        value = self.value(source) if value is None else value
+        return self.visitor.define_tensor(self.visitor.get_node(source), self.node, value, NATIVE, self.wrappers)
+
+    def result(self) -> Any:
+        return self.tensor(self.node)
+
+    def extra(self, value: torch.Tensor, kind: Any = NATIVE, *, encoded_like: Node | None = None) -> Any:
+        """A tensor that has no node in the graph. A native one takes only the shape and type of `value`."""
+        self._extras += 1
+        stand_in = Node(self.node.graph, f"{self.node.name}@extra{self._extras}", "call_function", torch.empty, (), {})
+        if encoded_like and (encoding := encoded_like.meta.get(QCOM_QUANT_ATTRS)):
+            stand_in.meta[QCOM_QUANT_ATTRS] = encoding
+        if kind == NATIVE:
+            value = self.node.meta["val"].new_empty(value.shape, dtype=value.dtype)
+        return self.visitor.define_tensor(stand_in, self.node, value, kind, self.wrappers)
+
+    def temporary(self, dtype: torch.dtype, like: Node | None = None) -> Any:
         """An unquantized tensor of the node's shape, or of an input's."""
-        value = self.visitor.get_tensor(like or self.node, self.node)
-        described: Any = QNN_TENSOR_TYPE_MAP[dtype], _UNQUANTIZED, {}, value.shape or torch.Size([1]), value
-        return self.visitor.define_custom_tensor_wrapper(
-            f"{self.node.name}@{name}", _NATIVE, *described, is_fake_tensor=True, nodes_to_wrappers=self.wrappers
-        )
+        return self.extra(self.value(like or self.node).to(dtype))
 
-    def number(self, name: str, value: float) -> Any:
-        described: Any = QNN_TENSOR_TYPE_MAP[torch.float32], _UNQUANTIZED, {}, 1, [1], [0], np.full(1, value, "float32")
-        return qnn.TensorWrapper(f"{self.node.name}@{name}", _STATIC, *described, True)
+    def number(self, value: float) -> Any:
+        return self.extra(torch.tensor([value], dtype=torch.float32), STATIC)
 
-    def add(self, op_type: str, inputs: list[Any], output: Any, **parameters: float) -> Any:
-        op = qnn.PyQnnOpWrapper(f"{self.node.name}@{len(self.ops)}", QNN_OP_PACKAGE_NAME_QTI_AISW, op_type)
+    def add(self, kind: Any, inputs: list[Any], output: Any, **parameters: float) -> Any:
+        """`kind` is one of the classes in ExecuTorch's `qnn_constants`."""
+        name = f"{self.node.name}@{len(self.ops)}" if self.ops else self.node.name
+        op = qnn.PyQnnOpWrapper(name, qnn_ops.QNN_OP_PACKAGE_NAME_QTI_AISW, kind.op_name)
         op.AddInputTensors(inputs)
         op.AddOutputTensors([output])
-        for name, value in parameters.items():
-            data_type, convert = _SCALARS[type(value)]
-            op.AddScalarParam(name, data_type, {QCOM_DATA: convert(value)})
+        for parameter, value in parameters.items():
+            data_type, convert = next(_SCALARS[each] for each in _SCALARS if isinstance(value, each))
+            op.AddScalarParam(parameter, data_type, {QCOM_DATA: convert(value)})
         self.ops.append(op)
         return output
+
+    def step(self, kind: Any, *inputs: Any, dtype: torch.dtype = torch.float32, **parameters: float) -> Any:
+        return self.add(kind, list(inputs), self.temporary(dtype), **parameters)
+
+    def binary(self, operation: Binary, a: Any, b: Any, output: Any) -> Any:
+        return self.add(qnn_ops.OpElementWiseBinary, [a, b], output, operation=operation)
+
+    def dequantized(self, source: Node) -> Any:
+        return self.add(qnn_ops.OpDequantize, [self.tensor(source)], self.temporary(torch.float32, source))
+
+    def quantized(self, real: Any) -> Any:
+        """Ends the sequence."""
+        return self.add(qnn_ops.OpQuantize, [real], self.result())

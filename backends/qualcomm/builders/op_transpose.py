@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import executorch.backends.qualcomm.python.PyQnnManagerAdaptor as qnn
-from executorch.backends.qualcomm.builders.qnn_constants import QNN_OP_PACKAGE_NAME_QTI_AISW, OpReshape
+from executorch.backends.qualcomm.builders.qnn_constants import OpReshape
 from executorch.backends.qualcomm.builders.utils import is_graph_output
 from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE
 from torch.fx import Node
 
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.builders.tensor_encoding import keeps_encoding
-
-_NATIVE = qnn.Qnn_TensorType_t.QNN_TENSOR_TYPE_NATIVE
 
 
 def eliding_identities(stock: Any) -> type:
@@ -26,15 +24,12 @@ def eliding_identities(stock: Any) -> type:
             is_identity = QCOM_INSERTED_PERMUTE in node.meta and order == list(range(len(order)))
             if not (is_identity and keeps_encoding(node, source)):
                 return super().define_node(node, nodes_to_wrappers)
-            value = self.get_tensor(source, source)
-            tensor = self.define_tensor(source, node, value, _NATIVE, nodes_to_wrappers)
+            qnn, value = OpSequence(self, node, nodes_to_wrappers), self.get_tensor(source, source)
+            tensor = qnn.tensor(source, value)
             if not (is_graph_output(node) or self.enable_tensor_dump):
                 nodes_to_wrappers[node.name] = {0: tensor}
                 return None
-            copy = self.define_tensor(node, node, node.meta["val"].new_empty(value.shape), _NATIVE, nodes_to_wrappers)
-            reshape = qnn.PyQnnOpWrapper(node.name, QNN_OP_PACKAGE_NAME_QTI_AISW, OpReshape.op_name)
-            reshape.AddInputTensors([tensor])
-            reshape.AddOutputTensors([copy])
-            return reshape
+            qnn.add(OpReshape, [tensor], qnn.tensor(node, node.meta["val"].new_empty(value.shape)))
+            return qnn.ops
 
     return Transpose

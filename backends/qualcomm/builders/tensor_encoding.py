@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANT_MAX, QCOM_QUANT_MIN
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.qualcomm.builders.encoding import Encoding, is_per_tensor, same_encoding
+from etnpu.exir.encoding import Encoding
 
 
-def encoding_of(tensor: Node) -> Encoding | None:
+def encoding_of(tensor: Node) -> dict[str, Any] | None:
     """The results of one op all get the op's encoding from its builder, whatever their getitems say."""
     own = tensor.meta.get(QCOM_QUANT_ATTRS)
     if own and tensor.target is operator.getitem:
@@ -23,7 +24,7 @@ def keeps_encoding(node: Node, source: Node) -> bool:
     ours, theirs = encoding_of(node), encoding_of(source)
     if not ours or not theirs:
         return not (ours or theirs)
-    return ours is theirs or (is_per_tensor(ours) and is_per_tensor(theirs) and same_encoding(ours, theirs))
+    return ours is theirs or Encoding.of_notes(ours) == Encoding.of_notes(theirs) is not None
 
 
 def element_bytes(tensor: Node) -> int:

@@ -16,7 +16,7 @@ from executorch.backends.qualcomm.builders.node_visitor_manager import generate_
 from executorch.backends.qualcomm.builders.qnn_constants import OpCast, OpReshape
 from torch.export import ExportedProgram
 
-from etnpu.backends.qualcomm.builders.wrappers import NATIVE, extra_tensor, make_op
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 
 _READERS = "etnpu_input_readers"
 
@@ -26,20 +26,15 @@ def reading_every_input(check: Callable[[ExportedProgram, Any], None]) -> Callab
 
     def check_io_binding(program: ExportedProgram, nodes_to_wrappers: Any) -> None:
         external_ids = generate_node_to_external_map(program)
-        define = NodeVisitor(external_ids, program, enable_tensor_dump=False).define_tensor
+        visitor = NodeVisitor(external_ids, program, enable_tensor_dump=False)
         readers = []
         for node in external_ids:
             if node.op == "placeholder" and not nodes_to_wrappers[node.name]:
-                value = node.meta["val"]
+                qnn, value = OpSequence(visitor, node, nodes_to_wrappers), node.meta["val"]
                 # HTP has int64 only as the input of a Cast.
-                kind, read = (
-                    (OpCast.op_name, value.to(torch.int32))
-                    if value.dtype == torch.int64
-                    else (OpReshape.op_name, value)
-                )
-                source = define(node, node, value, NATIVE, nodes_to_wrappers)
-                unused = define(extra_tensor(node, "unread", like=node), node, read, NATIVE, nodes_to_wrappers)
-                readers.append(make_op(f"{node.name}_reader", kind, [source], unused))
+                kind, read = (OpCast, value.to(torch.int32)) if value.dtype == torch.int64 else (OpReshape, value)
+                qnn.add(kind, [qnn.tensor(node, value)], qnn.extra(read, encoded_like=node))
+                readers += qnn.ops
         check(program, nodes_to_wrappers)
         program.graph_module.meta[_READERS] = readers
 

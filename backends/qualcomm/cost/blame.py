@@ -14,7 +14,7 @@ from etnpu.exir.backend.estimate import Culprit
 from etnpu.exir.backend.partition import tuple_producer
 from etnpu.exir.passes.repair import call_key
 from etnpu.exir.program.subprogram import extract
-from etnpu.exir.program.weights import weight_predicate
+from etnpu.exir.program.weights import Stored
 
 _FAR_MORE = 4
 _LEAST_EXCESS = 100_000  # Starting any graph costs tens of thousands of cycles.
@@ -26,7 +26,7 @@ def culprits(
     program: ExportedProgram, whole: Profile, compile_alone: Callable[[ExportedProgram], Profile | None]
 ) -> tuple[Culprit, ...]:
     """Compiles each distinct call alone, the largest first."""
-    is_weight = weight_predicate(program)
+    is_weight = Stored.of(program).is_weight
     calls: dict[Hashable, list[Node]] = collections.defaultdict(list)
     for node in program.graph.nodes:
         if node.op == "call_function" and not tuple_producer(node):

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
-from etnpu.exir.program.weights import weight_predicate
+from etnpu.exir.program.weights import Stored
 
 KeptWhole = tuple[list[Any], Callable[[Node], bool]]
 
@@ -51,6 +51,6 @@ class HtpFilter:
     @functools.cached_property
     def _delegated(self) -> set[Node]:
         """Computed on first use, since exir asks for several filters and uses one."""
-        graph, is_weight = self._program.graph, weight_predicate(self._program)
+        graph, is_weight = self._program.graph, Stored.of(self._program).is_weight
         partitions = find_runnable_partitions(graph, lambda node: not must_stay_on_cpu(node), is_weight)
         return {node for partition in partitions for node in partition}

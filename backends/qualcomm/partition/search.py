@@ -11,7 +11,6 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
-from etnpu.backends.qualcomm._passes.rewrite_pad_border import note_architecture
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.exir.backend.partition import constant_only_nodes, find_partitions
 from etnpu.exir.backend.partition_size import split_oversized
@@ -19,8 +18,7 @@ from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.backend.validation import validate_partitions
-from etnpu.exir.program import options
-from etnpu.exir.program.weights import weight_predicate
+from etnpu.exir.program.weights import Stored
 
 MOST_HTP_OPS: int | None = None  # What `install(max_delegate_ops=...)` was in 0.1.0. If set, it wins.
 
@@ -33,9 +31,7 @@ def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list
     skips = SkipSets(partitioner.skip_node_id_set, partitioner.skip_node_op_set)
     support = ExplainedSupport(edge_program, partitioner.compiler_specs_snapshot, skips)
     partitioner.op_support_checker = support  # Stock's `partition` expects it.
-    if len(support.qnn_managers) == 1:  # One graph may be compiled for several SoCs.
-        note_architecture(edge_program.graph, support.soc_info.htp_info.htp_arch)
-    is_weight = weight_predicate(edge_program)
+    is_weight = Stored.of(edge_program).is_weight
 
     supported: list[Node] = []
 
@@ -51,7 +47,7 @@ def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list
     if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
         groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
         constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
-        most_ops = MOST_HTP_OPS or options.current().max_delegate_ops
+        most_ops = MOST_HTP_OPS or support.target.options.max_delegate_ops
         groups = [piece for nodes in groups for piece in split_oversized(nodes, most_ops, constants)]
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)

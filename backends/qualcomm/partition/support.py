@@ -1,4 +1,4 @@
-"""QNN's check of one op, which never raises and always says why it refuses."""
+"""QNN's check of one op, which always says why it refuses."""
 
 from __future__ import annotations
 
@@ -9,15 +9,20 @@ from typing import Any
 from executorch.backends.qualcomm.builders.qnn_constants import OpContextLoader
 from executorch.backends.qualcomm.partition import common_defs
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnOperatorSupport
-from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE, QCOM_FALLBACK_NODE
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm import vendor_log
-from etnpu.backends.qualcomm.partition.cpu_rules import known_crash, known_wrong, must_stay_on_cpu
+from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
+from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.transforms.rewrite.driver import refusal
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.backend.skip_sets import SkipSets
+from etnpu.exir.program.weights import Stored
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +30,8 @@ logger = logging.getLogger(__name__)
 class ExplainedSupport(QnnOperatorSupport):
     def __init__(self, program: ExportedProgram, compiler_specs: list[Any], skips: SkipSets) -> None:
         super().__init__(program, compiler_specs, set(), set())
-        self._skips = skips
+        self.target = Target.of(compiler_specs)
+        self._module, self._stored, self._skips = program.graph_module, Stored.of(program), skips
         self._listeners = [_Listener(manager) for manager in self.qnn_managers]  # type: ignore[has-type]
         self.qnn_managers = self._listeners
 
@@ -37,11 +43,10 @@ class ExplainedSupport(QnnOperatorSupport):
             return Reason(Cause.SKIPPED, "a pass marked it to run on the CPU")
         if not _follows_its_consumer(node):
             reason = self._skips.reason(node) or must_stay_on_cpu(node) or self._lacks_builder(node)
-            if reason is None and self.backend_type == QnnExecuTorchBackendType.kHtpBackend:
-                reason = known_crash(node) or known_wrong(node, self.soc_info.htp_info.htp_arch)
-            if reason is not None:
+            if reason := reason or refusal(Op(node, self._stored), RULES.rules_for(self.target.traits)):
                 return reason
-        return self._ask_builder_and_backend(node)
+        with self.target.attached(self._module):
+            return self._ask_builder_and_backend(node)
 
     def _lacks_builder(self, node: Node) -> Reason | None:
         ruled_out = node.target in common_defs.not_supported_operator + common_defs.to_be_implemented_operator
@@ -58,6 +63,8 @@ class ExplainedSupport(QnnOperatorSupport):
                 warnings.simplefilter("always")
                 supported = self.is_node_supported(None, node)
         except Exception as error:
+            if is_our_bug(error):
+                raise
             logger.debug("The builder for %s raised", node.name, exc_info=True)
             self.nodes_to_wrappers.clear()
             return Reason(Cause.REJECTED, f"its builder raised {type(error).__name__}: {error}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,14 +20,14 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm.quantizer.mask_observer import HUGE, MASK_OBSERVERS, MaskedScores
-from etnpu.backends.transforms.rewrite.rules import base_name, dtype_of, is_tensor
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _FINITE_MASK = 6e4  # Just under the values that stock replaces.
 
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
-_SUMS = {"add", "add_", "sub", "sub_", "rsub", "neg"}
-_CHOICES = {"where", "masked_fill", "masked_fill_", "maximum", "max", "clamp", "clamp_min"}
+_SUMS = {"add", "sub", "rsub", "neg"}
+_CHOICES = {"where", "masked_fill", "maximum", "max", "clamp", "clamp_min"}
 _MOVES = {
     *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
     *("expand", "repeat", "slice", "select", "narrow", "index", "index_select", "pad", "triu", "tril"),
@@ -35,28 +35,20 @@ _MOVES = {
 }
 
 
-def with_mask_observers(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends `QnnQuantizer._replace_inf`, which runs once every node is annotated."""
-
-    @functools.wraps(stock)
-    def replace_inf(quantizer: Any, graph_module: GraphModule) -> Any:
-        observed = observe_masks(graph_module)
-        for node in graph_module.graph.find_nodes(op="get_attr"):
-            tensor = get_attr_from_target(graph_module, node.target)
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and (tensor.abs() >= _FP16_MAX).any():
-                own = (
-                    tensor.detach().clamp(-_FINITE_MASK, _FINITE_MASK) if node in observed else tensor.detach().clone()
-                )
-                own = torch.nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else own
-                set_attr_from_target(graph_module, node.target, own)
-        return stock(quantizer, graph_module)
-
-    return replace_inf
+def prepare_masks(module: GraphModule) -> None:
+    """Runs once every node is annotated, and before stock replaces huge values."""
+    observed = observe_masks(module)
+    for node in module.graph.find_nodes(op="get_attr"):
+        tensor = get_attr_from_target(module, node.target)
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and (tensor.abs() >= _FP16_MAX).any():
+            own = tensor.detach().clamp(-_FINITE_MASK, _FINITE_MASK) if node in observed else tensor.detach().clone()
+            own = torch.nn.Parameter(own, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else own
+            set_attr_from_target(module, node.target, own)
 
 
 def observe_masks(module: GraphModule) -> set[Node]:
     """Changes the annotations of the tensors that can carry a mask, and returns those tensors."""
-    inputs = {n.args[0]: n for n in module.graph.nodes if base_name(n) in _SOFTMAXES and Q_ANNOTATION_KEY in n.meta}
+    inputs = {n.args[0]: n for n in module.graph.nodes if Op(n).name in _SOFTMAXES and Q_ANNOTATION_KEY in n.meta}
     gains: dict[Any, float] = dict.fromkeys(inputs, 1.0)
     related = UnionFind()
     for node in reversed(module.graph.nodes):
@@ -85,22 +77,22 @@ def observe_masks(module: GraphModule) -> set[Node]:
 
 def _carriers(module: GraphModule, node: Node) -> Iterator[tuple[Node, float]]:
     """The operands whose huge values make `node` huge, each with the factor that scales it."""
-    name = base_name(node)
+    name = Op(node).name
     floats = [n for n in node.all_input_nodes if is_tensor(n) and dtype_of(n).is_floating_point]
     if name in _SUMS | _CHOICES | _MOVES:
         yield from ((operand, 1.0) for operand in floats)
-    elif name in ("mul", "mul_", "div", "div_") and len(floats) == 2:
-        for tensor, scalar in (floats, floats[::-1]) if name.startswith("mul") else (floats,):
+    elif name in ("mul", "div") and len(floats) == 2:
+        for tensor, scalar in (floats, floats[::-1]) if name == "mul" else (floats,):
             value = get_attr_from_target(module, scalar.target) if scalar.op == "get_attr" else None
             if value is not None and value.numel() == 1 and (size := abs(float(value.detach()))):
-                factor = size if name.startswith("mul") else 1 / size
+                factor = size if name == "mul" else 1 / size
                 yield (scalar, 1.0) if factor >= HUGE else (tensor, factor)
 
 
 def _shares_with(node: Node, softmax_inputs: Any) -> bool:
     """Whether `node` reaches a softmax with nothing more added to it."""
     while node not in softmax_inputs:
-        if len(node.users) != 1 or base_name(user := next(iter(node.users))) not in _MOVES:
+        if len(node.users) != 1 or Op(user := next(iter(node.users))).name not in _MOVES:
             return False
         node = user
     return True

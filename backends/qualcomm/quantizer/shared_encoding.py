@@ -25,12 +25,15 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etnpu.backends.qualcomm._passes.matching import is_op, is_written_back, mutates, owner, viewed
-from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, Scatter
+from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
-from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
-from etnpu.exir.program.provenance import inherit, origins
+from etnpu.backends.transforms.rewrite.aliases import is_written_back
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.driver import fired_rules
+from etnpu.backends.transforms.rewrite.op import Op, is_op
+from etnpu.exir.program.provenance import inherit
 
 aten = torch.ops.aten
 
@@ -40,7 +43,7 @@ _FILL_VALUES = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_li
 
 
 def annotate_scatter(node: Node, config: Any) -> None:
-    scatter = Scatter.of(node)
+    scatter = Scatter.of(Op(node))
     if not scatter.has_tensor_source() and _is_mask(scatter.source, node):
         node.update_arg(3, -math.inf)
     is_wide = scatter.reduce in ("sum", "prod")
@@ -51,9 +54,9 @@ def annotate_scatter(node: Node, config: Any) -> None:
 
 def annotate_index_put(node: Node, config: Any) -> None:
     accumulates = bool(arguments(node).get("accumulate"))
-    values = 3 if is_op(node, "aten::index_copy", "aten::index_copy_") else 2
+    values = 3 if is_op(node, aten.index_copy) else 2
     _share_encoding(node, config, [0, values], "sum" if accumulates else None)
-    if accumulates and not mutates(node):
+    if accumulates:
         _narrow_after(node, config)
 
 
@@ -77,7 +80,7 @@ def _pads_with_a_value(node: Node) -> bool:
 def _divides_for_mean(node: Node) -> bool:
     return (
         node.target is aten.div.Tensor
-        and "aten.scatter_reduce.two" in origins(node)
+        and "scatter_mean" in fired_rules(node)
         and all(operand.target is aten.scatter_add.default for operand in node.all_input_nodes)
     )
 
@@ -101,7 +104,7 @@ def _rule(annotate: Callable[[Node, Any], None], applies: Callable[[Node], bool]
 RULES: dict[Any, Callable[[Any], Any]] = {
     **dict.fromkeys(CANONICAL, _rule(annotate_scatter)),
     **dict.fromkeys(
-        (aten.index_put.default, aten.index_put_.default, aten.index_copy.default, aten.index_copy_.default),
+        (aten.index_put.default, aten.index_copy.default),
         _rule(annotate_index_put),
     ),
     aten.pad.default: _rule(annotate_pad, _pads_with_a_value),
@@ -115,26 +118,19 @@ def _share_encoding(node: Node, config: Any, positions: list[int], reduce: str |
     spec = _covering_spec(config.input_activation, reduce)
     inputs: dict[Node, Any] = {}
     for position in positions:
-        if position == 0 and len(positions) > 1 and _is_state(node.args[0], node):
-            continue
         operand = _private_operand(node, position, config, spec)
         node.update_arg(position, operand)
         inputs.setdefault(operand, SharedQuantizationSpec((next(iter(inputs)), node)) if inputs else spec)
     _annotate(node, inputs, SharedQuantizationSpec((next(iter(inputs)), node)))
 
 
-def _is_state(data: Any, node: Node) -> bool:
-    """Whether `node` writes a buffer or an input in place. A Q would make it write a copy."""
-    return mutates(node) and owner(data).op != "call_function"
-
-
 def _private_operand(node: Node, position: int, config: Any, spec: QuantizationSpec) -> Node:
     """The operand, as a tensor that only `node` reads and that is produced in the shared encoding."""
     operand: Any = node.args[position]
-    emit, value = Emitter(node), _uniform_value(operand)
+    build, value = Builder(node), _uniform_value(operand)
     if value is not None:
         value = -math.inf if _is_mask(value, node) else value
-        filled = emit(aten.full.default, list(operand.meta["val"].shape), value, dtype=operand.meta["val"].dtype)
+        filled = build(aten.full.default, list(operand.meta["val"].shape), value, dtype=operand.meta["val"].dtype)
         _annotate(filled, {}, spec)
         node.update_arg(position, filled)
         if not operand.users:
@@ -148,10 +144,10 @@ def _private_operand(node: Node, position: int, config: Any, spec: QuantizationS
         if operand.op != "call_function" and annotation is None:
             return operand
         is_ordinary = annotation and annotation.output_qspec == config.output_activation
-        if is_ordinary and annotation.output_qspec.dtype == spec.dtype and not mutates(operand):
+        if is_ordinary and annotation.output_qspec.dtype == spec.dtype:
             annotation.output_qspec = spec
             return operand
-    converted = emit(aten.clone.default, operand)
+    converted = build(aten.clone.default, operand)
     own = SharedQuantizationSpec(operand) if annotation and annotation.output_qspec else config.input_activation
     _annotate(converted, {operand: own}, spec)
     return converted
@@ -159,17 +155,17 @@ def _private_operand(node: Node, position: int, config: Any, spec: QuantizationS
 
 def _uniform_value(node: Node) -> float | None:
     """The one value of a tensor of static shape that is filled with it, and never written."""
-    if any(viewed(user) is node for user in node.users) or not all(isinstance(n, int) for n in node.meta["val"].shape):
+    if is_written_back(node) or not all(isinstance(n, int) for n in node.meta["val"].shape):
         return None
     if node.op == "get_attr":
         # The quantizer would replace an infinity in an attribute with 255 or 65535.
         tensor = operator.attrgetter(str(node.target))(node.graph.owning_module).detach()
         is_huge = tensor.numel() and tensor.min() == tensor.max() and tensor.min().abs() >= -_MASK_VALUE
         return float(tensor.min()) if is_huge else None
-    if is_op(node, "aten::full", "aten::full_like", "aten::new_full"):
+    if is_op(node, aten.full, aten.full_like, aten.new_full):
         value = arguments(node)["fill_value"]
         return None if isinstance(value, Node) else value
-    return next((value for name, value in _FILL_VALUES.items() if is_op(node, f"aten::{name}")), None)
+    return _FILL_VALUES.get(Op(node).name)
 
 
 def _is_mask(value: Any, node: Node) -> bool:
@@ -178,9 +174,9 @@ def _is_mask(value: Any, node: Node) -> bool:
 
 
 def _ends_in_softmax(node: Node, reach: int) -> bool:
-    if is_op(node, "aten::softmax", "aten::_softmax", "aten::_safe_softmax"):
+    if is_op(node, aten.softmax, aten._softmax, aten._safe_softmax):
         return True
-    users = [user for user in node.users if not is_op(user, "aten::_assert_tensor_metadata")]
+    users = [user for user in node.users if not is_op(user, aten._assert_tensor_metadata)]
     return reach > 0 and bool(users) and all(_ends_in_softmax(user, reach - 1) for user in users)
 
 
@@ -198,7 +194,7 @@ def _covering_spec(activation: QuantizationSpec, reduce: str | None) -> Quantiza
 
 def _observe_running_extremes(node: Node, before: Node) -> None:
     """Shows the observer the partial results. Nothing uses the new node, so `convert_pt2e` removes it."""
-    scatter = Scatter.of(node)
+    scatter = Scatter.of(Op(node))
     with node.graph.inserting_before(before):
         probe = node.graph.call_function(
             running_extremes, (scatter.data, scatter.dim, scatter.index, scatter.source, scatter.reduce)

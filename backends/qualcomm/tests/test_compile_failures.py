@@ -6,7 +6,9 @@ from executorch.backends.qualcomm.builders.node_visitor_manager import _node_vis
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
 from etnpu.backends.qualcomm import compile_failures
-from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
+from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
+from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.backend.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
@@ -73,3 +75,10 @@ def test_a_builder_that_raises_means_unsupported(monkeypatch):
     monkeypatch.setattr(_node_visitor_dict["aten.tanh.default"], "define_node", lambda *_: 1 / 0)
     (tanh,) = cpu_nodes(check(Fn(lambda x: x.neg().tanh()), (torch.randn(8),)))
     assert cpu_reason(tanh).cause == Cause.REJECTED and "ZeroDivisionError" in cpu_reason(tanh).detail
+
+
+@pytest.mark.parametrize("place", [(ChooseLayouts, "call"), (ScatterElements, "_operands_are_encoded_like")])
+def test_a_bug_in_etnpu_raises(monkeypatch, place):
+    monkeypatch.setattr(*place, lambda *_: misspelled)  # noqa: F821
+    with pytest.raises(NameError, match="misspelled"):
+        lower(Fn(lambda x, i: x.scatter(0, i, 2.0)), (torch.randn(8), torch.tensor([1])))

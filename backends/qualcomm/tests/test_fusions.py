@@ -4,16 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch import exir
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders.custom_ops import _hadamard_matrix
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import keeps_values
-from etnpu.backends.qualcomm._passes.recompose_pad_maxpool2d import RecomposePadMaxPool2d
+from etnpu.backends.qualcomm._passes.fusion_checks import RecomposeHadamard
 from etnpu.backends.qualcomm._passes.recompose_pixel_unshuffle import RecomposePixelUnshuffle
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
+from etnpu.backends.qualcomm._passes.rule_passes import EncodedRules
 from etnpu.backends.qualcomm.tests.harness import check, specs
 from etnpu.backends.transforms.tests.rewriting import assert_same, op_names, rewritten
 from etnpu.exir.tests.toy import Fn, Net, delegated_ops, param
@@ -64,7 +64,7 @@ NEAR_MISSES = {
 def test_rms_norm_is_fused_only_where_it_is_one(name):
     net = Net({**RMS_NORMS, **NEAR_MISSES}[name], gain=param(4), rows=param(4, 1), state=torch.ones(4))
     inputs = torch.randn(4, 4), torch.randn(4, 4)
-    module = rewritten(net, inputs, RecomposeRmsNorm(quantization_capture=True))
+    module = rewritten(net, inputs, RecomposeRmsNorm())
     assert ("rms_norm" in op_names(module)) == (name in RMS_NORMS)
     assert_same(net, module, inputs, rtol=1e-5, atol=1e-5)
 
@@ -80,7 +80,7 @@ def test_rms_norm_is_fused_only_where_it_is_one(name):
 def test_pixel_unshuffle_is_fused_only_where_it_is_one(split, order, merged):
     f = lambda x: x.view(split).permute(order).reshape(merged)
     inputs = (torch.arange(32.0).view(1, 2, 4, 4),)
-    module = rewritten(f, inputs, RecomposePixelUnshuffle(quantization_capture=True))
+    module = rewritten(f, inputs, RecomposePixelUnshuffle())
     assert_same(f, module, inputs)
     is_true = (split, order, merged) == ((1, 2, 2, 2, 2, 2), UNSHUFFLE, (1, 8, 2, 2))
     assert ("pixel_unshuffle" in op_names(module)) == is_true
@@ -102,7 +102,7 @@ def test_hadamard_needs_a_hadamard_matrix(installed, size, noise, is_fused):
     specs()  # The pass does nothing until the SDK is found.
     weight = _hadamard_matrix(4, "cpu", torch.float32) * size + noise * torch.rand(4, 4)
     net, inputs = Net(lambda m, x: F.linear(x, m.weight), weight=weight), (torch.randn(2, 4),)
-    module = rewritten(net, inputs, stock.RecomposeHadamard())
+    module = rewritten(net, inputs, RecomposeHadamard())
     assert ("hadamard_transform" in op_names(module)) == is_fused
     assert_same(net, module, inputs, rtol=1e-4, atol=1e-9)
 
@@ -127,17 +127,6 @@ def test_chains_of_casts_views_and_permutes_on_htp(installed):
     check(Fn(f), (torch.randint(-9, 9, (2, 3, 4)) + 0.25,), whole=True)
 
 
-def test_padded_max_pools_on_htp(installed):
-    def f(x):
-        return (
-            F.max_pool2d(x, 3, 2, 1),
-            F.max_pool2d(x, 2, 2, 1, ceil_mode=True),
-            F.max_pool2d(x, (3, 2), padding=(1, 0)),
-        )
-
-    check(Fn(f), (torch.randn(1, 2, 5, 5) - 3,), whole=True)
-
-
 def test_batch_norm_is_folded_only_into_constants(installed):
     def f(m, x, bias):
         return m.norm(m.conv(x)), m.norm(F.conv2d(x, m.conv.weight, bias))
@@ -159,17 +148,6 @@ def test_a_pad_of_the_last_axis_keeps_its_value(installed, mode):
     check(Net(f, conv=nn.Conv2d(4, 4, 1)), (torch.randn(1, 4, 4, 6),), mode, whole=True)
 
 
-def test_a_pad_of_rank_5(installed):
-    f = lambda x: (F.pad(x.exp(), (0, 1)) * 2, F.pad(x[:1].exp(), (0, 1), value=1.0) * 2)
-    check(Fn(f), (torch.randn(2, 2, 3, 2, 5),), whole=True)
-
-
-@pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
-def test_a_quantized_power_broadcasts_its_base(installed, mode):
-    inputs = torch.randn(2, 8), torch.rand(2, 1) + 1
-    check(Fn(lambda x, base: (2.0**x, base**x)), inputs, mode, whole=True)
-
-
 @settings(max_examples=20)
 @given(*[st.tuples(st.integers(low, 5), st.integers(low, 5)) for low in (2, 1, 0, 4)], st.booleans())
 def test_a_max_pool_keeps_its_values_when_its_padding_moves(kernel, stride, padding, size, ceil_mode):
@@ -177,5 +155,6 @@ def test_a_max_pool_keeps_its_values_when_its_padding_moves(kernel, stride, padd
     pool = Fn(lambda x: F.max_pool2d(x, kernel, (2, stride[1]), padding, ceil_mode=ceil_mode))
     x = torch.randn(1, 2, size[0] + 1, size[1] + 1) - 4
     module = exir.to_edge(torch.export.export(pool, (x,))).exported_program().graph_module
-    RecomposePadMaxPool2d()(module)
+    assume(any(padding))
+    assert EncodedRules()(module).modified
     torch.testing.assert_close(module(x)[0], pool(x))

@@ -1,4 +1,4 @@
-"""Ops that QNN lacks, cannot quantize or gets wrong: the rewrites in PyTorch, and then on the emulator."""
+"""Ops that QNN lacks, cannot quantize or gets wrong, for any values and sizes."""
 
 import pytest
 import torch
@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.qualcomm._passes.decompose_missing_ops import DecomposeMissingOps
 from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING
 from etnpu.backends.transforms.tests.rewriting import assert_same, op_names, rewritten
 from etnpu.exir.tests.toy import Fn
 
@@ -25,17 +25,9 @@ def reductions(x, y):
     return [*spreads, x.max(), x.min(), x.abs().sum(), y.abs().mean(), x.logsumexp(-1)]
 
 
-def spatial(x):
-    resized = [F.interpolate(x, size=(9, 5)), F.interpolate(x, scale_factor=1.4, mode="bilinear")]
-    pooled = [F.adaptive_avg_pool2d(x, 4), F.avg_pool2d(x, 3, 2, ceil_mode=True), F.avg_pool2d(x, 3, 2, 1, True)]
-    padded = [F.pad(x, (-1, 2, 0, -2)), F.pad(x, (1, 2, 0, 1), "circular")]
-    folded = F.fold(x.flatten(2), (7, 7), 2)
-    return [*resized, *pooled, *padded, folded, F.max_pool1d(x[0], 2), x.repeat_interleave(2, 1)]
-
-
 @pytest.mark.parametrize("function", [pointwise, reductions])
 def test_rewrites_hold_for_any_values(function):
-    module = rewritten(function, (torch.randn(3, 4), torch.randn(3, 4)), DecomposeMissingOps())
+    module = rewritten(function, (torch.randn(3, 4), torch.randn(3, 4)), *BEFORE_LOWERING)
     assert {"erf", "selu", "selu_", "div_", "softplus", "std", "max", "logsumexp"}.isdisjoint(op_names(module))
 
     @settings(max_examples=30)
@@ -84,23 +76,23 @@ def copies(draw):
 @given(resizings() | windows() | copies(), pairs(5, 9))
 def test_spatial_rewrites_hold_for_any_sizes(function, size):
     inputs = (torch.randn(1, 2, *size),)
-    assert_same(function, rewritten(function, inputs, DecomposeMissingOps()), inputs, rtol=0, atol=1e-5)
+    assert_same(function, rewritten(function, inputs, *BEFORE_LOWERING), inputs, rtol=0, atol=1e-5)
 
 
 def test_a_view_that_relied_on_the_old_strides_still_works():
     function = lambda x: F.interpolate(x.permute(0, 3, 1, 2), size=(5, 5)).permute(0, 2, 3, 1).view(-1)
     inputs = (torch.randn(1, 3, 3, 4),)
-    assert_same(function, rewritten(function, inputs, DecomposeMissingOps()), inputs)
+    assert_same(function, rewritten(function, inputs, *BEFORE_LOWERING), inputs)
 
 
-def test_a_write_that_something_else_sees_stays_in_place():
+def test_a_write_that_something_else_sees_is_kept():
     def function(x):
         y = x + 1
         y[0].div_(2)
         return y, x.sigmoid_()
 
     inputs = (torch.randn(2, 3),)
-    assert_same(function, rewritten(function, inputs, DecomposeMissingOps()), inputs)
+    assert_same(function, rewritten(function, inputs, *BEFORE_LOWERING), inputs)
 
 
 def test_what_htp_computes_itself_is_left():
@@ -108,17 +100,7 @@ def test_what_htp_computes_itself_is_left():
         resized = F.interpolate(x, scale_factor=2), F.interpolate(x, size=(5, 5), mode="bilinear")
         return *resized, F.elu(x), F.adaptive_avg_pool2d(x, 2), F.avg_pool2d(x, 2, ceil_mode=True), x.bfloat16().erf()
 
-    assert not DecomposeMissingOps()(torch.export.export(Fn(function), (torch.randn(1, 2, 4, 4),)).module()).modified
-
-
-@pytest.mark.parametrize("mode", ["fp16", "16a8w"])
-def test_on_the_emulator(installed, mode):
-    def function(x, y, image):
-        return *pointwise(x.tanh() * 3, y), *reductions(x, y), *spatial(image)
-
-    check(
-        Fn(function), (torch.randn(3, 4), torch.randn(3, 4), torch.randn(1, 4, 6, 6)), mode, whole=True, tolerance=0.01
-    )
+    assert not BEFORE_LOWERING[-1](torch.export.export(Fn(function), (torch.randn(1, 2, 4, 4),)).module()).modified
 
 
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
@@ -128,7 +110,3 @@ def test_positions_from_a_sort(installed, mode):
         return values, experts, experts + 1, F.one_hot(experts, 6), x.argsort(-1, descending=True)
 
     check(Fn(route), (torch.randperm(18).view(3, 6) / 4,), mode, whole=True)
-
-
-def test_a_16_bit_log_of_any_range(installed):
-    check(Fn(lambda x: [(x * top).log() for top in (0.01, 1, 40, 300)]), (torch.rand(16) + 0.1,), "16a8w", whole=True)

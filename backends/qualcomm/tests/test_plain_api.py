@@ -28,7 +28,7 @@ def pass_runs(monkeypatch):
     runs = collections.Counter()
 
     def counting(call):
-        return lambda self, module: runs.update([type(self)]) or call(self, module)
+        return lambda self, module: runs.update([type(self).__name__]) or call(self, module)
 
     for counted in (stock.DecomposeRoll, stock.I64toI32, stock.Remove0DTensor):
         monkeypatch.setattr(counted, "__call__", counting(counted.__call__))
@@ -45,7 +45,7 @@ def test_both_entry_points_give_the_same_delegate(model, mode):
 @pytest.mark.parametrize("plain", [True, False])
 def test_no_pass_runs_twice(model, pass_runs, plain):
     lower(*model, plain=plain)
-    assert pass_runs == {stock.DecomposeRoll: 1, stock.I64toI32: 1, stock.Remove0DTensor: 1}
+    assert pass_runs == {"DecomposeRoll": 1, "I64toI32": 1, "Remove0DTensor": 1}
 
 
 def test_passes_job_and_dep_table_still_decide(model, pass_runs):
@@ -53,7 +53,7 @@ def test_passes_job_and_dep_table_still_decide(model, pass_runs):
     job = manager.get_capture_program_passes()
     job[stock.Remove0DTensor][QCOM_PASS_ACTIVATE_KEY] = False
     check(*model, passes_job=job, dep_table=manager.get_passes_dependency_for_capture_program())
-    assert pass_runs == {stock.DecomposeRoll: 1, stock.I64toI32: 1}
+    assert pass_runs == {"DecomposeRoll": 1, "I64toI32": 1}
 
 
 @torch.no_grad()

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import etnpu
-from etnpu.backends.qualcomm._passes import choose_layouts, lower_scatter_reductions
+from etnpu.backends.qualcomm._passes import choose_layouts
+from etnpu.backends.qualcomm._passes.ops import scatter_reduction
 from etnpu.backends.qualcomm.tests.harness import check, qnn, quantize, run, specs
 from etnpu.exir.backend.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, cpu_ops, delegates
@@ -137,7 +138,7 @@ def test_a_skip_of_the_original_op_keeps_it_on_the_cpu(f, op):
 
 
 def test_a_reduction_over_the_dense_limit_says_why_it_is_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(lower_scatter_reductions, "DENSE_LIMIT", 10)
+    monkeypatch.setattr(scatter_reduction, "DENSE_LIMIT", 10)
     inputs = torch.randn(4), torch.randint(4, (4,)), torch.randn(4)
     edge = check(Fn(lambda x, i, s: x.scatter_reduce(0, i, s, "amax") + 1), inputs)
     assert {cpu_reason(node).cause for node in cpu_nodes(edge)} == {Cause.SIZE_LIMIT}

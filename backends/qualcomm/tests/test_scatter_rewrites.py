@@ -7,19 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.qualcomm._passes import lower_scatter_reductions
-from etnpu.backends.qualcomm._passes.lower_scatter_reductions import LowerScatterReductions
-from etnpu.backends.qualcomm._passes.normalize_scatter import NormalizeScatter
-from etnpu.backends.qualcomm._passes.scatter_rewriter import CANONICAL, MAX_RANK, Scatter, flat_addressing
+from etnpu.backends.qualcomm._passes.ops import scatter_reduction
+from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, MAX_RANK, Scatter, flat_addressing
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING
+from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
 from etnpu.exir.backend.reasons import Cause, cpu_reason, is_pinned
 from etnpu.exir.program.provenance import origins
 from etnpu.exir.tests.toy import Fn
 
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")
-PASSES = NormalizeScatter(), LowerScatterReductions()
 
 
 @st.composite
@@ -41,11 +40,11 @@ def operands(draw, dtypes=(torch.float32,), max_rank=6, repeats=True):
 
 
 def check_rewrites(f, *inputs):
-    module = rewritten(f, inputs, *PASSES)
+    module = rewritten(f, inputs, *BEFORE_LOWERING)
     assert_same(f, module, inputs, rtol=1e-5, atol=1e-5)
     for node in calls(module):
         if "scatter" in str(node.target) and not is_pinned(node):
-            scatter = Scatter.of(node)
+            scatter = Scatter.of(Op(node))
             assert node.target in CANONICAL and scatter.include_self and not scatter.is_empty()
             assert scatter.reduce in (None, "sum", "prod", "amax") and scatter.dtype != torch.bool
             assert (
@@ -120,7 +119,23 @@ def input_written(x, i, s):
     return x.scatter_add_(1, i, s) + 1
 
 
-@pytest.mark.parametrize("f", [through_a_view, seen_by_an_earlier_view, written_again, result_ignored, input_written])
+def through_ops_that_hide_their_view(x, i, s):
+    y = x[:2] * 2
+    torch.nn.functional.dropout(y, training=False).type_as(x).scatter_add_(1, i, s)
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        through_ops_that_hide_their_view,
+        through_a_view,
+        seen_by_an_earlier_view,
+        written_again,
+        result_ignored,
+        input_written,
+    ],
+)
 def test_in_place_forms_keep_their_writes(f):
     check_rewrites(f, torch.randn(3, 4), torch.randint(4, (2, 5)), torch.randn(2, 5))
 
@@ -133,7 +148,7 @@ def test_a_long_sum_is_split_so_that_fp16_keeps_counting():
 
 @pytest.mark.parametrize(("limit", "fits"), [(72, True), (71, False)])
 def test_the_dense_form_stops_at_its_limit(monkeypatch, limit, fits):
-    monkeypatch.setattr(lower_scatter_reductions, "DENSE_LIMIT", limit)
+    monkeypatch.setattr(scatter_reduction, "DENSE_LIMIT", limit)
     inputs = torch.randn(2, 8), torch.randint(8, (2, 6)), torch.randn(2, 6)
     module = check_rewrites(lambda x, i, s: x.scatter_reduce(1, i, s, "amin"), *inputs)
     reasons = [cpu_reason(node) for node in calls(module) if is_pinned(node)]
@@ -151,7 +166,7 @@ def test_dynamic_sizes_are_not_frozen():
     f = lambda x, i, s: x.scatter_reduce(0, i, s, "mean", include_self=False)
     sample = lambda n: (torch.randn(4, 2), torch.randint(4, (n, 2)), torch.randn(n, 2))
     rows = {0: torch.export.Dim("n", max=9)}
-    assert_same(f, rewritten(Fn(f), sample(5), *PASSES, dynamic_shapes=((None, rows, rows),)), sample(7))
+    assert_same(f, rewritten(Fn(f), sample(5), *BEFORE_LOWERING, dynamic_shapes=((None, rows, rows),)), sample(7))
 
 
 @given(operands())

@@ -7,17 +7,19 @@ only as a whole: when it holds no state of the module, and everything written in
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from executorch.exir.passes.constant_prop_pass import _WRAPPER_HOPS, _hop_written_operands, _storages
+from executorch.exir.passes.constant_prop_pass import _WRAPPER_HOPS
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.op import is_static
 
 aten = torch.ops.aten
 
@@ -26,11 +28,6 @@ _SHAPE_OPERAND = {
     **dict.fromkeys((aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like, aten.fill, aten.zero), 0),
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0),
     **dict.fromkeys((aten.expand_as, aten.view_as, aten.reshape_as, aten.type_as), 1),
-}
-# These can return their operand, though their schemas do not say so.
-_UNDECLARED_VIEWS = {
-    *(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.type_as, aten._unsafe_view, aten.einsum),
-    *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten.broadcast_tensors, aten.meshgrid),
 }
 _QUANTIZE = {"quantized_decomposed::quantize_per_tensor", "quantized_decomposed::quantize_per_channel"}
 _LARGEST_INTERMEDIATE = 1 << 30
@@ -83,15 +80,6 @@ def value_inputs(node: Node) -> list[Node]:
     return [n for n in tree_leaves((node.args[:at], node.args[at + 1 :], dict(node.kwargs))) if isinstance(n, Node)]
 
 
-def is_static(value: Any) -> bool:
-    """Whether `value` is a dense tensor of a known shape."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout == torch.strided
-        and all(isinstance(n, int) for n in (*value.shape, *value.stride()))
-    )
-
-
 def size_in_bytes(node: Node) -> int:
     return sum(v.numel() * v.element_size() for v in tree_leaves(node.meta.get("val")) if is_static(v))
 
@@ -100,15 +88,12 @@ def written_groups(
     module: GraphModule, tensors: Mapping[Node, torch.Tensor]
 ) -> tuple[dict[Node, set[Node]], dict[Node, Node]]:
     """For each node whose memory is written: the nodes that may share that memory, and the last to write it."""
-    calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    writers = {node: written for node in calls if (written := _written_by(module, node))}
+    writers = {node: written for node in module.graph.nodes if (written := written_by(node))}
     if not writers:
         return {}, {}
-    memory = UnionFind()
+    memory, aliases = UnionFind(), Aliases(module.graph, for_any_strides=True)  # Folding changes strides.
     for node in module.graph.nodes:
-        # Fake values show views that schemas hide, and schemas show those that deserializing has separated.
-        storages = (("fake", storage.cdata) for storage in _storages(node))
-        memory.union(node, *storages, *viewed_by(node), *writers.get(node, ()))
+        memory.union(node, aliases.owner(node), *writers.get(node, ()))
     for node, tensor in tensors.items():
         memory.union(node, tensor.untyped_storage().data_ptr())
     last_writer = {memory[node]: node for node in writers}
@@ -121,31 +106,6 @@ def written_groups(
 
 def _packet(node: Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
-
-
-def _annotated_operands(node: Node) -> Iterator[tuple[Node, Any]]:
-    """Each operand that the op's schema marks as viewed or written, with its mark."""
-    for at, argument in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if argument.alias_info is not None:
-            value = node.args[at] if at < len(node.args) else node.kwargs.get(argument.name)
-            yield from ((n, argument.alias_info) for n in tree_leaves(value) if isinstance(n, Node))
-
-
-def _written_by(module: GraphModule, node: Node) -> list[Node]:
-    if not hasattr(node.target, "_schema"):
-        return _hop_written_operands(module, node)
-    if _packet(node) in (aten.batch_norm, aten.native_batch_norm, aten.instance_norm):  # Their schemas hide this.
-        named = arguments(node)
-        updates = named.get("training") or named.get("use_input_stats")
-        return [named[name] for name in ("running_mean", "running_var") if updates and named[name] is not None]
-    return [operand for operand, mark in _annotated_operands(node) if mark.is_write]
-
-
-def viewed_by(node: Node) -> list[Node]:
-    """The operands whose memory the result of `node` may share."""
-    if node.target is operator.getitem or _packet(node) in _UNDECLARED_VIEWS:
-        return value_inputs(node)
-    return [operand for operand, _ in _annotated_operands(node)] if hasattr(node.target, "_schema") else []
 
 
 def _pure_regions(module: GraphModule) -> dict[Node, GraphModule]:

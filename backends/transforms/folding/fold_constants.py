@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import heapq
 import logging
-import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -24,13 +23,14 @@ from torch.fx.node import map_arg
 from etnpu.backends.transforms.folding.constant_analysis import (
     Constants,
     find_constants,
-    is_static,
     size_in_bytes,
     value_inputs,
 )
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import is_static
 from etnpu.exir.program import options
 from etnpu.exir.program.provenance import describe
+from etnpu.exir.program.weights import Stored
 
 logger = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -54,12 +54,12 @@ _SPENT = "etnpu_folding_growth"
 class FoldConstants(ExportPass):
     """Folds what depends on neither an input nor a parameter, nor on a buffer that has been lifted to an input.
 
-    Weights are left to callers that know whether they will be trained or used by another method.
+    Only a caller knows whether `parameters` may be folded too: they may be trained, or used by another method.
     """
 
-    def __init__(self, edge_program: ExportedProgram | None = None) -> None:
+    def __init__(self, edge_program: ExportedProgram | None = None, *, parameters: bool = False) -> None:
         super().__init__()
-        self.edge_program = edge_program
+        self.edge_program, self.parameters = edge_program, parameters
 
     def call(self, graph_module: GraphModule) -> PassResult:
         if not options.current().fold_constants:
@@ -69,13 +69,13 @@ class FoldConstants(ExportPass):
             names = self.edge_program.graph_signature.inputs_to_lifted_tensor_constants
             inputs = graph_module.graph.find_nodes(op="placeholder")
             lifted = {n: self.edge_program.constants[names[n.name]] for n in inputs if n.name in names}
-        sources = {**attributes(graph_module, parameters=False), **lifted}
+        sources = {**attributes(graph_module, parameters=self.parameters), **lifted}
         return PassResult(graph_module, fold_constants(graph_module, sources, pinned=lifted))
 
 
 def attributes(module: GraphModule, *, parameters: bool = True) -> dict[Node, Any]:
     """The tensor behind each `get_attr` node."""
-    found = {n: operator.attrgetter(n.target)(module) for n in module.graph.find_nodes(op="get_attr")}
+    found = {node: Stored(module).tensor(node) for node in module.graph.find_nodes(op="get_attr")}
     return {n: t for n, t in found.items() if parameters or not isinstance(t, torch.nn.Parameter)}
 
 
@@ -104,7 +104,7 @@ def fold_constants(
         failed |= failures
 
     for node, tensor in values.items():
-        stored = Emitter(node).constant(tensor, "folded")
+        stored = Builder(node).constant(tensor, "folded")
         stored.meta[FOLDED] = True
         node.replace_all_uses_with(stored)
     dropped = [node for node in constants.computed if node not in plan.kept]

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -18,8 +17,7 @@ from etnpu.backends.transforms.folding.constant_analysis import Constants, find_
 from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
 from etnpu.exir.program.program_copy import copy_without_weights
-
-_STATE = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+from etnpu.exir.program.weights import Stored
 
 
 def fold_methods(programs: Mapping[str, ExportedProgram], chosen: Collection[str]) -> dict[str, ExportedProgram]:
@@ -55,21 +53,18 @@ class _State:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.program = program
-        inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
-        self.names = {node: spec.target for node, spec in inputs if spec.kind in _STATE}
-        stored = {**program.constants, **program.state_dict}
-        self.tensors = plain_tensors({node: stored.get(name) for node, name in self.names.items()})
+        self.stored = Stored.of(program)
+        inputs = program.graph.find_nodes(op="placeholder")
+        self.tensors = plain_tensors({node: self.stored.tensor(node) for node in inputs if self.stored.name(node)})
 
     def identities(self, node: Node) -> tuple[Hashable, Hashable]:
         """Methods share a tensor by holding the same memory or, once saved and loaded, the same name."""
         tensor = self.tensors[node]
-        return tensor.untyped_storage().data_ptr(), (self.names[node], tensor.shape)
+        return tensor.untyped_storage().data_ptr(), (self.stored.name(node), tensor.shape)
 
     def written(self) -> list[Node]:
-        signature = self.program.graph_signature
-        declared = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
         in_place, _ = written_groups(self.program.graph_module, self.tensors)
-        return [node for node in self.tensors if node in in_place or self.names[node] in declared]
+        return [node for node in self.tensors if node in in_place or self.stored.is_state(node)]
 
 
 def _fingerprints(state: _State, constants: Constants) -> dict[Node, int]:

@@ -13,8 +13,8 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.layout.crossings import set_value
+from etnpu.exir.program.weights import Stored
 
-_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _GENERATORS = (exir_ops.edge.aten.full.default, exir_ops.edge.aten.arange.start_step)
 
 
@@ -28,12 +28,9 @@ class ProgramConstants:
         self._tensors: dict[Node, torch.Tensor] = {}
         self._replaced: set[Node] = set()
         if self._program is not None:
-            signature, stored = self._program.graph_signature, {**self._program.state_dict, **self._program.constants}
-            mutated = {spec.target for spec in signature.output_specs}
-            self._specs = dict(zip(module.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
-            for node, spec in self._specs.items():
-                if spec.kind in _STORED and spec.target in stored and spec.target not in mutated:
-                    self._tensors[node] = stored[spec.target]
+            inputs, stored = module.graph.find_nodes(op="placeholder"), Stored.of(self._program)
+            self._specs = dict(zip(inputs, self._program.graph_signature.input_specs, strict=True))
+            self._tensors = {n: t for n in inputs if stored.is_weight(n) and (t := stored.tensor(n)) is not None}
 
     def __contains__(self, node: Node) -> bool:
         is_generated = node.target in _GENERATORS and not node.all_input_nodes

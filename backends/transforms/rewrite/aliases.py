@@ -3,30 +3,71 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections import defaultdict
 from typing import Any
 
 import torch
+from executorch.exir.passes.constant_prop_pass import _hop_written_operands
 from torch._guards import detect_fake_mode
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.exir.program.weights import Stored
+
+aten = torch.ops.aten
 
 # These can return their input, or a view of it, though their schemas do not say so.
-_UNDECLARED_VIEWS = {"_unsafe_view", "dropout", "feature_dropout", "alpha_dropout", "type_as", "einsum"}
+_VIEW_EACH_INPUT = {aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten.broadcast_tensors, aten.meshgrid}
+_UNDECLARED_VIEWS = {
+    *(aten._unsafe_view, aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.type_as, aten.einsum),
+    *_VIEW_EACH_INPUT,
+}
+_UPDATE_STATISTICS = {aten.batch_norm, aten.native_batch_norm, aten.instance_norm}  # Their schemas hide this.
 
 
 def written_by(node: Node) -> list[Node]:
     """The tensors whose elements `node` overwrites."""
-    if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable or restrides(node):
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return _hop_written_operands(node.graph.owning_module, node)
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return []
+    if node.target.overloadpacket in _UPDATE_STATISTICS:
+        given = arguments(node)
+        updates = given.get("training") or given.get("use_input_stats")
+        return [given[name] for name in ("running_mean", "running_var") if updates and given[name] is not None]
+    if not node.target._schema.is_mutable or restrides(node):
         return []
     given = arguments(node)
     written = [given[a.name] for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
+
+
+def is_written_back(node: Node) -> bool:
+    """Whether a `copy_` gives `node` a new value, as it does to state and inputs at the end of a functional graph."""
+    return any(user.target is aten.copy_.default and user.args[0] is node for user in node.users)
+
+
+def stored_values(module: GraphModule, program: ExportedProgram | None = None) -> Stored:
+    """As `Stored`, which also sees in-place ops, in the module and in the earlier form of it that `program` has."""
+
+    def key(node: Node) -> tuple[str, Any]:
+        return node.op, node.target if node.op == "get_attr" else node.name
+
+    @functools.cache
+    def written() -> set[tuple[str, Any]]:
+        found = set()
+        for graph in {module.graph, (program or module).graph}:
+            if targets := [target for node in graph.nodes for target in written_by(node)]:
+                found.update(map(key, map(Aliases(graph, for_any_strides=True).owner, targets)))
+        return found
+
+    return Stored(module, program, lambda node: key(node) in written())
 
 
 def restrides(node: Node) -> bool:
@@ -53,9 +94,11 @@ class Aliases:
     """A snapshot of the graph. The owner of a node is the node that allocated its memory.
 
     Taking it also restores the storage offsets of views, which saving a program drops.
+    `reshape` and its kind copy or not by their input's strides. `for_any_strides` counts them all as views.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, for_any_strides: bool = False) -> None:
+        self._for_any_strides = for_any_strides
         self.bases: dict[Node, Node] = {}
         self._owners: dict[Node, Node] = {}
         self._views: dict[Node, list[Node]] = defaultdict(list)
@@ -64,7 +107,8 @@ class Aliases:
         for node in graph.nodes:
             base = attributes.setdefault(node.target, node) if node.op == "get_attr" else self._base(node)
             if base is not None and base is not node:
-                _restore_offset(node)
+                if not for_any_strides:
+                    _restore_offset(node)
                 self.bases[node] = base
                 self._owners[node] = self.owner(base)
                 self._views[self.owner(base)].append(node)
@@ -86,24 +130,34 @@ class Aliases:
         """Whether `start` or a later node writes to the memory of `node`."""
         return any(not write < start for write in self.writes(node)[-1:])
 
+    def is_only_written_back(self, owner: Node) -> bool:
+        """Whether the one write to `owner` is a `copy_` of its final value, after every read."""
+        write, *others = self.writes(owner)
+        users = (user for view in (owner, *self.views(owner)) for user in view.users)
+        return not others and write.target is aten.copy_.default and write.args[0] is owner and max(users) is write
+
+    def _base_of_item(self, results: Node, index: Any) -> Node | None:
+        if results not in self.bases:
+            return None
+        if getattr(results.target, "overloadpacket", None) in _VIEW_EACH_INPUT:
+            return tree_leaves(results.args[0])[index]
+        return outs[index] if len(outs := written_by(results)) > 1 else results
+
     def _base(self, node: Node) -> Node | None:
         if node.target is operator.getitem:
-            results = node.all_input_nodes[0]
-            if results in self.bases and len(outs := written_by(results)) > 1:
-                return outs[node.args[1]]  # type: ignore[index]
-            return results if results in self.bases else None
+            return self._base_of_item(node.all_input_nodes[0], node.args[1])
         if not isinstance(node.target, torch._ops.OpOverload) or not node.all_input_nodes:
             return None
         declared = any(result.alias_info for result in node.target._schema.returns)
         if declared and node.target._schema.is_mutable:
             return (written_by(node) or node.all_input_nodes)[0]
-        suspect = declared or node.target.overloadpacket.__name__ in _UNDECLARED_VIEWS
+        suspect = declared or node.target.overloadpacket in _UNDECLARED_VIEWS
         if not suspect and input_sharing_memory(node, node.meta.get("val")) is None:
             return None
-        if declared and not node.target._can_decompose():
+        if self._for_any_strides or (declared and not node.target._can_decompose()):
             return node.all_input_nodes[0]
-        # `reshape` and its kind copy or not by their input's strides. Recorded values cannot settle it:
-        # loading a saved program gives each its own storage, and some passes give several nodes one value.
+        # Recorded values cannot settle it: loading a saved program gives each its own storage, and some passes
+        # give several nodes one value.
         if all("val" in x.meta for x in node.all_input_nodes):
             return input_sharing_memory(node, recompute(node))
         return None

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases, input_sharing_memory, recompute, written_by
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.strided.storage import example_view
 
 aten = torch.ops.aten
@@ -41,8 +41,8 @@ def refresh_strides(graph: Graph, replacements: Iterable[Node], aliases: Aliases
             has_views = any(not written_by(view) for view in aliases.views(node))
             if input_sharing_memory(node, new) or (differs and has_views):
                 users = list(node.users)
-                emit = Emitter(node)
-                restored = copy_with_strides_of(old, node, emit)
+                build = Builder(node)
+                restored = copy_with_strides_of(old, node, build)
                 _move_before_its_copy(node, restored)
                 for user in users:
                     user.replace_input_with(node, restored)
@@ -51,13 +51,13 @@ def refresh_strides(graph: Graph, replacements: Iterable[Node], aliases: Aliases
             changed.add(node)
 
 
-def copy_with_strides_of(model: torch.Tensor, node: Node, emit: Emitter) -> Node:
+def copy_with_strides_of(model: torch.Tensor, node: Node, build: Builder) -> Node:
     """A copy of `node` whose dims lie in memory in the order of those of `model`."""
     order = example_view(model).memory_order
     if model.is_contiguous():
-        return emit(aten.clone.default, node, memory_format=torch.contiguous_format)
-    packed = emit(aten.clone.default, emit(aten.permute.default, node, order), memory_format=torch.contiguous_format)
-    return emit(aten.permute.default, packed, [order.index(dim) for dim in range(len(order))])
+        return build(aten.clone.default, node, memory_format=torch.contiguous_format)
+    packed = build(aten.clone.default, build(aten.permute.default, node, order), memory_format=torch.contiguous_format)
+    return build(aten.permute.default, packed, [order.index(dim) for dim in range(len(order))])
 
 
 def _move_before_its_copy(node: Node, copy: Node) -> None:
@@ -81,7 +81,7 @@ def _recompute_or_repair(node: Node) -> Any:
             node.target = _AS_RESHAPE[node.target]
         else:
             first = node.all_input_nodes[0]
-            packed = Emitter(node)(aten.clone.default, first, memory_format=torch.contiguous_format)
+            packed = Builder(node)(aten.clone.default, first, memory_format=torch.contiguous_format)
             node.replace_input_with(first, packed)
         return recompute(node)
 

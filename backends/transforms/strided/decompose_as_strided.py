@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,16 +14,20 @@ from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.backends.transforms.rewrite.emitter import Emitter, arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
 from etnpu.backends.transforms.rewrite.refresh_strides import copy_with_strides_of, refresh_strides
-from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, is_quantize, source_of
+from etnpu.backends.transforms.rewrite.regions import inline_regions
+from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import FILLS_WITH_ONE_VALUE, functionalize
 from etnpu.backends.transforms.strided.movement import Step, reshape
 from etnpu.backends.transforms.strided.storage import DYNAMIC, DynamicStorage, Storage, example_view, is_static, view_of
 from etnpu.backends.transforms.strided.strided_plan import Limits
 from etnpu.backends.transforms.strided.strided_view import View
 from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
+from etnpu.exir.encoding import is_quantize
 from etnpu.exir.program.provenance import describe
+from etnpu.exir.program.weights import Stored
 
 aten = torch.ops.aten
 
@@ -47,7 +50,7 @@ class DecomposeAsStrided(PassBase):
     def call(self, graph_module: GraphModule) -> PassResult:
         if not any(_strided_nodes(module.graph) for module in _graph_modules(graph_module)):
             return PassResult(graph_module, False)
-        _inline_grad_mode_blocks(graph_module)
+        inline_regions(graph_module)  # A region hides what its values are views of.
         for module in _graph_modules(graph_module):
             if _strided_nodes(module.graph):
                 # A branch or a loop body cannot hold a constant.
@@ -69,7 +72,7 @@ class _Access:
 
 class _Rewriter:
     def __init__(self, module: GraphModule, program: ExportedProgram | None, limits: Limits) -> None:
-        self.module, self.graph, self.program, self.limits = module, module.graph, program, limits
+        self.graph, self.stored, self.limits = module.graph, Stored(module, program), limits
         self.aliases = Aliases(self.graph)
         self.plans = PlanEmitter()
         self.replacements: dict[Node, Node] = {}
@@ -89,11 +92,11 @@ class _Rewriter:
             if node.target in _UNFOLDS and not (is_static(access.view) and is_static(access.layout)):
                 pin_to_cpu(node, DYNAMIC)
                 continue
-            emit = Emitter(node)
-            plan = self._scatter(node, access, emit) if node.target is _SCATTER else self._read(node, access, emit)
-            result = self.plans(plan, emit, requantize=not all(map(is_quantize, node.users)))
+            build = Builder(node)
+            plan = self._scatter(node, access, build) if node.target is _SCATTER else self._read(node, access, build)
+            result = self.plans(plan, build, requantize=not all(map(is_quantize, node.users)))
             if node.target in _COPIES and any(map(self.aliases.writes, (node, *node.all_input_nodes))):
-                result = copy_with_strides_of(node.meta["val"], result, emit)
+                result = copy_with_strides_of(node.meta["val"], result, build)
             self.replacements[node] = result
         for node in self.replacements:
             node.replace_all_uses_with(self._current(node))
@@ -130,31 +133,31 @@ class _Rewriter:
                 owner = node
         return owner
 
-    def _read(self, node: Node, access: _Access, emit: Emitter) -> Step:
+    def _read(self, node: Node, access: _Access, build: Builder) -> Step:
         if is_static(access.view) and not access.view.numel:
             size = list(access.view.size)
-            empty = emit(aten.as_strided_copy.default, self._current(access.owner), size, [0] * len(size), 0)
+            empty = build(aten.as_strided_copy.default, self._current(access.owner), size, [0] * len(size), 0)
             pin_to_cpu(empty, Reason(Cause.SHAPE, "an empty tensor"))
             return source_of(empty)
-        storage, _ = self._storage(node, access, emit)
-        return storage.read(access.view, emit)
+        storage, _ = self._storage(node, access, build)
+        return storage.read(access.view, build)
 
-    def _scatter(self, node: Node, access: _Access, emit: Emitter) -> Step:
+    def _scatter(self, node: Node, access: _Access, build: Builder) -> Step:
         example = example_view(access.view)
         if example.repeats_an_address() and not node.meta.get(FILLS_WITH_ONE_VALUE):
             raise ValueError(
                 f"{describe(node)} writes through a view ({example}) in which several elements share one address, "
                 "so the result depends on the order of the writes. Write to a clone() of the view, or use index_add."
             )
-        storage, layout = self._storage(node, access, emit)
+        storage, layout = self._storage(node, access, build)
         if example.numel:
-            storage = storage.write(access.view, self._current(arguments(node)["src"]), emit)
+            storage = storage.write(access.view, self._current(arguments(node)["src"]), build)
         self.scattered[node] = storage, layout
         if isinstance(storage, Storage) and not access.base.numel:
             return source_of(self._current(arguments(node)["self"]))
-        return storage.read(access.base, emit)
+        return storage.read(access.base, build)
 
-    def _storage(self, node: Node, access: _Access, emit: Emitter) -> tuple[Storage | DynamicStorage, View]:
+    def _storage(self, node: Node, access: _Access, build: Builder) -> tuple[Storage | DynamicStorage, View]:
         """What `node` addresses, and which of its addresses hold values."""
         owner, layout, view = self._current(access.owner), access.layout, access.view
         storage = None
@@ -165,26 +168,26 @@ class _Rewriter:
             example, present = example_view(view), example_view(layout)
             inside = min(example.stride, default=0) >= 0 and example.is_within(present)
             if not inside or not (static or present.is_dense):
-                owner, layout = self._whole_constant(node, access, present, emit)
+                owner, layout = self._whole_constant(node, access, present, build)
                 storage = None
         if not static or isinstance(storage, DynamicStorage):
             if isinstance(storage, Storage):
-                owner, layout = self.plans(reshape(storage.elements, storage.layout.size), emit), storage.layout
-            return storage if isinstance(storage, DynamicStorage) else DynamicStorage.of(owner, layout, emit), layout
+                owner, layout = self.plans(reshape(storage.elements, storage.layout.size), build), storage.layout
+            return storage if isinstance(storage, DynamicStorage) else DynamicStorage.of(owner, layout, build), layout
         fresh = Storage(source_of(owner), layout, _value(node).dtype, self.limits, self.plans)
         return storage or self.storages.setdefault((owner, layout), fresh), layout
 
-    def _whole_constant(self, node: Node, access: _Access, present: View, emit: Emitter) -> tuple[Node, View]:
+    def _whole_constant(self, node: Node, access: _Access, present: View, build: Builder) -> tuple[Node, View]:
         """The memory around a buffer that is a view of a larger tensor. For any other owner, the error."""
         owner, view = access.owner, example_view(access.view)
-        tensor = self._stored_tensor(owner)
+        tensor = self.stored.tensor(owner) if self.stored.is_weight(owner) else None
         if tensor is not None and not self.aliases.writes(owner):
             size = tensor.untyped_storage().nbytes() // tensor.element_size()
             if view.fits(size):
                 needed = is_static(access.view) and node.target is not _SCATTER
                 span = View((view.extent,), (1,), view.offset) if needed else View((size,), (1,))
                 values = tensor.detach().as_strided(span.size, span.stride, span.offset).clone()
-                return emit.constant(values, "storage"), span
+                return build.constant(values, "storage"), span
         if min(view.stride, default=0) >= 0 and view.is_within(present):
             problem = f"has dynamic sizes, and '{owner.name}' ({present}) has gaps or repeats in memory"
             way_out = "Call contiguous() on it first"
@@ -195,26 +198,6 @@ class _Rewriter:
             problem = f"is outside the storage of '{owner.name}' ({present})"
             way_out = "Correct the view: strides and offset count elements of the storage, and none may be negative"
         raise ValueError(f"{describe(node)}: the view ({view}) {problem}. {way_out}.")
-
-    def _stored_tensor(self, node: Node) -> torch.Tensor | None:
-        if node.op == "get_attr":
-            return operator.attrgetter(str(node.target))(self.module)
-        if node.op != "placeholder" or self.program is None:
-            return None
-        signature = self.program.graph_signature
-        name = next((spec.target for spec in signature.input_specs if spec.arg.name == node.name), None)
-        if name is None or name in signature.buffers_to_mutate.values():
-            return None
-        return self.program.state_dict.get(name, self.program.constants.get(name))
-
-
-def erase_unused(graph: Graph, nodes: list[Node]) -> None:
-    """Erases `nodes`, and whatever only they used."""
-    candidates = set(nodes)
-    for node in reversed(graph.nodes):
-        if node in candidates and not node.users and node.op == "call_function" and not node.is_impure():
-            candidates.update(node.all_input_nodes)
-            graph.erase_node(node)
 
 
 def _is_inner_unfold(node: Node) -> bool:
@@ -245,24 +228,3 @@ def _strided_nodes(graph: Graph) -> list[Node]:
 
 def _graph_modules(root: GraphModule) -> list[GraphModule]:
     return [module for module in root.modules() if isinstance(module, GraphModule)]
-
-
-def _inline_grad_mode_blocks(module: GraphModule) -> None:
-    """A `no_grad` block hides what its values are views of."""
-    graph = module.graph
-    for block in graph.find_nodes(op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled):
-        enabled, holder, *operands = block.args
-        body: Any = module.get_submodule(holder.target)
-        if any(node.op == "get_attr" for node in body.graph.nodes):
-            continue
-        with graph.inserting_before(block):
-            results: Any = graph.graph_copy(body.graph, dict(zip(body.graph.find_nodes(op="placeholder"), operands)))
-        for item in list(block.users):
-            result = results[item.args[1]]
-            if not enabled and getattr(_value(result), "requires_grad", False):
-                result = Emitter(item)(aten.detach.default, result)
-            item.replace_all_uses_with(result)
-            graph.erase_node(item)
-        graph.erase_node(block)
-        graph.erase_node(holder)
-        module.delete_submodule(holder.target)

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.strided.movement import Step, source, steps
+from etnpu.exir.encoding import Encoding, is_dequantize
 
 aten = torch.ops.aten
-
-_EDGE_NAMES = {"reshape": "view_copy", "slice": "slice_copy", "permute": "permute_copy", "expand": "expand_copy"}
-_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
-_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 
 
 def run_step(step: Step, inputs: list[Any], call: Callable[..., Any], constant: Callable[[torch.Tensor], Any]) -> Any:
@@ -44,30 +38,6 @@ def source_of(node: Node) -> Step:
     return source(node.meta["val"].shape, node)
 
 
-def is_edge(node: Node) -> bool:
-    producer = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return isinstance(producer.target, EdgeOpOverload)
-
-
-def is_quantize(node: Node) -> bool:
-    return _schema_name(node) == _QUANTIZE
-
-
-def is_dequantize(node: Node) -> bool:
-    return _schema_name(node) == _DEQUANTIZE
-
-
-class DialectEmitter(Emitter):
-    """Takes ATen ops, and emits their edge forms in the place of an edge node."""
-
-    def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
-        if is_edge(self.original) and isinstance(op, torch._ops.OpOverload):
-            name = op.overloadpacket.__name__
-            packet = getattr(getattr(exir_ops.edge, op.namespace), _EDGE_NAMES.get(name, name))
-            op = getattr(packet, op._overloadname)
-        return super().__call__(op, *args, **kwargs)
-
-
 class PlanEmitter:
     """Emits each step once. Steps that move dequantized values get a quantize and a dequantize of their own."""
 
@@ -75,33 +45,20 @@ class PlanEmitter:
         self._bare: dict[Step, Node] = {}
         self._requantized: dict[Step, Node] = {}
 
-    def __call__(self, plan: Step, emit: Emitter, *, requantize: bool = True) -> Node:
+    def __call__(self, plan: Step, build: Builder, *, requantize: bool = True) -> Node:
         """The node for `plan`. Without `requantize`, the caller quantizes the last step."""
         for step in steps(plan, done=self._bare):
-            inputs = [self._value(x, emit) for x in step.inputs]
-            self._bare[step] = run_step(step, inputs, emit, lambda table: emit.constant(table, "indices"))
-        return self._value(plan, emit) if requantize or plan.op == "source" else self._bare[plan]
+            inputs = [self._value(x, build) for x in step.inputs]
+            self._bare[step] = run_step(step, inputs, build, lambda table: build.constant(table, "indices"))
+        return self._value(plan, build) if requantize or plan.op == "source" else self._bare[plan]
 
-    def _value(self, step: Step, emit: Emitter) -> Node:
+    def _value(self, step: Step, build: Builder) -> Node:
         if step.op == "source":
             return step.args[0]
         if step not in self._requantized:
             node = self._bare[step]
-            inputs = [self._value(x, emit) for x in step.inputs]
+            inputs = [self._value(x, build) for x in step.inputs]
             if all(is_dequantize(x) and x.args[1:] == inputs[0].args[1:] for x in inputs):
-                node = requantized(node, inputs[0], emit)
+                node = build.encode(node, Encoding.of(inputs[0]))
             self._requantized[step] = node
         return self._requantized[step]
-
-
-def requantized(node: Node, dequantize: Node, emit: Emitter) -> Node:
-    """`node` through a quantize and a dequantize with the encoding of `dequantize`."""
-    overload = dequantize.target._schema.overload_name or "default"  # type: ignore[union-attr]
-    quantize = getattr(torch.ops.quantized_decomposed.quantize_per_tensor, overload)
-    codes = emit(quantize, node, *dequantize.args[1:])
-    return emit(dequantize.target, codes, *dequantize.args[1:], **dequantize.kwargs)  # type: ignore[arg-type]
-
-
-def _schema_name(node: Node) -> str | None:
-    schema = getattr(node.target, "_schema", None)
-    return schema and schema.name

@@ -1,12 +1,14 @@
 """Removes the in-place writes to chosen storages, so that their views can be replaced by copies.
 
-Each write becomes its out-of-place op and an `as_strided_scatter` into the storage's latest value, and each
-later read becomes an `as_strided` of that value. Every value keeps the strides it had. The rest of the graph
-is left alone, which torch's own functionalization, a retrace of the whole graph, cannot offer.
+Each write becomes its out-of-place op, and an `as_strided_scatter` into the storage's latest value unless it covers
+all of that. Each later read takes its view again, of that value. Every value keeps the strides it had. The rest of
+the graph is left alone, which torch's own functionalization, a retrace of the whole graph, cannot offer.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,8 +16,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, restrides, written_by
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.aliases import Aliases, input_sharing_memory, restrides, written_by
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.exir.program.provenance import describe, inherit
 
 aten = torch.ops.aten
@@ -25,22 +27,29 @@ _FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 
 
 def can_functionalize(node: Node, aliases: Aliases) -> bool:
-    """Whether all that share memory with `node` have one dtype, and so one unit of address."""
+    """Whether all that share memory with `node` have one dtype, and so one unit of address, and ops write to it."""
     values = (x.meta.get("val") for x in (aliases.owner(node), *aliases.views(node)))
-    return len({value.dtype for value in values if isinstance(value, torch.Tensor)}) == 1
+    is_written_by_ops = all(isinstance(write.target, torch._ops.OpOverload) for write in aliases.writes(node))
+    return is_written_by_ops and len({value.dtype for value in values if isinstance(value, torch.Tensor)}) == 1
+
+
+def is_whole(view: Node, owner: Node) -> bool:
+    """Whether two tensors lie alike in their memory. Comparing symbolic sizes would add guards."""
+    mine, theirs = ((v.shape, v.stride(), v.storage_offset()) for v in (view.meta["val"], owner.meta["val"]))
+    return str(mine) == str(theirs)
 
 
 def functionalize(graph: Graph, nodes: Iterable[Node], aliases: Aliases) -> bool:
     """Rewrites every write to the memory of `nodes`. Returns whether there was any, which outdates `aliases`."""
     owners = dict.fromkeys(aliases.owner(node) for node in nodes)
     for view in (view for owner in owners for view in aliases.views(owner) if restrides(view)):
-        view.target = _out_of_place(view.target) or view.target
+        view.target = out_of_place(view.target) or view.target
     written = {owner for owner in owners if aliases.writes(owner)}
     for owner in written:
         if not can_functionalize(owner, aliases):
             raise ValueError(
                 f"{describe(aliases.writes(owner)[0])} writes to memory that is viewed both with explicit strides "
-                "and as another dtype. Call clone() before changing the dtype."
+                "and as another dtype, or from inside a branch. Call clone() first."
             )
     if written:
         _Functionalizer(aliases, written).run(graph)
@@ -61,6 +70,7 @@ class _Functionalizer:
         self.aliases, self.owners = aliases, owners
         self.latest: dict[Node, Node] = {}  # by owner, from its first write on
         self.reads: dict[tuple[Node, Node], Node] = {}  # by view and latest value
+        self.renamed: set[str] = set()
 
     def run(self, graph: Graph) -> None:
         replaced = []
@@ -78,63 +88,73 @@ class _Functionalizer:
                     write_back = graph.call_function(aten.copy_.default, (owner, value))
                 inherit(write_back, value)
                 write_back.meta["val"] = owner.meta["val"]
-        stale = {view for owner in self.owners for view in self.aliases.views(owner)}.union(replaced)
+        stale = {view for owner in self.owners for view in self.aliases.views(owner)}
+        stale.update(replaced, self.reads.values())
         for node in reversed(graph.nodes):
             if node in stale and not node.users:
                 graph.erase_node(node)
+        for (view, _), read in self.reads.items():
+            if view._erased and not read._erased and view.name not in self.renamed:
+                self.renamed.add(view.name)
+                read.name = view.name
 
     def _read(self, view: Node, user: Node) -> Node:
+        """`view` as it is when `user` runs."""
         latest = self.latest.get(self.aliases.owner(view))
-        if latest is None:
-            return view
-        if view is self.aliases.owner(view):
-            return latest
+        if latest is None or view is self.aliases.owner(view):
+            return latest or view
+        base = self.aliases.bases[view]
+        if view.op == "get_attr" or written_by(view) or (view.target is operator.getitem and written_by(view.args[0])):  # type: ignore[arg-type]
+            return self._read(base, user)
         if (view, latest) not in self.reads:
-            # An error about the view must name the line that made it.
-            emit = Emitter(view if view.op == "call_function" else latest)
-            read = emit(aten.as_strided.default, latest, *_geometry(view, user))
-            user.prepend(read)
-            self.reads[view, latest] = read
+            sources = {x: self._read(x, user) for x in view.all_input_nodes}
+            with view.graph.inserting_before(user):
+                self.reads[view, latest] = view.graph.node_copy(view, sources.__getitem__)
         return self.reads[view, latest]
 
     def _write(self, node: Node, targets: list[Node]) -> None:
-        emit = Emitter(node)
+        build = Builder(node)
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._read(x, node))
-        results = self._compute(node, targets, args, kwargs, emit)
+        results = self._compute(node, targets, args, kwargs, build)
         for target, result in zip(targets, results):
             owner = self.aliases.owner(target)
+            is_own_memory = result in build.made and not input_sharing_memory(result, result.meta["val"])
+            if is_own_memory and is_whole(target, owner) and is_whole(result, owner):
+                self.latest[owner] = result
+                continue
             before = self.latest.get(owner, owner)
-            after = emit(aten.alias.default, before)  # The meta kernel refuses some views that eager can fill.
+            after = build(aten.alias.default, before)  # The meta kernel refuses some views that eager can fill.
             after.target, after.args = aten.as_strided_scatter.default, (before, result, *_geometry(target, after))
             after._rename(node.name + "_write")  # An error about the write names this node.
             after.meta[FILLS_WITH_ONE_VALUE] = node.target in _FILLS
             after.meta["val"] = _like(owner.meta["val"])
             self.latest[owner] = after
 
-    def _compute(self, node: Node, targets: list[Node], args: Any, kwargs: Any, emit: Emitter) -> list[Node]:
+    def _compute(self, node: Node, targets: list[Node], args: Any, kwargs: Any, build: Builder) -> list[Node]:
         """What `node` leaves in each of `targets`."""
         like = targets[0].meta["val"]
         size = with_size_nodes(like.shape, node)
         if node.target is aten.copy_.default:
             result = args[1]
         elif node.target in (aten.fill_.Scalar, aten.zero_.default):
-            result = emit(aten.full.default, size, args[1] if args[1:] else 0, dtype=like.dtype, device=like.device)
+            result = build(aten.full.default, size, args[1] if args[1:] else 0, dtype=like.dtype, device=like.device)
         elif node.target is aten.fill_.Tensor:
             result = args[1]
-        elif targets == list(node.args[:1]) and (op := _out_of_place(node.target)):
-            result = emit(op, *args, **kwargs)
+        elif len(targets) == 1 and (op := out_of_place(node.target)):
+            inputs = {argument.name for argument in op._schema.arguments}
+            result = build.verbatim(op, args, {name: value for name, value in kwargs.items() if name in inputs})
         else:
-            return self._compute_on_copies(node, targets, emit)
+            return self._compute_on_copies(node, targets, build)
         if result.meta["val"].dtype != like.dtype:
-            result = emit(aten.to.dtype, result, like.dtype)
+            result = build(aten.to.dtype, result, like.dtype)
         if str(result.meta["val"].shape) != str(like.shape):  # Comparing symbolic sizes would add guards.
-            result = emit(aten.expand.default, result, size)
+            result = build(aten.expand.default, result, size)
         return [result]
 
-    def _compute_on_copies(self, node: Node, targets: list[Node], emit: Emitter) -> list[Node]:
-        copies = {target: emit(aten.clone.default, self._read(target, node)) for target in targets}
+    def _compute_on_copies(self, node: Node, targets: list[Node], build: Builder) -> list[Node]:
+        copies = {target: build(aten.clone.default, self._read(target, node)) for target in targets}
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: copies.get(x) or self._read(x, node))
-        again = emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        again = build.verbatim(node.target, args, kwargs)  # type: ignore[arg-type]
         if node not in self.aliases.bases:
             node.replace_all_uses_with(again)
         elif len(targets) == 1 and isinstance(again.meta["val"], torch.Tensor):
@@ -155,14 +175,22 @@ def _like(value: torch.Tensor) -> torch.Tensor:
         return value.new_empty(extent).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def _out_of_place(op: Any) -> Any:
-    """`add.Tensor` for `add_.Tensor`, or None."""
+@functools.cache
+def out_of_place(op: Any) -> Any:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`, or None."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments if not argument.is_out]
 
+    if not isinstance(op, torch._ops.OpOverload) or len(op._schema.returns) != 1:
+        return None
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return next((x for x in overloads if signature(x) == signature(op) and not x._schema.is_mutable), None)
+    found = (x for x in overloads if signature(x) == signature(op) and not x._schema.is_mutable)
+    return next(found, None) if op._schema.is_mutable else None
+
+
+def has_functional_form(write: Node) -> bool:
+    return write.target in (aten.copy_.default, *_FILLS) or out_of_place(write.target) is not None

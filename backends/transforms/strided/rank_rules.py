@@ -17,8 +17,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.emitter import arguments
-from etnpu.backends.transforms.strided.emit_movement import DialectEmitter, PlanEmitter, is_dequantize, source_of
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.movement import (
     MIN_RANK_LIMIT,
     Step,
@@ -34,6 +36,7 @@ from etnpu.backends.transforms.strided.movement import (
 )
 from etnpu.backends.transforms.strided.strided_plan import Limits, plan_write
 from etnpu.backends.transforms.strided.strided_view import Shape, View
+from etnpu.exir.encoding import is_dequantize
 
 Result = Step | list[Step] | None
 
@@ -49,7 +52,7 @@ class Site:
     orders: dict[Step, tuple[Step, Shape, list[int]]]  # What each permuted value was permuted from, and how.
 
     def __post_init__(self) -> None:
-        self.emit = DialectEmitter(self.node)
+        self.build = Builder(self.node)
         self.given = arguments(self.node)
         self.first = self.node.target._schema.arguments[0].name  # type: ignore[union-attr]
 
@@ -75,13 +78,13 @@ class Site:
     def again(self, /, **changes: Any) -> Any:
         """The node's own op with some arguments changed."""
         names = [argument.name for argument in self.node.target._schema.arguments]  # type: ignore[union-attr]
-        values = {k: self.plans(v, self.emit) if isinstance(v, Step) else v for k, v in changes.items()}
+        values = {k: self.plans(v, self.build) if isinstance(v, Step) else v for k, v in changes.items()}
         args = [values.pop(name, value) for name, value in zip(names, self.node.args)]
         kwargs = {k: v for k, v in {**self.node.kwargs, **values}.items() if k != "dim_order"}
-        result = self.emit(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
+        result = self.build(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
         if isinstance(result.meta["val"], torch.Tensor):
             return source_of(result)
-        return [source_of(self.emit(operator.getitem, result, at)) for at in range(len(result.meta["val"]))]
+        return [source_of(self.build(operator.getitem, result, at)) for at in range(len(result.meta["val"]))]
 
     def again_on(self, x: Step, **changes: Any) -> Any:
         return self.again(**{self.first: x}, **changes)
@@ -93,15 +96,13 @@ def shape_of(node: Node) -> Shape:
 
 def rule_name(node: Node) -> str:
     """`view` for `aten.view.default` and for the edge op `view_copy`."""
-    name = node.target._schema.name.partition("::")[2]  # type: ignore[union-attr]
+    name = Op(node).name
     return name if name in RULES or name == "index_copy" else name.removesuffix("_copy")
 
 
 def rule_for(node: Node) -> Callable[[Site], Result] | None:
-    op = getattr(node.target, "_op", None) if not isinstance(node.target, torch._ops.OpOverload) else node.target
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
-        return None
-    if op.namespace not in ("aten", "dim_order_ops", "quantized_decomposed"):
+    op = Op(node).aten
+    if not Op(node).name or op._schema.is_mutable:
         return None
     return RULES.get(rule_name(node), _pointwise if torch.Tag.pointwise in op.tags else None)
 
@@ -249,7 +250,7 @@ def _index(site: Site) -> Result:
     if others or index.meta["val"].dtype in (torch.bool, torch.uint8):
         return None
     rows, unit = site.around(dim)
-    flat = site.plans(reshape(site.elements(index), [index.meta["val"].numel()]), site.emit)
+    flat = site.plans(reshape(site.elements(index), [index.meta["val"].numel()]), site.build)
     return site.again_on(reshape(site.x, (rows, site.shape[dim], unit)), indices=[None, flat])
 
 
@@ -314,10 +315,10 @@ def _like_first(site: Site) -> Result:
 
 def _quantize(site: Site) -> Result:
     x = site.compact(site.x)
-    value = site.plans(x, site.emit)
+    value = site.plans(x, site.build)
     if is_dequantize(value) and value.args[1:] == site.node.args[1:]:
         return source_of(value.all_input_nodes[0])
-    return site.again_on(source_of(site.plans(x, site.emit, requantize=False)))
+    return site.again_on(source_of(site.plans(x, site.build, requantize=False)))
 
 
 def _filled(site: Site) -> Result:

@@ -16,22 +16,18 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
+from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
+from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.refresh_strides import refresh_strides
-from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided, erase_unused
-from etnpu.backends.transforms.strided.emit_movement import (
-    DialectEmitter,
-    PlanEmitter,
-    is_dequantize,
-    is_edge,
-    is_quantize,
-    source_of,
-)
+from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import can_functionalize, functionalize
 from etnpu.backends.transforms.strided.movement import MIN_RANK_LIMIT, Step, merge_leading, reshape
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, Site, permutation, rule_for, rule_name, shape_of
 from etnpu.backends.transforms.strided.strided_plan import Limits
 from etnpu.backends.transforms.strided.strided_view import Shape
 from etnpu.exir.backend.reasons import is_pinned
+from etnpu.exir.encoding import is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
@@ -59,7 +55,7 @@ class ReduceRank(PassBase):
         if any(map(written_by, graph.nodes)):
             aliases = Aliases(graph)
             exposed = [x for node in graph.nodes for x in _written_later(node, aliases, self.max_rank_of(node))]
-            exposed = [x for x in dict.fromkeys(map(aliases.owner, exposed)) if not _is_only_written_back(x, aliases)]
+            exposed = [x for x in dict.fromkeys(map(aliases.owner, exposed)) if not aliases.is_only_written_back(x)]
             if functionalized := functionalize(graph, [x for x in exposed if can_functionalize(x, aliases)], aliases):
                 DecomposeAsStrided(limits=self.limits)(graph_module)
                 aliases = Aliases(graph)
@@ -85,7 +81,7 @@ class _Reducer:
 
     def run(self) -> bool:
         original = dict.fromkeys(self.graph.nodes)
-        has_strides = not any(map(is_edge, original))
+        has_strides = not any(Op(node).is_edge for node in original)
         for node in original:
             if node.target is operator.getitem and node.args[0] in self.parts:
                 self._replace(node, self.parts[node.all_input_nodes[0]][node.args[1]])
@@ -106,7 +102,7 @@ class _Reducer:
         return bool(unused)
 
     def _guard_against_writes(self, aliases: Aliases) -> None:
-        harmless = functools.cache(lambda owner: _is_only_written_back(owner, aliases))
+        harmless = functools.cache(aliases.is_only_written_back)
         for node in self.graph.nodes:
             owners = [aliases.owner(x) for x in _written_later(node, aliases, self.max_rank_of(node))]
             if not all(map(harmless, owners)):
@@ -122,20 +118,20 @@ class _Reducer:
         return self.carried.get(node) or source_of(node)
 
     def _replace(self, node: Node, elements: Step) -> None:
-        emit = DialectEmitter(node)
+        build = Builder(node)
         if node in self.must_copy:
             compact = reshape(elements, merge_leading(elements.unshaped.shape, self.max_rank))
-            elements = source_of(emit(aten.clone.default, self.plans(compact, emit)))
+            elements = source_of(build(aten.clone.default, self.plans(compact, build)))
         plan = reshape(elements, shape_of(node))
         too_high = len(plan.shape) > self.max_rank
         if plan.op == "reshape" and plan.unshaped.args == node.args[:1] and _is_reshape(node):
             result = node
         else:
-            result = self.plans(plan, emit, requantize=not too_high and not all(map(is_quantize, node.users)))
+            result = self.plans(plan, build, requantize=not too_high and not all(map(is_quantize, node.users)))
             node.replace_all_uses_with(result)
             self.replacements[node] = result
         # Where a quantize follows, it belongs before the last reshape, beside the op that it quantizes.
-        follows_its_op = result is not node and not is_dequantize(self.plans(plan.unshaped, emit))
+        follows_its_op = result is not node and not is_dequantize(self.plans(plan.unshaped, build))
         if plan.op != "source" and (too_high or follows_its_op):
             self.carried[result] = plan
 
@@ -160,7 +156,7 @@ def _is_candidate(node: Node, max_rank: int) -> bool:
 
 
 def _is_reshape(node: Node) -> bool:
-    return hasattr(node.target, "_schema") and rule_name(node) in RESHAPES
+    return rule_name(node) in RESHAPES
 
 
 def _written_later(node: Node, aliases: Aliases, max_rank: int) -> list[Node]:
@@ -168,13 +164,6 @@ def _written_later(node: Node, aliases: Aliases, max_rank: int) -> list[Node]:
     if not _is_candidate(node, max_rank):
         return []
     return [x for x in (node, *node.all_input_nodes) if aliases.is_written_from(x, node)]
-
-
-def _is_only_written_back(owner: Node, aliases: Aliases) -> bool:
-    """Whether the one write to `owner` is a `copy_` of its final value, after every read."""
-    write, *others = aliases.writes(owner)
-    users = (user for view in (owner, *aliases.views(owner)) for user in view.users)
-    return not others and write.target is aten.copy_.default and write.args[0] is owner and max(users) is write
 
 
 def _pixel_pattern(node: Node) -> list[Node]:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from etnpu.backends.transforms.rewrite.emitter import Emitter
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import with_size_nodes
 from etnpu.backends.transforms.strided.movement import Step, pick, reshape, transpose
@@ -50,28 +50,30 @@ class Storage:
     limits: Limits
     plans: PlanEmitter
 
-    def read(self, view: View, emit: Emitter) -> Step:
-        storage, view = self._addressing(view, emit)
+    def read(self, view: View, build: Builder) -> Step:
+        storage, view = self._addressing(view, build)
         try:
             return plan_read(storage.elements, view, self.limits)
         except TableTooLarge as refusal:
-            return source_of(_read_on_cpu(storage._flat(emit), view, _pinning(emit, _over_limit(refusal))))
+            return source_of(_read_on_cpu(storage._flat(build), view, _pinning(build, _over_limit(refusal))))
 
-    def write(self, view: View, values: Node, emit: Emitter) -> Storage:
-        storage, view = (self if self.layout.is_nested else self._spread(emit))._addressing(view, emit)
+    def write(self, view: View, values: Node, build: Builder) -> Storage:
+        storage, view = (self if self.layout.is_nested else self._spread(build))._addressing(view, build)
         try:
             elements = plan_write(storage.elements, view, source_of(values), self.limits)
         except TableTooLarge as refusal:
-            elements = source_of(_write_on_cpu(storage._flat(emit), view, values, _pinning(emit, _over_limit(refusal))))
+            elements = source_of(
+                _write_on_cpu(storage._flat(build), view, values, _pinning(build, _over_limit(refusal)))
+            )
         return storage._holding(elements, storage.layout)
 
-    def _addressing(self, view: View, emit: Emitter) -> tuple[Storage, View]:
+    def _addressing(self, view: View, build: Builder) -> tuple[Storage, View]:
         """This storage in the cheapest arrangement over whose elements strides describe `view`, and those strides."""
         if relative := view.relative_to(self.layout):
             return self, relative
         if relative := view.relative_to(self.layout.packed):
             return self._packed(), relative
-        return self._spread(emit), view.shifted(-self.layout.offset)
+        return self._spread(build), view.shifted(-self.layout.offset)
 
     def _packed(self) -> Storage:
         x, size, max_rank = self.elements, list(self.layout.size), self.limits.max_rank
@@ -81,20 +83,20 @@ class Storage:
                 size[dim] = 1
         return self._holding(transpose(x, size, self.layout.memory_order, max_rank), self.layout.packed)
 
-    def _spread(self, emit: Emitter) -> Storage:
+    def _spread(self, build: Builder) -> Storage:
         """With every address of its extent present. The gaps hold zeros."""
         packed, whole = self._packed(), View((self.layout.extent,), (1,), self.layout.offset)
         if packed.layout.is_dense:
             return packed
-        zeros = source_of(emit(aten.full.default, list(whole.size), 0, dtype=self.dtype))
-        values = self.plans(reshape(packed.elements, packed.layout.size), emit)
-        return self._holding(zeros, whole).write(packed.layout, values, emit)
+        zeros = source_of(build(aten.full.default, list(whole.size), 0, dtype=self.dtype))
+        values = self.plans(reshape(packed.elements, packed.layout.size), build)
+        return self._holding(zeros, whole).write(packed.layout, values, build)
 
     def _holding(self, elements: Step, layout: View) -> Storage:
         return Storage(elements, layout, self.dtype, self.limits, self.plans)
 
-    def _flat(self, emit: Emitter) -> Node:
-        return self.plans(reshape(self.elements, [self.elements.numel]), emit)
+    def _flat(self, build: Builder) -> Node:
+        return self.plans(reshape(self.elements, [self.elements.numel]), build)
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,16 @@ class DynamicStorage:
     offset: Any
 
     @classmethod
-    def of(cls, owner: Node, layout: View, emit: Emitter) -> DynamicStorage:
-        pinned, order = _pinning(emit, DYNAMIC), example_view(layout).memory_order
+    def of(cls, owner: Node, layout: View, build: Builder) -> DynamicStorage:
+        pinned, order = _pinning(build, DYNAMIC), example_view(layout).memory_order
         packed = owner if order == sorted(order) else pinned(aten.permute.default, owner, order)
         return cls(pinned(aten.reshape.default, packed, [-1]), layout.offset)
 
-    def read(self, view: View, emit: Emitter) -> Step:
-        return source_of(_read_on_cpu(self.flat, view.shifted(-self.offset), _pinning(emit, DYNAMIC)))
+    def read(self, view: View, build: Builder) -> Step:
+        return source_of(_read_on_cpu(self.flat, view.shifted(-self.offset), _pinning(build, DYNAMIC)))
 
-    def write(self, view: View, values: Node, emit: Emitter) -> DynamicStorage:
-        flat = _write_on_cpu(self.flat, view.shifted(-self.offset), values, _pinning(emit, DYNAMIC))
+    def write(self, view: View, values: Node, build: Builder) -> DynamicStorage:
+        flat = _write_on_cpu(self.flat, view.shifted(-self.offset), values, _pinning(build, DYNAMIC))
         return DynamicStorage(flat, self.offset)
 
 
@@ -122,14 +124,14 @@ def _over_limit(refusal: TableTooLarge) -> Reason:
     return Reason(Cause.SIZE_LIMIT, f"no slices describe this strided view: {refusal}")
 
 
-def _pinning(emit: Emitter, reason: Reason) -> Callable[..., Node]:
+def _pinning(build: Builder, reason: Reason) -> Callable[..., Node]:
     def pinned(op: Any, *args: Any, **kwargs: Any) -> Node:
         def argument(x: Any) -> Any:
             if isinstance(x, tuple):
-                return with_size_nodes(x, emit.original)
-            return with_size_nodes([x], emit.original)[0] if isinstance(x, torch.SymInt) else x
+                return with_size_nodes(x, build.original)
+            return with_size_nodes([x], build.original)[0] if isinstance(x, torch.SymInt) else x
 
-        node = emit(op, *map(argument, args), **kwargs)
+        node = build(op, *map(argument, args), **kwargs)
         pin_to_cpu(node, reason)
         return node
 

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
 from etnpu._cli.errors import CommandError, brief
-from etnpu.backends.transforms.rewrite.emitter import arguments
+from etnpu.backends.transforms.rewrite.arguments import arguments
 
 _HOW = "Make one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 _GRAPH = re.compile(r"[^/]+/models/[^/]+\.json")

@@ -1,1 +1,0 @@
-"""The rules of `DecomposeMissingOps`, by kind of op."""

@@ -1,0 +1,26 @@
+"""The rules for the forms of ops that QNN lacks, cannot quantize or gets wrong, one family to a file."""
+
+import importlib
+
+from etnpu.backends.qualcomm._passes.ops.registry import RULES
+
+# Where two families have a rule for one op, the earlier is asked first.
+FAMILIES = {
+    "promotion": "Type promotion",
+    "pointwise": "Elementwise ops",
+    "reduction": "Reductions",
+    "index": "Indexing",
+    "integer": "Masks and integers",
+    "cast": "Casts",
+    "conv": "Convolutions and linear layers",
+    "pooling": "Pooling",
+    "resize": "Resizing",
+    "pad": "Padding",
+    "movement": "Copies",
+    "scatter": "Scatter",
+    "scatter_reduction": "Scatter with a reduction",
+}
+for _family in FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")
+
+__all__ = ["FAMILIES", "RULES"]

@@ -1,0 +1,143 @@
+"""Casts between floats, quantized values, integers and masks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    CASTS,
+    Op,
+    is_integer,
+)
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
+
+aten = torch.ops.aten
+
+
+@rule(
+    *CASTS,
+    when=lambda op: op.dtype == torch.bool != op.source.dtype and not op.source.is_quantized,
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=cpu("HTP's cast to bool loses the negative numbers"),
+    samples=[sample(lambda i: i.bool(), integers(16, low=-2, high=3), modes="fp16")],
+)
+def cast_to_mask(op: Op, build: Builder) -> Node:
+    """HTP's cast loses the negative numbers. They are compared with zero."""
+    return is_nonzero(build, op["self"])
+
+
+def _may_round(op: Op) -> bool:
+    source = op.source
+    if not (is_integer(op.dtype) and source.is_float) or source.is_(aten.floor, aten.ceil, aten.round):
+        return False
+    # Only between the graph's ends HTP truncates, and it does so without a step through fp16.
+    is_between_ends = source.node.op == "placeholder" and all(user.op == "output" for user in op.node.users)
+    return not (is_between_ends and (source.dtype, op.dtype) == (torch.float32, torch.int32))
+
+
+@rule(
+    *CASTS,
+    when=_may_round,
+    needs=[floats],
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x * 3).long(), distinct(16), modes="fp16")],
+)
+def float_to_integer(op: Op, build: Builder) -> Node:
+    """HTP's cast rounds to nearest. The fraction is dropped first."""
+    up, down = build(aten.ceil.default, op["self"]), build(aten.floor.default, op["self"])
+    return build.update(self=build(aten.where.self, build(aten.lt.Tensor, op["self"], 0), up, down))
+
+
+@rule(
+    *CASTS,
+    when=lambda op: op.is_quantized and not op.source.is_quantized and is_integer(op.source.dtype),
+    at=Stage.BUILD,
+    on=Trait.QNN,
+    otherwise=cpu("HTP's cast takes integers for quantized codes"),
+    samples=[sample(lambda i, x: i.float() * x, integers(8), (8,), modes="8a8w 16a8w")],
+)
+def integer_to_quantized(op: Op, qnn: OpSequence) -> Any:
+    """HTP's cast takes the integers for quantized codes, so they go through float."""
+    whole = qnn.tensor(op["self"])
+    if op.source.dtype == torch.int64:  # HTP casts this only to int32.
+        whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
+    return qnn.quantized(qnn.step(qnn_ops.OpCast, whole))
+
+
+def _casts_8_bits_to_integer(op: Op) -> bool:
+    """HTP refuses 16 bits, so the CPU casts those."""
+    source = op.source.encoding
+    return bool(source and source.bits <= 8) and is_integer(op.dtype) and not op.is_quantized
+
+
+@rule(
+    *CASTS,
+    when=_casts_8_bits_to_integer,
+    at=Stage.BUILD,
+    on=Trait.QNN,
+    otherwise=cpu("HTP's cast rounds to nearest"),
+    samples=[sample(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x), distinct(2, 3, 4), modes="8a8w")],
+)
+def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
+    """HTP's cast of 8-bit values rounds to nearest. The fraction is dropped in fp16."""
+    real, encoding = qnn.dequantized(op["self"]), op.source.encoding
+    # Quantizing can leave a whole number up to half a step short, and that must not cost it one.
+    slack = qnn.number(min(encoding.scale if encoding else 0.0, 1.0) / 2)
+    size = qnn.step(qnn_ops.OpElementWiseAdd, qnn.step(qnn_ops.OpElementWiseAbs, real), slack)
+    size = qnn.step(qnn_ops.OpElementWiseFloor, size)
+    whole = qnn.step(qnn_ops.OpElementWiseMultiply, size, qnn.step(qnn_ops.OpElementWiseSign, real))
+    if op.dtype == torch.int64:
+        whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
+    return qnn.add(qnn_ops.OpCast, [whole], qnn.result())
+
+
+@unfixable(
+    *CASTS,
+    otherwise=cpu("a cast to int64 of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    samples=[sample(lambda i: i.flip(0), integers(2, 2, 2, 2, 2), modes="fp16", whole=False)],
+)
+def wide_cast_of_rank_5(op: Op) -> bool:
+    """A cast to int64 of rank 5 crashes HTP's compiler."""
+    return op.dtype == torch.int64 and op.rank >= 5
+
+
+def _converts(clone: Op) -> bool:
+    source = clone.source
+    return is_dequantize(source.node) and all(
+        is_quantize(user) and Encoding.of(user) != source.encoding for user in clone.node.users
+    )
+
+
+@rule(
+    torch.ops.dim_order_ops._clone_dim_order,
+    when=_converts,
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x, i: ((y := x.tanh()).scatter(1, i, 30.0) / 30, y * 2),
+            (3, 4),
+            positions(3, 1, below=4),
+            modes="16a8w",
+        )
+    ],
+)
+def clone_between_encodings(op: Op, build: Builder) -> Node:
+    """Stock drops the clone, and converts for one of its readers only. It becomes QNN's Convert."""
+    return build(aten._to_copy.default, op["self"])

@@ -1,0 +1,131 @@
+"""Indexing by tensors, as the one lookup along one dim that a Gather computes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    dtype_of,
+    shape_of,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+
+aten = torch.ops.aten
+
+
+def is_single_lookup(op: Op) -> bool:
+    """Whether `op` has just one tensor, last in its list, that holds positions and has a dim."""
+    *leading, last = op["indices"]
+    return all(each is None for each in leading) and last is not None and _holds_positions(last) and Op(last).rank > 0
+
+
+def _holds_positions(index: Node) -> bool:
+    return dtype_of(index) not in (torch.bool, torch.uint8)
+
+
+def _indices(op: Op) -> dict[int, Node]:
+    return {dim: index for dim, index in enumerate(op["indices"]) if index is not None}
+
+
+def _from_start(build: Builder, index: Node, size: int) -> Node:
+    return build(aten.where.self, build(aten.lt.Tensor, index, 0), build(aten.add.Tensor, index, size), index)
+
+
+@rule(
+    aten.index,
+    aten._unsafe_index,
+    when=lambda op: not is_single_lookup(op),
+    needs=[
+        static_shapes,
+        Need("positions, not a mask", lambda op: _indices(op) and all(map(_holds_positions, _indices(op).values()))),
+        Need("fewer than 2³¹ elements", lambda op: all(tensor.numel() < 2**31 for tensor in op.tensors)),
+        Need("a model quantized with etnpu", lambda op: not op.source.is_quantized),
+    ],
+    at=Stage.ATEN | Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=cpu("HTP looks up by one tensor of positions, and these indices cannot be merged"),
+    samples=[
+        sample(
+            lambda x, rows, columns: (x[rows, columns], x[:, rows[:, None], columns], x[rows, :, columns]),
+            *((4, 4, 4), integers(3, low=-4, high=4), integers(3, low=-4, high=4)),
+            modes="fp16 8a8w",
+        )
+    ],
+)
+def several_indices(op: Op, build: Builder) -> Node:
+    """Stock reads only the last index. `x[rows, columns]` becomes `x.flatten()[rows * width + columns]`."""
+    data, indices, shape = op["self"], _indices(op), op.source.shape
+    dims = list(indices)
+    others = [dim for dim in range(len(shape)) if dim not in indices]
+    # Adjacent indices put their result in their own place. Separated ones put it first.
+    before = others[: dims[0]] if dims[-1] - dims[0] < len(dims) else []
+    after = others[len(before) :]
+    if (order := [*before, *dims, *after]) != sorted(order):
+        data = build(aten.permute.default, data, order)
+    data = build.reshape(data, [math.prod(shape[dim] for dim in group) for group in (before, dims, after) if group])
+
+    rank = max(Op(index).rank for index in indices.values())
+    position: Any = None
+    for dim, index in indices.items():
+        index = build.reshape(build.cast(index, torch.int64), [*[1] * (rank - Op(index).rank), *shape_of(index)])
+        index = _from_start(build, index, shape[dim])
+        if position is not None:
+            index = build(aten.add.Tensor, build(aten.mul.Tensor, position, shape[dim]), index)
+        position = index
+    flat = build.reshape(position, [math.prod(shape_of(position))])
+    return build.reshape(build(aten.index_select.default, data, 1 if before else 0, flat), op.shape)
+
+
+def _indexed_size(op: Op) -> Any:
+    return op.source.shape[len(op["indices"]) - 1]
+
+
+@rule(
+    aten.index,
+    when=is_single_lookup,
+    needs=[Need("a static size of the dim", lambda op: isinstance(_indexed_size(op), int))],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, rows: x.tanh()[:, rows], (4, 4, 4), lambda: torch.tensor([2, -1, -4]), modes="8a8w")],
+)
+def negative_positions(op: Op, build: Builder) -> Node:
+    """The quantized Gather misreads negative positions. They are counted from the start."""
+    *leading, last = op["indices"]
+    return build.update(indices=[*leading, _from_start(build, last, _indexed_size(op))])
+
+
+@rule(
+    aten.one_hot,
+    needs=[Need("`num_classes`", lambda op: isinstance(op["num_classes"], int) and op["num_classes"] > 0)],
+    otherwise=as_usual(),
+    samples=[sample(lambda i: F.one_hot(i, 6), positions(2, 3, below=6), modes="fp16")],
+)
+def one_hot(op: Op, build: Builder) -> Node:
+    """A comparison with each class."""
+    classes = build.constant(torch.arange(op["num_classes"]))
+    return build.cast(build(aten.eq.Tensor, build(aten.unsqueeze.default, op["self"], -1), classes), torch.int64)
+
+
+@rule(
+    aten.topk,
+    aten.sort,
+    when=lambda op: op.uses(1),
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (*x.topk(2), x.topk(3)[1] + 1, x.argsort(-1, descending=True)), distinct(3, 6))],
+)
+def positions_of_a_sort(op: Op, build: Builder) -> list[Node]:
+    """HTP returns them as int32, which stock lets fill half of an int64 output. They are cast."""
+    values, indices = build.results(build.again())
+    return [values, build.cast(build.cast(indices, torch.int32), torch.int64)]

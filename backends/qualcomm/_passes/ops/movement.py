@@ -1,0 +1,173 @@
+"""Ops that only copy or choose elements."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm import _passes as stock
+from torch import Tensor
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    is_op,
+    is_static,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.backend.reasons import Cause
+
+aten = torch.ops.aten
+
+
+@rule(
+    aten.repeat_interleave,
+    when=lambda op: isinstance(op.get("repeats"), int) and op["repeats"] != 1 and op.source.rank,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x.repeat_interleave(2, 1), x.repeat_interleave(3)), (1, 2, 3, 4))],
+)
+def repeat_interleave(op: Op, build: Builder) -> Node:
+    """By a number, it is an expansion in three dims."""
+    before = op.source.shape
+    rows = math.prod(before if op["dim"] is None else before[: op["dim"] % len(before) + 1])
+    folded = build.reshape(op["self"], [rows, 1, math.prod(before) // rows])
+    spread = build(aten.expand.default, folded, [-1, op["repeats"], -1])
+    return build(aten.reshape.default, build(aten.clone.default, spread), op.shape)
+
+
+@unfixable(
+    aten.repeat,
+    otherwise=cpu("an empty repeat crashes HTP's compiler", Cause.SHAPE),
+    samples=[sample(lambda x: (x.repeat(0, 1, 1, 1), x.tanh()), (1, 2, 5, 7), modes="fp16", whole=False)],
+)
+def empty_repeat(op: Op) -> bool:
+    """An empty result crashes HTP's compiler."""
+    return any(tensor.numel() == 0 for tensor in op.tensors)
+
+
+def _window(op: Op) -> list[Any]:
+    return [op[name] for name in ("kernel_size", "dilation", "padding", "stride")]
+
+
+def _is_tiling(fold: Op) -> bool:
+    """Stock makes this a pixel shuffle."""
+    (height, width), dilation, padding, stride = _window(fold)
+    is_plain = {*stride, height} == {width} and {*dilation} == {1} and {*padding} == {0}
+    return is_plain and fold.rank == 4 and not any(size % width for size in fold.shape[2:])
+
+
+@rule(
+    aten.col2im,
+    when=lambda op: not _is_tiling(op),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.fold(x, (7, 7), 2), (1, 4, 36))],
+)
+def fold(op: Op, build: Builder) -> Node:
+    """With overlap, padding or dilation, each pixel gathers the values that fall on it and adds them up."""
+    sources, planes = _sources_of_pixels(op.shape[-2:], _window(op)), math.prod(op.shape[:-2])
+    padded = build(aten.pad.default, build.reshape(op["self"], [planes, op.source.value.numel() // planes]), [0, 1])
+    gathered = build(aten.index_select.default, padded, 1, build.constant(sources.flatten()))
+    return build.reshape(build(aten.sum.dim_IntList, build.reshape(gathered, [planes, *sources.shape]), [1]), op.shape)
+
+
+def _sources_of_pixels(size: list[int], window: list[Any]) -> Tensor:
+    """A table of (most overlaps, pixels), of positions in one plane's columns. Their length stands for none."""
+    labels = torch.arange(1, math.prod(size) + 1, dtype=torch.float64).view(1, 1, *size)  # The padding gets 0.
+    pixel, position = F.unfold(labels, *window).flatten().long().sort(stable=True)
+    place, inside = torch.arange(len(pixel)) - torch.searchsorted(pixel, pixel), pixel > 0
+    table = torch.full((int((place * inside).max()) + 1, math.prod(size)), len(pixel), dtype=torch.int32)
+    table[place[inside], pixel[inside] - 1] = position[inside].int()
+    return table
+
+
+@unfixable(
+    aten.im2col,
+    otherwise=as_usual(hidden_from=[stock.DecomposeColIm]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: F.unfold(x, 2, stride=2), (1, 2, 5, 7), modes="fp16", whole=False)],
+)
+def unfold_with_pixels_left_over(op: Op) -> bool:
+    """Stock takes windows that do not overlap for a tiling, even where pixels are left over."""
+    dims = zip(op.source.shape[-2:], op["kernel_size"], op["stride"], op["padding"])
+    return any(kernel == stride and (size + 2 * pad) % kernel for size, kernel, stride, pad in dims)
+
+
+@rule(
+    aten.full_like,
+    needs=[Need("a static shape", lambda op: is_static(op.value))],
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, y: torch.full_like(x, 2) * y, (3, 4), (4,), modes="fp16", install={"fold_constants": False})
+    ],
+)
+def full_like(op: Op, build: Builder) -> Node:
+    """It becomes `full`, so that no delegate is passed a tensor only for its shape."""
+    return build(aten.full.default, op.shape, op["fill_value"], dtype=op.dtype)
+
+
+@unfixable(
+    aten.where,
+    otherwise=cpu("a select of rank 5 that broadcasts crashes HTP's compiler", Cause.SHAPE),
+    samples=[
+        sample(lambda x, y: torch.where(x > 0, y, x), (2, 1, 5, 1, 7), (1, 2, 1, 3, 1), modes="fp16", whole=False)
+    ],
+)
+def select_of_rank_5(op: Op) -> bool:
+    """One of rank 5 that broadcasts, and whose dims do not merge into four, crashes HTP's compiler."""
+    return op.rank >= 5 and any(1 < tensor.numel() < op.value.numel() for tensor in op.tensors)
+
+
+def _source_of_pair(cat: Node) -> Node | None:
+    """The tensor of which `cat` joins two slices."""
+    parts = Op(cat)["tensors"] if is_op(cat, aten.cat) else []
+    if len(parts) != 2 or not all(is_op(part, aten.slice_copy) for part in parts):
+        return None
+    first, second = (part.args[0] for part in parts)
+    return first if first is second and is_static(first.meta["val"]) else None
+
+
+def _is_roll(cat: Node) -> bool:
+    def chosen(part: Op) -> range:
+        return range(part.source.shape[part["dim"]])[part["start"] : part["end"] : part["step"]]
+
+    tail, head = map(Op, Op(cat)["tensors"])
+    return [*chosen(head), *chosen(tail)] == list(range(tail.source.shape[tail["dim"]]))
+
+
+def _pairs_a_pair(op: Op) -> bool:
+    """Any two dims count, since a layout may make them HTP's two."""
+    first = _source_of_pair(op.node)
+    return bool(first and _source_of_pair(first) and not (_is_roll(first) and _is_roll(op.node)))
+
+
+def _halo_windows(x: Tensor) -> Tensor:
+    rows = torch.cat([x[:, :6], x[:, 4:]], 1)
+    return torch.cat([rows[:, :, :6], rows[:, :, 4:]], 2).tanh()
+
+
+@rule(
+    aten.cat,
+    when=_pairs_a_pair,
+    at=Stage.DELEGATE,
+    otherwise=cpu("these two pairs of slices can crash HTP's compiler"),
+    samples=[sample(_halo_windows, (1, 10, 10, 8))],
+)
+def paired_slices(op: Op, build: Builder) -> Node:
+    """Two slices joined along one dim, then two of those along another, can make HTP's compiler divide by zero.
+
+    A third part is joined, and cut off again.
+    """
+    parts, dim = op["tensors"], op["dim"] % op.rank
+    shortest = min(parts, key=lambda part: part.meta["val"].numel())
+    longer = build.as_original(build(aten.cat.default, [*parts, shortest], dim))
+    return build.as_original(build(aten.slice.Tensor, longer, dim, 0, op.shape[dim]))

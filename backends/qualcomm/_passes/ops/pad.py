@@ -1,0 +1,185 @@
+"""Pads that crop or wrap around, and HTP's Pad, which can leave zeros or stale data after the end of its last axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm import _passes as stock
+from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
+from torch import Tensor
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    is_static,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import sample
+
+aten = torch.ops.aten
+
+_KEEP_UNIFORM = aten._to_copy, aten.view_copy, aten.expand_copy, aten.permute_copy
+_static_sizes = Need("static shapes", lambda op: is_static(op.value))
+
+
+def _sides(op: Op) -> list[tuple[int, int, int]]:
+    """Each padded dim, with the amounts at its start and at its end."""
+    return list(zip(reversed(range(op.rank)), op["pad"][::2], op["pad"][1::2]))
+
+
+@rule(
+    aten.pad,
+    aten.constant_pad_nd,
+    when=lambda op: op.get("mode", "constant") == "constant" and min(op["pad"], default=0) < 0,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (F.pad(x, (-1, 2, 0, -2), value=2.0), F.pad(x, (0, -1))), (1, 2, 5, 6))],
+)
+def negative_pad(op: Op, build: Builder) -> Node:
+    """Negative amounts become slices."""
+    result = op["self"]
+    for dim, low, high in _sides(op):
+        result = build.cut(result, dim, max(-low, 0), op.source.shape[dim] + min(high, 0))
+    if max(op["pad"]) <= 0:
+        return build(aten.clone.default, result)
+    return build(aten.pad.default, result, [max(n, 0) for n in op["pad"]], "constant", op["value"])
+
+
+@rule(
+    aten.pad,
+    when=lambda op: op["mode"] == "circular" and min(op["pad"]) >= 0 and any(op["pad"]),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.pad(x, (1, 2, 0, 1), "circular"), (1, 2, 5, 6))],
+)
+def circular_pad(op: Op, build: Builder) -> Node:
+    """Slices, joined."""
+    result = op["self"]
+    for dim, low, high in _sides(op):
+        size = op.source.shape[dim]
+        spans = (size - low, size), (0, size), (0, high)
+        parts = [build.cut(result, dim, start, end) for start, end in spans if end > start]
+        result = build(aten.cat.default, parts, dim) if len(parts) > 1 else result
+    return result
+
+
+@unfixable(
+    aten.pad,
+    otherwise=as_usual(hidden_from=[stock.DecomposePad]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: F.pad(x, (1,) * 6, "reflect"), (1, 2, 5, 7), modes="fp16", whole=False)],
+)
+def unbatched_3d_pad(op: Op) -> bool:
+    """Stock takes a pad of three dims to have a batch."""
+    return len(op["pad"]) == 6 and op.rank != 5
+
+
+def _last_axis(op: Op) -> int:
+    """In NHWC, that is the channels."""
+    return op.node.meta.get(QCOM_AXIS_ORDER, range(op.rank))[-1]
+
+
+def _with_border(op: Op, build: Builder, width: int, value: float) -> Node | None:
+    """The op, with the last `width` elements of its last axis written again by a select."""
+    if width <= 0:
+        return None
+    dim = _last_axis(op)
+    size = op.shape[dim]
+    mask = (torch.arange(size) < size - width).view([size if d == dim else 1 for d in range(op.rank)])
+    if op.rank > 4:  # There HTP's select does not broadcast over the first axis.
+        first = op.node.meta.get(QCOM_AXIS_ORDER, [0])[0]
+        mask = mask.repeat_interleave(op.shape[first], first)
+    is_inside = build.constant(mask, "inside")
+    padded = build.as_original(build.again())
+    border = build.as_original(build(aten.full.default, list(mask.shape), value, dtype=op.dtype))
+    return build.as_original(build(aten.where.self, is_inside, padded, border))
+
+
+def _end_of_last_axis(pad: Op) -> int:
+    return next((end for dim, _, end in _sides(pad) if dim == _last_axis(pad)), 0)
+
+
+def _pads(x: Tensor) -> list[Tensor]:
+    pads = F.pad(x.relu(), (0, 1), value=1.0), F.pad(x.tanh(), (0, 2, 1, 1), value=-3.0), F.pad(x.exp(), (0, 1))
+    return [padded * 2 for padded in pads]
+
+
+_border_rule = functools.partial(
+    rule, at=Stage.LAID_OUT, needs=[_static_sizes], otherwise=cpu("HTP loses the end of a padded last axis")
+)
+
+
+@rule(
+    aten.constant_pad_nd,
+    when=lambda op: op.encoding and op.encoding.saturate(op["value"]) != op["value"],
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP wraps a pad's value that is outside its quantized range"),
+    samples=[sample(lambda x: F.pad(x, (2, 0), value=-math.inf).softmax(-1), (3, 4), modes="16a8w", tolerance=0.01)],
+)
+def pad_value_out_of_range(op: Op, build: Builder) -> Node | None:
+    """A value outside the quantized range would wrap around. It saturates."""
+    return build.update(value=op.encoding.saturate(op["value"])) if op.encoding else None
+
+
+@_border_rule(
+    aten.constant_pad_nd,
+    when=lambda op: op.is_quantized,
+    samples=[sample(_pads, (1, 4, 4, 6), modes="16a8w")],
+)
+def quantized_pad_border(op: Op, build: Builder) -> Node | None:
+    """HTP can leave zeros or stale data after the end of the last axis. A select writes that border again."""
+    return _with_border(op, build, _end_of_last_axis(op), op["value"])
+
+
+@_border_rule(
+    aten.constant_pad_nd,
+    when=lambda op: not op.is_quantized,
+    on=Trait.AFTER_V68,
+    samples=[sample(_pads, (1, 4, 4, 6), modes="fp16"), sample(_pads, (2, 2, 3, 2, 5), modes="fp16")],
+)
+def float_pad_border(op: Op, build: Builder) -> Node | None:
+    """The same in fp16. V68 is right, and has no fp16 select."""
+    return _with_border(op, build, _end_of_last_axis(op), op["value"])
+
+
+def _uniform_value(op: Op) -> float | None:
+    """The one value of a tensor that is filled with it."""
+    while op.is_(*_KEEP_UNIFORM):
+        op = op.source
+    if op.is_(aten.full):
+        return op["fill_value"]
+    tensor = op.constant
+    if tensor is None or not tensor.numel() or tensor.min() != tensor.max():
+        return None
+    if tensor.is_floating_point() or not op.is_quantized:
+        return float(tensor.min())
+    return float(op.encoding.decode(tensor.min())) if op.encoding else None
+
+
+def _appended(cat: Op) -> Op:
+    return Op(cat["tensors"][-1], cat.stored)
+
+
+@_border_rule(
+    aten.cat,
+    when=lambda op: op.is_quantized and _uniform_value(_appended(op)) is not None,
+    samples=[
+        sample(
+            lambda x: torch.cat([F.pad(x.sigmoid(), (0, 0, 1, 1)), torch.zeros(1, 4, 6, 2)], -1) * 2,
+            (1, 4, 4, 6),
+            modes="16a8w",
+        )
+    ],
+)
+def appended_constant(op: Op, build: Builder) -> Node | None:
+    """When quantized, appending a uniform constant has the same fault, and gets the same select."""
+    dim, value = _last_axis(op), _uniform_value(_appended(op))
+    if value is None or op["dim"] % op.rank != dim:
+        return None
+    return _with_border(op, build, _appended(op).shape[dim], value)

@@ -1,0 +1,305 @@
+"""Elementwise ops and small products that QNN has no builder for, cannot quantize, or computes wrongly."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    is_op,
+    is_static,
+    is_tensor,
+    same_shape,
+    shape_of,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import between, sample
+
+aten = torch.ops.aten
+
+# A fit of erf(x) by tanh(x * (a + b * x**2 + c * x**4)). Its error, 4e-5, is a tenth of fp16's.
+_ERF = (1.12814336, 0.10408119, -0.00178650)
+_ERF_SATURATES = 3.2
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_SOFTPLUS_IS_LINEAR = 15  # From here on, softplus(x) and x are the same in fp32.
+_SMALL_LOG_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
+_EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
+LARGEST_TRIANGLE = 1 << 20  # Elements of the mask that `tril` stores.
+
+
+@rule(aten.erf, aten.special_erf, needs=[floats], otherwise=as_usual(), samples=[sample(torch.erf, (3, 4), error=1e-4)])
+def erf(op: Op, build: Builder) -> Node:
+    """A fit by `tanh`, with an error of 4e-5."""
+    x = build(aten.clamp.default, op["self"], -_ERF_SATURATES, _ERF_SATURATES)
+    square, (a, b, c) = build(aten.mul.Tensor, x, x), _ERF
+    slope = build(aten.add.Tensor, build.times(square, c), b)
+    slope = build(aten.add.Tensor, build(aten.mul.Tensor, square, slope), a)
+    return build(aten.tanh.default, build(aten.mul.Tensor, x, slope))
+
+
+def _elu_constants(op: Op) -> tuple[float, float, float]:
+    if op.is_(aten.selu):
+        return _SELU_ALPHA, _SELU_SCALE, 1
+    return op["alpha"], op.get("scale", 1), op["input_scale"] if "input_scale" in op else 1 / op["alpha"]
+
+
+@rule(
+    aten.elu,
+    aten.selu,
+    aten.celu,
+    when=lambda op: _elu_constants(op)[1:] != (1, 1),
+    needs=[floats],
+    otherwise=cpu("QNN's Elu has no scales"),
+    on=Trait.QNN,
+    samples=[sample(lambda x: (F.selu(x), F.celu(x, 0.5), aten.elu(x, 0.3, 2.0, 1.5)), (3, 4))],
+)
+def scaled_elu(op: Op, build: Builder) -> Node:
+    """Stock's builder drops the scales of SELU and CELU. They become `relu` and `exp`."""
+    (alpha, scale, input_scale), x = _elu_constants(op), op["self"]
+    below = build(aten.exp.default, build.times(build(aten.clamp.default, x, None, 0), input_scale))
+    below = build.times(build(aten.sub.Tensor, below, 1), alpha)
+    return build.times(build(aten.add.Tensor, build(aten.relu.default, x), below), scale)
+
+
+def _smooth_relu(build: Builder, x: Node) -> Node:
+    """log(1 + exp(x)), with no large intermediate to overflow or to coarsen a quantized range."""
+    tail = build(aten.exp.default, build(aten.neg.default, build(aten.abs.default, x)))
+    return build(aten.add.Tensor, build(aten.relu.default, x), build(aten.log.default, build(aten.add.Tensor, tail, 1)))
+
+
+@rule(
+    aten.softplus,
+    needs=[
+        floats,
+        Need(
+            f"a threshold of {_SOFTPLUS_IS_LINEAR} or more",
+            lambda op: op["threshold"] >= _SOFTPLUS_IS_LINEAR and op["beta"],
+        ),
+    ],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.softplus(x * 8, 2), (3, 4))],
+)
+def softplus(op: Op, build: Builder) -> Node:
+    """`relu`, `exp` and `log`, with no large intermediate."""
+    return build.times(_smooth_relu(build, build.times(op["self"], op["beta"])), 1 / op["beta"])
+
+
+@rule(aten.mish, needs=[floats], otherwise=as_usual(), samples=[sample(F.mish, (3, 4))])
+def mish(op: Op, build: Builder) -> Node:
+    """A product with the `tanh` of a softplus."""
+    return build(aten.mul.Tensor, op["self"], build(aten.tanh.default, _smooth_relu(build, op["self"])))
+
+
+@rule(aten.log_sigmoid, needs=[floats], otherwise=as_usual(), samples=[sample(F.logsigmoid, (3, 4))])
+def log_sigmoid(op: Op, build: Builder) -> Node:
+    """A negated softplus."""
+    return build(aten.neg.default, _smooth_relu(build, build(aten.neg.default, op["self"])))
+
+
+@rule(aten.exp2, needs=[floats], otherwise=as_usual(), samples=[sample(torch.exp2, (3, 4))])
+def exp2(op: Op, build: Builder) -> Node:
+    """A scaled `exp`."""
+    return build(aten.exp.default, build.times(op["self"], math.log(2)))
+
+
+@rule(
+    *(aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max),
+    when=lambda op: is_tensor(op.get("min")) or is_tensor(op.get("max")),
+    needs=[floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: (x.clamp(y, y + 1), x.clamp_max(y)), (3, 4), (4,))],
+)
+def clamp_by_tensors(op: Op, build: Builder) -> Node:
+    """Bounds that are tensors become `maximum` and `minimum`."""
+    result = op["self"]
+    for bound, limit in (("min", aten.maximum.default), ("max", aten.minimum.default)):
+        result = result if op.get(bound) is None else build(limit, result, op[bound])
+    return result
+
+
+@rule(
+    aten.addcmul,
+    aten.addcdiv,
+    needs=[floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: (x.addcmul(y, y, value=2), x.addcdiv(y, y.abs() + 1)), (3, 4), (3, 4))],
+)
+def added_product(op: Op, build: Builder) -> Node:
+    """A product or a quotient, and a sum."""
+    product = build(aten.mul.Tensor if op.is_(aten.addcmul) else aten.div.Tensor, op["tensor1"], op["tensor2"])
+    return build(aten.add.Tensor, op["self"], build.times(product, op["value"]))
+
+
+@rule(aten.lerp, needs=[floats], otherwise=as_usual(), samples=[sample(lambda x, y: x.lerp(y, 0.3), (3, 4), (4,))])
+def lerp(op: Op, build: Builder) -> Node:
+    """A difference, a product and a sum."""
+    step = build(aten.mul.Tensor, build(aten.sub.Tensor, op["end"], op["self"]), op["weight"])
+    return build(aten.add.Tensor, op["self"], step)
+
+
+@rule(
+    aten.baddbmm,
+    needs=[floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda c, a, b: c.baddbmm(a, b, beta=2, alpha=0.5), (2, 3, 3), (2, 3, 4), (2, 4, 3))],
+)
+def baddbmm(op: Op, build: Builder) -> Node:
+    """`bmm` and a sum."""
+    product = build.times(build(aten.bmm.default, op["batch1"], op["batch2"]), op["alpha"])
+    return build(aten.add.Tensor, product, build.times(op["self"], op["beta"])) if op["beta"] else product
+
+
+@rule(aten.outer, needs=[floats], otherwise=as_usual(), samples=[sample(torch.outer, (3,), (4,))])
+def outer(op: Op, build: Builder) -> Node:
+    """A product that broadcasts."""
+    column, row = (build(aten.unsqueeze.default, vector, dim) for vector, dim in zip(op.args, (1, 0)))
+    return build(aten.mul.Tensor, column, row)
+
+
+@rule(
+    aten.tril,
+    needs=[
+        floats,
+        static_shapes,
+        Need(
+            f"at most {LARGEST_TRIANGLE:,} elements a matrix", lambda op: math.prod(op.shape[-2:]) <= LARGEST_TRIANGLE
+        ),
+    ],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.tril(1), (2, 3, 4))],
+)
+def lower_triangle(op: Op, build: Builder) -> Node:
+    """A select by a stored mask."""
+    kept = build.constant(torch.ones(op.shape[-2:], dtype=torch.bool).tril(op["diagonal"]))
+    return build(aten.where.self, kept, op["self"], 0)
+
+
+@unfixable(
+    aten.add,
+    aten.sub,
+    otherwise=cpu("QNN's builder ignores alpha: multiply the operand instead"),
+    on=Trait.QNN,
+    samples=[sample(lambda x, y: torch.rsub(x, y, alpha=2), (3, 4), (3, 4), modes="fp16", whole=False)],
+)
+def alpha(op: Op) -> bool:
+    """Stock drops the `alpha` of `rsub`."""
+    return op.get("alpha", 1) != 1
+
+
+def _scaled_tile(op: Op) -> Node | None:
+    """The operand of a product or quotient that is tiled along its last dim, if the other is one number."""
+    for tile, other in (op.args[:2], op.args[1::-1]):
+        is_tile = is_op(tile, *_EXPANDS, aten.repeat) and is_static(tile.meta["val"])
+        if is_tile and (not is_tensor(other) or statically_known_true(other.meta["val"].numel() == 1)):
+            return tile if shape_of(tile)[-1:] != shape_of(tile.args[0])[-1:] else None
+    return None
+
+
+@rule(
+    aten.mul,
+    aten.div,
+    when=lambda op: _scaled_tile(op) and op.is_float,
+    needs=[Need("`expand` in place of `repeat`", lambda op: is_op(_scaled_tile(op), *_EXPANDS)), floats],
+    otherwise=cpu("HTP scales a tensor that is repeated along its last dim wrongly"),
+    samples=[
+        sample(
+            lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3),
+            (1, 2, 5, 7),
+            modes="fp16",
+        ),
+        sample(lambda x: x[..., 1:2].repeat(1, 1, 1, 7) * 0.1, (1, 2, 5, 7), modes="fp16", whole=False),
+    ],
+)
+def scaled_tile(op: Op, build: Builder) -> Node:
+    """In fp16, HTP garbles one number times a tensor that is tiled along its last dim. It is scaled first."""
+    tile: Any = _scaled_tile(op)
+    scaled = build.again(**{name: tile.args[0] for name in ("self", "other") if op[name] is tile})
+    return build(aten.clone.default, build(aten.expand.default, scaled, op.shape))
+
+
+def _broadcasts_base(power: Op) -> bool:
+    return not same_shape(power.source.shape, power.shape)
+
+
+@rule(
+    aten.pow.Tensor_Tensor,
+    when=lambda op: op.source.encoding and _broadcasts_base(op),
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP does not broadcast the base of a quantized power"),
+    samples=[sample(lambda x, base: (2.0**x, base**x), (2, 8), between(1, 2, 2, 1), modes="8a8w 16a8w")],
+)
+def quantized_power_base(op: Op, build: Builder) -> Node:
+    """HTP's quantized power broadcasts its exponent but not its base, which is expanded first."""
+    base = op.source
+    with build.encoded(base.encoding):
+        lifted = build.reshape(base.node, [1] * (op.rank - base.rank) + base.shape)
+        return build.update(self=build(aten.expand.default, lifted, op.shape))
+
+
+@unfixable(
+    aten.pow,
+    otherwise=cpu("this HTP does not broadcast the base of an fp16 power"),
+    on=Trait.V68,
+    samples=[sample(lambda x: 2.0**x, (1, 2, 6, 6), modes="fp16", whole=False, socs="SM8350")],
+)
+def float_power_base(op: Op) -> bool:
+    """An fp16 power does not broadcast its base."""
+    return op.is_float and _broadcasts_base(op)
+
+
+def _is_log_of_small_range(op: Op) -> bool:
+    source = op.source.encoding
+    return bool(op.encoding and source and source.bits > 8 and source.range[1] < _SMALL_LOG_RANGE)
+
+
+_LOGS = lambda x: [(x * top).log() for top in (0.01, 1, 40)]  # noqa: E731
+_WRONG_LOG = cpu("HTP's 16-bit log is wrong where the operand's range is small")
+
+
+@rule(
+    aten.log,
+    when=_is_log_of_small_range,
+    at=Stage.BUILD,
+    on=Trait.FP16,
+    otherwise=_WRONG_LOG,
+    samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w")],
+)
+def log_in_float(op: Op, qnn: OpSequence) -> Any:
+    """Where the operand's range is under 256, a 16-bit `log` returns one value for all. It is computed in fp16."""
+    return qnn.quantized(qnn.step(qnn_ops.OpElementWiseLog, qnn.dequantized(op["self"])))
+
+
+@rule(
+    aten.log,
+    when=_is_log_of_small_range,
+    at=Stage.EDGE,
+    on=Trait.NO_FP16,
+    otherwise=_WRONG_LOG,
+    samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w", socs="SM7675")],
+)
+def log_of_stretched(op: Op, build: Builder) -> Node:
+    """The same fault. The operand is multiplied, and the factor's logarithm taken off the result."""
+    source, result = op.source.encoding, op.encoding
+    if source is None or result is None:
+        raise TypeError("the form has encodings")
+    factor = 2 * _SMALL_LOG_RANGE / max(source.range[1], source.scale)
+    low, high = (end + math.log(factor) for end in result.range)
+
+    def number(value: float) -> Node:
+        return build.encode(build.tensor(value, op.dtype), source.spanning(0, value))
+
+    stretched = build(aten.mul.Tensor, op["self"], number(factor))
+    logs = build(aten.log.default, build.encode(stretched, replace(source, scale=source.scale * factor)))
+    return build(aten.sub.Tensor, build.encode(logs, result.spanning(low, high)), number(math.log(factor)))

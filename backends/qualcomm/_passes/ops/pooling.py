@@ -1,0 +1,253 @@
+"""Average and max pools, in the forms that HTP computes wrongly or lacks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    dtype_of,
+    is_static,
+    per_dim,
+    shape_of,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import between, sample
+
+aten = torch.ops.aten
+
+_MAX_POOL = aten.max_pool2d_with_indices
+_NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
+
+
+def _pooled_sizes(pool: Op) -> list[int]:
+    dims = int(pool.name.partition("pool")[2][0])  # as in avg_pool2d
+    return pool.source.shape[-dims:]
+
+
+def _window(pool: Op, name: str) -> list[int]:
+    return per_dim(pool["kernel_size"] if name == "stride" and not pool[name] else pool[name], len(_pooled_sizes(pool)))
+
+
+def _overhang(pool: Op) -> list[int]:
+    """How far the last window reaches past the padding, which `ceil_mode` allows."""
+    sizes, kernel = _pooled_sizes(pool), _window(pool, "kernel_size")
+    dilation = _window(pool, "dilation") if "dilation" in pool else [1] * len(sizes)
+    windows = zip(pool.shape[-len(sizes) :], kernel, _window(pool, "stride"), dilation)
+    ends = [(count - 1) * stride + (size - 1) * step + 1 for count, size, stride, step in windows]
+    return [max(0, end - size - 2 * pad) for end, size, pad in zip(ends, sizes, _window(pool, "padding"))]
+
+
+def _has_inexact_window(pool: Op) -> bool:
+    """Whether an average pool has a divisor of its own, a window past the padding, or padding that HTP misplaces."""
+    kernel, padding = _window(pool, "kernel_size"), _window(pool, "padding")
+    if len(kernel) == 3:
+        is_plain = len(set(padding)) == 1 and not pool["count_include_pad"]
+    else:
+        is_plain = len(kernel) == 2 and kernel[0] == kernel[1] <= min(_pooled_sizes(pool)) and kernel[0] % 2 == 1
+    return bool(pool.get("divisor_override") or any(_overhang(pool)) or (any(padding) and not is_plain))
+
+
+def _average_pools(x: Tensor) -> list[Tensor]:
+    return [
+        F.avg_pool1d(x[0], 3, 1, 1),
+        F.avg_pool2d(x, (3, 5), 1, (1, 2)),
+        F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False),
+        F.avg_pool2d(x, 3, 2, 1, divisor_override=4),
+        F.avg_pool2d(x, 4, 1, 2),
+    ]
+
+
+@rule(
+    *(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d),
+    when=_has_inexact_window,
+    needs=[static_shapes, floats],
+    otherwise=cpu("HTP averages these windows wrongly"),
+    samples=[sample(_average_pools, (1, 2, 5, 7), modes="fp16 8a8w")],
+)
+def average_pool(op: Op, build: Builder) -> Node:
+    """With `ceil_mode`, a divisor, or padding around a window that is not an odd square, HTP averages wrongly.
+
+    It becomes a pad, a depthwise convolution (in 3-d a pool), and a scale for the edges.
+    """
+    kernel, stride = _window(op, "kernel_size"), _window(op, "stride")
+    sides = [(pad, pad + more) for pad, more in zip(_window(op, "padding"), _overhang(op))]
+    widths = [width for side in reversed(sides) for width in side]
+    ones = torch.ones(1, *_pooled_sizes(op), dtype=torch.float64)
+    correction = op.aten(**{**op.arguments, "self": ones}) / op.aten(aten.constant_pad_nd(ones, widths), kernel, stride)
+
+    padded = build(aten.pad.default, op["self"], widths) if any(widths) else op["self"]
+    pooled = build(op.aten, padded, kernel, stride) if len(kernel) == 3 else _convolve(build, padded, kernel, stride)
+    pooled = build.reshape(pooled, op.shape)
+    if torch.allclose(correction, torch.ones_like(correction)):
+        return pooled
+    factors = correction.to(op.dtype)
+    return build(aten.mul.Tensor, pooled, build.constant(factors[None] if op.rank > ones.dim() else factors))
+
+
+def _convolve(build: Builder, source: Node, kernel: list[int], stride: list[int]) -> Node:
+    """The windows' means by a depthwise convolution. HTP would fuse a pad and a pool into the form that is wrong."""
+    channels, *sizes = shape_of(source)[-len(kernel) - 1 :]
+    batch = math.prod(shape_of(source)[: -len(kernel) - 1])
+    sizes, kernel, stride = ([1, *values][-2:] for values in (sizes, kernel, stride))
+    weight = build.constant(torch.full((channels, 1, *kernel), 1 / math.prod(kernel), dtype=dtype_of(source)))
+    image = build.reshape(source, [batch, channels, *sizes])
+    return build(aten.conv2d.default, image, weight, None, stride, [0, 0], [1, 1], channels)
+
+
+@rule(
+    aten.max_pool1d,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (F.max_pool1d(x, 2), F.max_pool1d(x[0], 3, 2, 1)), (2, 3, 7))],
+)
+def max_pool1d(op: Op, build: Builder) -> Node:
+    """A 2-d pool of one row."""
+    units = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
+    *batch, channels, length = op.source.shape
+    image = build.reshape(op["self"], [math.prod(batch), channels, 1, length])
+    window = [[unit, *_window(op, name)] for name, unit in units.items()]
+    return build.reshape(build(aten.max_pool2d.default, image, *window, op["ceil_mode"]), op.shape)
+
+
+@rule(
+    _MAX_POOL,
+    when=lambda op: not op["stride"],
+    at=Stage.ENCODED,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.max_pool2d(x, 2), (1, 2, 5, 7))],
+)
+def max_pool_without_stride(op: Op, build: Builder) -> Node:
+    """Stock's builder needs the stride, so it is spelled out."""
+    return build.update(stride=op["kernel_size"])
+
+
+def _misses_end_padding(pool: Op, starts: Sequence[int]) -> bool:
+    """Whether HTP's fp16 pool would read stale data in place of the end of a pad that starts with these amounts."""
+    is_even = any(size % 2 == 0 for size in _window(pool, "kernel_size"))
+    return is_even and 2 in _window(pool, "stride") and any(start % 2 for start in starts)
+
+
+def _margins(pool: Op) -> tuple[list[int], list[int]]:
+    """With less padding at the end than at the start, HTP returns zeros in the last column."""
+    before = _window(pool, "padding")
+    return before, [pad + more for pad, more in zip(before, _overhang(pool))] if pool["ceil_mode"] else before
+
+
+def _pool_unpadded(build: Builder, padded: Node) -> Node:
+    return build.update(self=padded, padding=[0, 0], ceil_mode=False)
+
+
+def _repeat_edges(op: Op, build: Builder) -> Node:
+    """A window that reaches the padding holds the edge too, so copies of the edge change no maximum."""
+    x, shape = op["self"], op.source.shape
+    for dim, start, end in zip(range(len(shape) - 2, len(shape)), *_margins(op)):
+        first, last = ((0, 1), start), ((shape[dim] - 1, shape[dim]), end)
+        head, tail = ([build(aten.slice.Tensor, x, dim, *span)] * n if n else [] for span, n in (first, last))
+        x = build(aten.cat.default, [*head, x, *tail], dim) if head or tail else x
+    return _pool_unpadded(build, x)
+
+
+_no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
+_edges_can_repeat = [_no_indices, static_shapes, Need("no dilation", lambda op: _window(op, "dilation") == [1, 1])]
+_LOSES_PADDING = cpu("HTP loses the value of the padding in this fp16 max pool")
+
+
+@rule(
+    _MAX_POOL,
+    when=lambda op: op.is_float and (any(op["padding"]) or op["ceil_mode"]),
+    needs=_edges_can_repeat,
+    at=Stage.ENCODED,
+    on=Trait.V68,
+    otherwise=_LOSES_PADDING,
+    samples=[
+        sample(
+            lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 2, ceil_mode=True)),
+            _NEGATIVE,
+            modes="fp16",
+            socs=socs,
+        )
+        for socs in ("SM8350", "SM8650 SM8350")
+    ],
+)
+def float_max_pool_padding(op: Op, build: Builder) -> Node:
+    """Any fp16 padding, that of `ceil_mode` too, turns into zeros. The edges are repeated in its place."""
+    return _repeat_edges(op, build)
+
+
+@rule(
+    _MAX_POOL,
+    when=lambda op: op.is_float and _misses_end_padding(op, op["padding"]),
+    needs=_edges_can_repeat,
+    at=Stage.ENCODED,
+    on=Trait.QNN,
+    otherwise=_LOSES_PADDING,
+    samples=[sample(lambda x: [F.max_pool2d(x, kernel, 2, 1) for kernel in (2, 4, (3, 2))], _NEGATIVE, modes="fp16")],
+)
+def even_max_pool_padding(op: Op, build: Builder) -> Node:
+    """In fp16, an even kernel with a stride of 2 reads stale data for the padding. The edges are repeated instead."""
+    return _repeat_edges(op, build)
+
+
+@rule(
+    _MAX_POOL,
+    when=lambda op: any(op["padding"]),
+    needs=[_no_indices, Need("static sizes under `ceil_mode`", lambda op: not op["ceil_mode"] or is_static(op.value))],
+    at=Stage.ENCODED,
+    on=Trait.QNN,
+    otherwise=cpu("QNN's max pool pads with zero"),
+    samples=[
+        sample(lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, (3, 2), padding=(1, 0))), _NEGATIVE)
+    ],
+)
+def max_pool_padding(op: Op, build: Builder) -> Node:
+    """QNN pads with zero, so the padding moves into a pad of the lowest value."""
+    (top, left), (bottom, right) = _margins(op)
+    lowest = op.encoding.range[0] if op.encoding else -math.inf
+    padded = build(aten.constant_pad_nd.default, op["self"], [left, right, top, bottom], lowest)
+    return _pool_unpadded(build, build.encode(padded, op.encoding))
+
+
+def _pad_before(pool: Op) -> Op | None:
+    return pool.source if pool.source.is_(aten.constant_pad_nd) else None
+
+
+def _pool_of_pad(amounts: tuple[int, ...], kernel: int, **options: Any) -> Any:
+    pool = lambda x: F.max_pool2d(F.pad(x * 2, amounts, value=-19.0), kernel)  # noqa: E731
+    return sample(pool, _NEGATIVE, modes="fp16", whole=False, **options)
+
+
+@unfixable(
+    _MAX_POOL,
+    otherwise=cpu("HTP loses the last column of a max pool that is padded more at the start"),
+    samples=[_pool_of_pad((1, 0, 1, 0), 2)],
+)
+def max_pool_of_leading_pad(op: Op) -> bool:
+    """After a pad that adds more at the start, HTP loses the last column."""
+    amounts = pad["pad"] if (pad := _pad_before(op)) else ()
+    return any(start > end for start, end in zip(amounts[::2], amounts[1::2]))
+
+
+@unfixable(_MAX_POOL, otherwise=_LOSES_PADDING, samples=[_pool_of_pad((1, 1, 1, 1), 2)])
+def even_max_pool_of_pad(op: Op) -> bool:
+    """In fp16, an even kernel with a stride of 2 reads stale data for the model's own pad."""
+    pad = _pad_before(op)
+    return pad is not None and pad.is_float and _misses_end_padding(op, pad["pad"][::2])
+
+
+@unfixable(_MAX_POOL, otherwise=_LOSES_PADDING, on=Trait.V68, samples=[_pool_of_pad((1, 1, 1, 1), 3, socs="SM8350")])
+def float_max_pool_of_pad(op: Op) -> bool:
+    """In fp16, the model's own pad before it turns into zeros."""
+    pad = _pad_before(op)
+    return pad is not None and pad.is_float and pad["value"] != 0

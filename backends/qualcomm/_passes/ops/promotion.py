@@ -1,0 +1,130 @@
+"""Makes PyTorch's implicit type promotion explicit.
+
+Stock gives a number the type of the tensor beside it, so `mask * 5` multiplies by True and `i < 0.5` compares with 0.
+And the quantizer skips an operand that is not float, which leaves `x * mask` half quantized and on the CPU.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+    dtype_of,
+    is_integer,
+    is_tensor,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, as_usual
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
+
+aten = torch.ops.aten
+
+LARGEST_EXPONENT = 8
+# How to round a bound so that an integer compares with it in the same way.
+_ROUNDINGS = {"lt": math.ceil, "ge": math.ceil, "le": math.floor, "gt": math.floor}
+_COMPARISONS = aten.lt, aten.ge, aten.le, aten.gt, aten.eq, aten.ne
+
+
+def _exponent(op: Op) -> Any:
+    return op.get("exponent", 2)
+
+
+@rule(
+    aten.pow,
+    aten.square,
+    when=lambda op: is_integer(op.dtype),
+    needs=[
+        Need(
+            f"a whole exponent from 2 to {LARGEST_EXPONENT}",
+            lambda op: isinstance(_exponent(op), int) and 2 <= _exponent(op) <= LARGEST_EXPONENT,
+        )
+    ],
+    otherwise=as_usual(),
+    samples=[sample(lambda i: (i**3, i.square()), integers(2, 4), modes="fp16")],
+)
+def integer_power(op: Op, build: Builder) -> Node:
+    """HTP has no integer power. It becomes products."""
+    result = base = build.cast(op["self"], op.dtype)
+    for _ in range(_exponent(op) - 1):
+        result = build(aten.mul.Tensor, result, base)
+    return result
+
+
+def _whole_bound(op: Op) -> int | None:
+    """The integer with which an integer tensor compares as it does with the op's float."""
+    tensor, other = op.args[:2]
+    if not (is_tensor(tensor) and isinstance(other, float) and is_integer(dtype_of(tensor))):
+        return None
+    rounded = math.trunc if other.is_integer() else _ROUNDINGS.get(op.name)
+    limits = torch.iinfo(torch.int32 if dtype_of(tensor) == torch.int64 else dtype_of(tensor))
+    return rounded(other) if rounded and limits.min <= other <= limits.max else None
+
+
+@rule(
+    *_COMPARISONS,
+    when=lambda op: _whole_bound(op) is not None,
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda i: (i < 1.5, i >= -2.5, i + 5000 > 5000.5), lambda: torch.arange(-4, 4), modes="fp16")],
+)
+def integer_against_fraction(op: Op, build: Builder) -> Node:
+    """Stock truncates the number in `i < 1.5`. It is rounded the right way, which is exact where fp16 is not."""
+    return build.update(other=_whole_bound(op))
+
+
+def _common_type(op: Op) -> torch.dtype:
+    return torch.result_type(*map(_typed, op.args[:2])) if op.is_(*_COMPARISONS) else op.dtype
+
+
+def _typed(argument: Any) -> Any:
+    """Something with the argument's type, for `torch.result_type`."""
+    value = argument.meta["val"] if isinstance(argument, Node) else argument
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+
+
+def _kind(dtype: torch.dtype) -> int:
+    return 0 if dtype == torch.bool else 1 if is_integer(dtype) else 2
+
+
+def _narrower_operands(op: Op) -> dict[str, Node]:
+    operands = {name: op[name] for name in ("self", "other", "exponent") if is_tensor(op.get(name))}
+    if not isinstance(op.value, Tensor) or all(dtype_of(n).is_floating_point for n in operands.values()):
+        return {}
+    return {name: n for name, n in operands.items() if _kind(dtype_of(n)) < _kind(_common_type(op))}
+
+
+@rule(
+    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.maximum, aten.minimum, aten.pow, aten.square, aten.where),
+    *_COMPARISONS,
+    when=lambda op: not op.is_(aten.where.default) and _narrower_operands(op),
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[
+        sample(lambda m, i, x: (m * 5, i * 0.5, x * m, x.where(m, i), i < x), masks(8), integers(8), distinct(8)),
+    ],
+)
+def mixed_kinds(op: Op, build: Builder) -> Node:
+    """Masks, integers and floats in one op, as in `mask * 5` or `x * mask`, get explicit casts."""
+    common = _common_type(op)
+    return build.update(**{name: build.cast(node, common) for name, node in _narrower_operands(op).items()})
+
+
+@rule(
+    aten.to,
+    aten._to_copy,
+    aten.type_as,
+    when=lambda op: op.dtype == torch.bool and op.source.is_float,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.relu().bool(), distinct(8))],
+)
+def float_to_mask(op: Op, build: Builder) -> Node:
+    """HTP casts a float to bool by rounding it. It is compared with zero, which is quantized along with it."""
+    return build(aten.ne.Tensor, op["self"], 0)

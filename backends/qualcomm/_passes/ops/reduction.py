@@ -1,0 +1,180 @@
+"""Reductions and scans that QNN has no builder for, or only with their dims spelled out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm import _passes as stock
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import (
+    Op,
+)
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
+
+aten = torch.ops.aten
+
+_WITH_DIMS = {"max": aten.amax.default, "min": aten.amin.default, "sum": aten.sum.dim_IntList, "mean": aten.mean.dim}
+_UNSPELLED = (None, [], ())
+_has_dims = Need("a tensor with dims", lambda op: op.source.rank)
+
+
+def _dims(op: Op) -> list[int]:
+    """The dims that `op` reduces. Empty if its operand is a scalar."""
+    dims = op.get("dim")
+    return [dims] if isinstance(dims, int) else list(dims or range(op.source.rank))
+
+
+def _dtype_option(op: Op) -> dict[str, Any]:
+    return {"dtype": op["dtype"]} if op.get("dtype") else {}
+
+
+@rule(
+    *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.any, aten.all),
+    when=lambda op: not op.source.rank and op.get("dim") not in _UNSPELLED,
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda x: (x.sum(0), x.amax(-1, True), (x > 0).any(0)), (), modes="fp16", whole=False)],
+)
+def reduction_of_scalar(op: Op, build: Builder) -> Node:
+    """ExecuTorch's runtime aborts on a scalar that is reduced along dim 0. It is given that dim."""
+    return build(op.aten, build.reshape(op["self"], [1]), op["dim"], **_dtype_option(op))
+
+
+@rule(
+    aten.any,
+    aten.all,
+    when=lambda op: op.dtype == torch.bool and op.get("dim") not in ([], ()),
+    needs=[static_shapes, _has_dims],
+    otherwise=as_usual(),
+    samples=[sample(lambda m: (m.any(), m.all(1), m.any(0, True)), masks(6, 2), modes="fp16")],
+)
+def any_or_all(op: Op, build: Builder) -> Node:
+    """A count, compared with zero."""
+    source = build.cast(op["self"], torch.bool)
+    counted = build.cast(source if op.is_(aten.any) else build(aten.logical_not.default, source), torch.int32)
+    count = build(aten.sum.dim_IntList, counted, _dims(op), op.get("keepdim", False))
+    return build(aten.ne.Tensor if op.is_(aten.any) else aten.eq.Tensor, count, 0)
+
+
+@rule(
+    *(aten.max, aten.min, aten.sum, aten.mean),
+    when=lambda op: "other" not in op and op.get("dim") in _UNSPELLED,
+    needs=[_has_dims],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x.max(), x.min(), x.abs().sum(), x.abs().mean()), (3, 4))],
+)
+def over_everything(op: Op, build: Builder) -> Node:
+    """With no dims given, all are spelled out."""
+    return build(_WITH_DIMS[op.name], op["self"], _dims(op), op.get("keepdim", False), **_dtype_option(op))
+
+
+@rule(
+    aten.max.dim,
+    aten.min.dim,
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=cpu("QNN's builder crashes on the indices of a maximum or minimum"),
+    samples=[sample(lambda x: (*x.max(1), x.min(-1, True).indices), distinct(2, 3, 4), modes="fp16")],
+)
+def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
+    """The indices of `x.max(dim)` crash stock's builder. It becomes `amax` and `argmax`."""
+    values, indices = (aten.amax, aten.argmax) if op.is_(aten.max) else (aten.amin, aten.argmin)
+    parts = (values.default, [op["dim"]]), (indices.default, op["dim"])
+    return [build(part, op["self"], dim, op["keepdim"]) if op.uses(i) else None for i, (part, dim) in enumerate(parts)]
+
+
+@rule(
+    aten.linalg_vector_norm,
+    when=lambda op: op["keepdim"] and not op["dim"],
+    needs=[_has_dims],
+    otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: [torch.linalg.vector_norm(x, order, keepdim=True) for order in (1, 2)], (2, 3, 4))],
+)
+def norm_of_everything(op: Op, build: Builder) -> Node:
+    """Stock loses the dims that `keepdim` keeps. They are spelled out."""
+    return build.update(dim=_dims(op))
+
+
+@unfixable(
+    aten.linalg_vector_norm,
+    otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: torch.linalg.vector_norm(x.relu(), 0, 1), distinct(3, 4), modes="fp16", whole=False)],
+)
+def counting_or_typed_norm(op: Op) -> bool:
+    """Stock divides by an order of 0, and ignores `dtype`."""
+    return op["ord"] == 0 or bool(op["dtype"])
+
+
+@unfixable(
+    *(aten.cdist, aten._cdist_forward, aten.pdist, aten._pdist_forward),
+    otherwise=as_usual(hidden_from=[stock.DecomposeCDist, stock.DecomposePDist]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: (torch.cdist(x, x, 1), F.pdist(x, 1)), (4, 3), modes="fp16", whole=False)],
+)
+def other_distance(op: Op) -> bool:
+    """Stock knows only the Euclidean distance."""
+    return op["p"] != 2
+
+
+@rule(
+    *(aten.std, aten.var, aten.std_mean, aten.var_mean),
+    when=lambda op: not op.is_(aten.var.dim, aten.var.correction),
+    needs=[floats, _has_dims],
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x: (x.std(-1), x.var(), *torch.var_mean(x, 0, keepdim=True), *torch.std_mean(x, 1, False)), (3, 8)
+        )
+    ],
+)
+def spread(op: Op, build: Builder) -> Node | list[Node]:
+    """A variance, which stock decomposes, with a root or a mean."""
+    source, dims, keepdim = op["self"], _dims(op), op.get("keepdim", False)
+    correction = int(op["unbiased"]) if "unbiased" in op else op["correction"]
+    result = build(aten.var.correction, source, dims, correction=correction, keepdim=keepdim)
+    result = build(aten.sqrt.default, result) if op.is_(aten.std, aten.std_mean) else result
+    return result if op.is_(aten.std, aten.var) else [result, build(aten.mean.dim, source, dims, keepdim)]
+
+
+@rule(
+    aten.logsumexp,
+    needs=[floats, static_shapes, _has_dims],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x * 9).logsumexp(-1), (3, 4))],
+)
+def logsumexp(op: Op, build: Builder) -> Node:
+    """The maximum is taken out first, so that nothing overflows."""
+    source, dims, limits = op["self"], _dims(op), torch.finfo(op.dtype)
+    top = build(aten.clamp.default, build(aten.amax.default, source, dims, True), limits.min, limits.max)
+    total = build(aten.sum.dim_IntList, build(aten.exp.default, build(aten.sub.Tensor, source, top)), dims, True)
+    return build.reshape(build(aten.add.Tensor, build(aten.log.default, total), top), op.shape)
+
+
+def _sums_8_bits_across(op: Op) -> bool:
+    source = op.source.encoding
+    return bool(op.encoding and source and source.bits <= 8) and op.rank > 1 and op["dim"] % op.rank != op.rank - 1
+
+
+@rule(
+    aten.cumsum,
+    when=_sums_8_bits_across,
+    at=Stage.EXPORT,
+    otherwise=cpu("in 8 bits, HTP's running sum is right only along the last dim"),
+    samples=[sample(lambda x: (x.cumsum(1), x.cumsum(-2), x[0, 0].cumsum(0)), (1, 2, 5, 7), modes="8a8w")],
+)
+def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
+    """HTP's is right only along the last dim, so the dim is permuted there."""
+    order = list(range(op.rank))
+    order[op["dim"]], order[-1] = order[-1], order[op["dim"]]
+    moved = build.encode(build(aten.permute.default, op["self"], order), op.source.encoding)
+    summed = build.encode(build.again(self=moved, dim=op.rank - 1), op.encoding)
+    return build(aten.clone.default, build(aten.permute.default, summed, order), memory_format=torch.contiguous_format)

@@ -1,0 +1,81 @@
+"""The passes through which the registry's rules reach a graph."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, ClassVar
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm.target import Target, Trait
+from etnpu.backends.transforms.folding.fold_constants import FoldConstants
+from etnpu.backends.transforms.rewrite.aliases import stored_values
+from etnpu.backends.transforms.rewrite.driver import apply_rules, hiding
+from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.backends.transforms.strided.functionalize import Functionalize
+
+
+class ApplyRules(PassBase):
+    stage: ClassVar[Stage]
+
+    def __init__(self, edge_program: ExportedProgram | None = None, target: Target | None = None) -> None:
+        self.edge_program, self.target = edge_program, target or Target()
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        rules = RULES.rules_for(self.target.traits, self.stage)
+        return PassResult(
+            graph_module, apply_rules(graph_module, rules, stored_values(graph_module, self.edge_program))
+        )
+
+
+class AnnotationRules(ApplyRules):
+    stage = Stage.ANNOTATION
+
+
+class ExportRules(ApplyRules):
+    stage = Stage.EXPORT
+
+
+class EdgeRules(ApplyRules):
+    stage = Stage.EDGE
+
+
+class EncodedRules(ApplyRules):
+    stage = Stage.ENCODED
+
+
+class DelegateRules(ApplyRules):
+    stage = Stage.DELEGATE
+
+
+class LaidOutRules(ApplyRules):
+    stage = Stage.LAID_OUT
+
+
+class FunctionalizeForRules(Functionalize):
+    def __init__(self, target: Target) -> None:
+        super().__init__(RULES.rules_for(target.traits, Stage.EXPORT).names)
+
+
+class FoldWeights(FoldConstants):
+    """Before a quantizer, which would otherwise quantize each step of a weight's preparation."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(parameters=Trait.FINAL_WEIGHTS in target.traits)
+
+
+@functools.cache
+def with_hidden_forms(stock_pass: Any) -> type:
+    """The pass, or if a rule hides a form from it, a subclass that does not see that form."""
+    if not any(issubclass(stock_pass, rule.otherwise.hidden_from) for rule in RULES.rules.values()):
+        return stock_pass
+
+    def call(self: Any, graph_module: GraphModule) -> Any:
+        stored = stored_values(graph_module, getattr(self, "edge_program", None))
+        with hiding(graph_module, RULES.rules_for(Target().traits), self, stored):
+            return stock_pass.call(self, graph_module)
+
+    return type(stock_pass.__name__, (stock_pass,), {"call": call})

@@ -1,0 +1,35 @@
+"""Lets the rules of the build stage stand in for ExecuTorch's builders."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
+from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.transforms.rewrite.driver import fixes, log_firing
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.rule import Stage
+
+
+def ops_built_by_rules() -> list[str]:
+    """As keys of ExecuTorch's table of builders."""
+    names = {str(op) for rule in RULES.rules.values() if rule.at & Stage.BUILD for op in rule.overloads}
+    return sorted(names & _node_visitor_dict.keys())
+
+
+def trying_rules_first(builder: Any) -> type:
+    class ByRules(builder):
+        def define_node(self, node: Node, nodes_to_wrappers: dict) -> Any:
+            op, target = Op(node), Target.attached_to(self.edge_program.graph_module)
+            for rule in fixes(op, RULES.rules_for(target.traits, Stage.BUILD)):
+                sequence = OpSequence(self, node, nodes_to_wrappers)
+                if rule.fix and rule.fix(op, sequence) is not None:
+                    log_firing(rule, node)
+                    return sequence.ops
+            return super().define_node(node, nodes_to_wrappers)
+
+    return ByRules

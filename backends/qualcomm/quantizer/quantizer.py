@@ -1,0 +1,78 @@
+"""What etnpu adds to `QnnQuantizer`'s three steps: choosing, rewriting and annotating."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from etnpu.backends.qualcomm.quantizer.attention_masks import prepare_masks
+from etnpu.backends.qualcomm.quantizer.treatment import Treatments
+from etnpu.backends.qualcomm.target import Target
+
+_UNANNOTATED = types.SimpleNamespace(annotate_fn=lambda node, config: None)
+
+
+def discarding_any_op(stock: Callable[..., None]) -> Callable[..., None]:
+    """Extends `add_discard_ops`, which takes only the ops that are annotated whole."""
+
+    @functools.wraps(stock)
+    def add_discard_ops(quantizer: Any, ops: Sequence[Any]) -> None:
+        ops = list(ops)
+        others = {op for op in ops if isinstance(op, torch._ops.OpOverload) and op not in quantizer.supported_ops}
+        stock(quantizer, [op for op in ops if op not in others])
+        quantizer._other_discarded_ops = others | getattr(quantizer, "_other_discarded_ops", set())
+
+    return add_discard_ops
+
+
+def deciding_treatments(stock: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    """Extends `transform_for_annotation`."""
+
+    @functools.wraps(stock)
+    def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
+        discarded = (quantizer.supported_ops - quantizer.quant_ops) | getattr(quantizer, "_other_discarded_ops", set())
+        quantizer._treatments = Treatments(quantizer, model, discarded)
+        with Target(quantizer.backend, is_trained=_trains(quantizer)).attached(model):
+            return stock(quantizer, model)
+
+    return transform_for_annotation
+
+
+def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    """Extends `annotate`, which runs on a copy of the quantizer that has two of its steps changed."""
+
+    @functools.wraps(stock)
+    def annotate(quantizer: Any, model: GraphModule) -> GraphModule:
+        def replace_inf(module: GraphModule) -> None:
+            prepare_masks(module)
+            quantizer._replace_inf(module)
+
+        twin = copy.copy(quantizer)
+        twin._replace_inf = replace_inf
+        # A recipe chooses by module too, and so may choose an op that has no annotator.
+        twin._rules_map = collections.defaultdict(lambda: _UNANNOTATED, quantizer._rules_map)
+        if (treatments := vars(quantizer).pop("_treatments", None)) is None:
+            return stock(twin, model)
+        twin._get_quant_config = functools.partial(treatments.config, quantizer)
+        if quantizer.recipe:
+            treatments.tell_recipe(quantizer.recipe, model)
+        model = stock(twin, model)
+        treatments.forget(model)
+        return model
+
+    return annotate
+
+
+def _trains(quantizer: Any) -> bool:
+    configs = [quantizer.default_quant_config, *(config for _, config in quantizer.submodule_qconfig_list)]
+    recipe = quantizer.recipe
+    if recipe is not None and (recipe._default_is_qat or any(s.is_qat for s in recipe._strategies)):
+        return True
+    return any(config.is_qat for config in configs)

@@ -1,0 +1,83 @@
+"""Quantizes the pieces of a rewritten op as the user asked for the op itself.
+
+Discards, module configs, block sizes and recipes name ops and nodes of the user's graph. So each node's treatment
+is decided before anything is rewritten, and its pieces find it through a note that they inherit.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity
+from torch.fx import GraphModule, Node
+
+from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
+from etnpu.exir.program.provenance import get_note, origins, set_note
+
+_TREATMENT = "etnpu_treatment"
+
+
+@dataclasses.dataclass(frozen=True)
+class Treatment:
+    op: Any
+    is_discarded: bool
+    config: Any  # The ModuleQConfig.
+    block_size: Any
+    strategy: Any  # The recipe's, if there is a recipe.
+
+
+class Treatments:
+    def __init__(self, quantizer: Any, model: GraphModule, discarded_ops: set[Any]) -> None:
+        self._all: list[Treatment] = []
+        choices = quantizer.discard_nodes, quantizer.submodule_qconfig_list, quantizer.block_size_map, quantizer.recipe
+        graphs = [module.graph for module in model.modules() if isinstance(module, GraphModule)]
+        for node in (node for graph in graphs for node in graph.nodes) if discarded_ops or any(choices) else ():
+            if node.op == "call_function":
+                self._decide(node, quantizer, node.name in quantizer.discard_nodes or node.target in discarded_ops)
+
+    def config(self, quantizer: Any, node: Node) -> Any:
+        """What `quantizer._get_quant_config` would say of `node`, if it were what it came from."""
+        treatment = self._of(node)
+        if treatment and treatment.is_discarded:
+            return None
+        if not treatment or not origins(node) or node.name in quantizer.block_size_map:
+            return quantizer._get_quant_config(node)
+        for_origin = copy.copy(quantizer)
+        for_origin.default_quant_config, for_origin.submodule_qconfig_list = treatment.config, []
+        for_origin.quant_ops = quantizer.supported_ops
+        for_origin.block_size_map = {node.name: treatment.block_size} if node.target is treatment.op else {}
+        return for_origin._get_quant_config(node)
+
+    def tell_recipe(self, recipe: Any, model: GraphModule) -> None:
+        for node in model.graph.nodes:
+            if node.op == "call_function" and origins(node) and (treatment := self._of(node)):
+                strategy = copy.copy(treatment.strategy)
+                strategy._matches = bool
+                if node.target not in strategy.quant_config.op_axis_dict:
+                    strategy.granularity = QuantGranularity.PER_TENSOR
+                elif node.target is not treatment.op:
+                    strategy.granularity = min(strategy.granularity, QuantGranularity.PER_CHANNEL)
+                recipe._pending_annotate_nodes[node] = strategy.get_quant_config(node), treatment.strategy
+
+    def forget(self, model: GraphModule) -> None:
+        for node in model.graph.nodes if self._all else ():
+            set_note(node, _TREATMENT, None)
+
+    def _of(self, node: Node) -> Treatment | None:
+        index = get_note(node, _TREATMENT)
+        return None if index is None else self._all[index]
+
+    def _decide(self, node: Node, quantizer: Any, is_discarded: bool) -> None:
+        block_size, strategy = quantizer.block_size_map.get(node.name), None
+        if recipe := quantizer.recipe:
+            # Of equal priorities, the latest wins.
+            matching = (each for each in reversed(recipe._strategies) if each._matches(node))
+            strategy = max(matching, key=lambda each: each.priority, default=recipe._default_strategy)
+        if strategy.granularity == QuantGranularity.PER_BLOCK if strategy else block_size:
+            set_note(node, IN_BLOCKS, True)
+        set_note(node, _TREATMENT, len(self._all))
+        self._all.append(
+            Treatment(node.target, is_discarded, quantizer._get_submodule_qconfig(node), block_size, strategy)
+        )

@@ -1,0 +1,90 @@
+"""What a compile is for: its backend, every one of its SoCs, the QNN version and the options."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization import qc_schema
+from executorch.backends.qualcomm.serialization.qc_schema import HtpArch, QcomChipset, QnnExecuTorchBackendType
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
+from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
+from torch.fx import GraphModule
+
+from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.exir.program import options as install_options
+from etnpu.exir.program.options import Options
+
+HTP = QnnExecuTorchBackendType.kHtpBackend
+_KEY = "etnpu_target"
+_WITHOUT_FP16 = {"SM7675", "SM8635", "QCM6490"}
+
+
+class Trait(enum.Enum):
+    """What a rule can be for. The values are the manual's words."""
+
+    QNN = "every QNN backend"
+    HTP = "HTP"
+    FINAL_WEIGHTS = "HTP, unless the model is being trained"
+    # The rest depend on the SoC, which is not known before the edge stage.
+    V68 = "V68"
+    AFTER_V68 = "V69 and later"
+    FP16 = "SoCs with fp16"
+    NO_FP16 = "SoCs without fp16"
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A graph may be compiled for several SoCs, and then has the quirks of them all."""
+
+    backend: QnnExecuTorchBackendType = HTP
+    socs: tuple[QcomChipset, ...] = ()  # Empty at the stages that ExecuTorch does not tell.
+    qnn_version: str | None = None
+    options: Options = dataclasses.field(default_factory=install_options.current)
+    dumps_tensors: bool = False
+    is_trained: bool = False
+
+    @classmethod
+    def of(cls, compile_specs: list[Any]) -> Target:
+        given = flatbuffer_to_option(generate_qnn_executorch_option(compile_specs))
+        compiled_for = given.target_options.targets if given.target_options else [given]
+        ensure_sdk()
+        return cls(
+            QnnExecuTorchBackendType(given.backend_options.backend_type),
+            tuple(QcomChipset(each.soc_info.soc_model) for each in compiled_for),
+            get_sdk_build_id().removeprefix("v"),
+            dumps_tensors=given.dump_intermediate_outputs,
+        )
+
+    @functools.cached_property
+    def traits(self) -> frozenset[Trait]:
+        if self.backend != HTP:
+            return frozenset({Trait.QNN})
+        architectures = {qc_schema._soc_info_table[soc].htp_info.htp_arch for soc in self.socs}
+        lacks_fp16 = any(soc.name in _WITHOUT_FP16 for soc in self.socs)
+        has = {
+            Trait.FINAL_WEIGHTS: not self.is_trained,
+            Trait.V68: HtpArch.V68 in architectures,
+            Trait.AFTER_V68: architectures != {HtpArch.V68},
+            Trait.FP16: not lacks_fp16,
+            Trait.NO_FP16: lacks_fp16,
+        }
+        return frozenset({Trait.QNN, Trait.HTP, *(trait for trait, holds in has.items() if holds)})
+
+    @contextlib.contextmanager
+    def attached(self, module: GraphModule) -> Iterator[None]:
+        """For the pipelines and the builders that ExecuTorch hands nothing but a graph."""
+        module.meta[_KEY] = self
+        try:
+            yield
+        finally:
+            module.meta.pop(_KEY, None)
+
+    @classmethod
+    def attached_to(cls, module: GraphModule, backend: QnnExecuTorchBackendType = HTP) -> Target:
+        return module.meta.get(_KEY) or cls(backend)

@@ -1,0 +1,100 @@
+"""Each rule's own samples: in PyTorch, on the emulator, and with the rule turned off."""
+
+import copy
+import multiprocessing
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
+
+import etnpu
+from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm.tests import harness
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules, firings
+from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.backends.transforms.tests.rewriting import rewritten
+from etnpu.exir.tests.toy import assert_matches
+
+SAMPLES = [
+    (rule, sample, f"{rule.name}{i or ''}") for rule in RULES.rules.values() for i, sample in enumerate(rule.samples)
+]
+RUNS = [
+    pytest.param(rule, sample, mode, id=f"{name}-{mode}") for rule, sample, name in SAMPLES for mode in sample.modes
+]
+
+
+def runs_on_floats(rule, sample):
+    is_for_any_quantizer = rule.at == Stage.ANNOTATION and "16a4w_block" not in sample.modes
+    return is_for_any_quantizer or (rule.at & (Stage.EXPORT | Stage.EDGE) and "fp16" in sample.modes and sample.whole)
+
+
+@pytest.mark.parametrize(
+    ("rule", "sample"),
+    [pytest.param(rule, sample, id=name) for rule, sample, name in SAMPLES if runs_on_floats(rule, sample)],
+)
+@torch.no_grad()
+def test_the_rewrite_equals_eager(rule, sample):
+    model, example = sample.example()
+    with firings() as fired:
+        module = rewritten(model, example, *(BEFORE_QUANTIZING if rule.at == Stage.ANNOTATION else BEFORE_LOWERING))
+        module = module if rule.name in fired else after_edge_rules(module, example)
+    assert rule.name in fired
+
+    @settings(max_examples=8)
+    @given(st.integers(0, 2**31))
+    def holds(seed):
+        torch.manual_seed(seed)
+        inputs = sample.example()[1]
+        got, wanted = (tree_leaves(each(*copy.deepcopy(inputs))) for each in (module, model))
+        assert_matches(got, wanted, sample.options.get("error", 1e-5))
+
+    holds()
+
+
+@torch.no_grad()
+def check_on_the_emulator(sample, mode):
+    (model, inputs), options = sample.example(), sample.options
+    socs, tolerance = options.get("socs", ""), options.get("tolerance")
+    if options.get("quantized_by_stock"):
+        harness.specs()  # Finds the SDK, which ExecuTorch's quantizer needs too.
+        quantized = harness.quantize(model, inputs, mode)
+        with etnpu.installed():
+            edge = harness.qnn.to_edge_transform_and_lower_to_qnn(quantized, inputs, harness.specs(mode))
+        assert_matches(harness.run(edge, inputs)[0], tree_leaves(model(*inputs)), tolerance)
+        return
+    with etnpu.installed(**options.get("install", {})):
+        harness.check(model, inputs, mode, whole=sample.whole, socs=socs, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)
+def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
+    with firings() as fired:
+        check_on_the_emulator(sample, mode)
+    assert rule.name in fired
+
+
+def exit_with_whether_it_fails(rule, sample, mode):
+    try:
+        with RULES.without(rule.name):
+            check_on_the_emulator(sample, mode)
+    except Exception:
+        os._exit(1)
+    os._exit(0)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("name", RULES.rules)
+def test_the_fault_is_still_there_without_the_rule(name):
+    """When this fails on a new QNN or ExecuTorch, the rule can go. A fault may kill its process, hence the forks."""
+    rule, exit_codes = RULES.rules[name], []
+    if any(sample.options.get("intermittent") for sample in rule.samples):
+        pytest.skip("the fault appears in some compiles only")
+    for sample, mode in [(each, mode) for each in rule.samples for mode in each.modes]:
+        fork = multiprocessing.get_context("fork").Process(target=exit_with_whether_it_fails, args=(rule, sample, mode))
+        fork.start()
+        fork.join()
+        exit_codes.append(fork.exitcode)
+    assert any(exit_codes)

@@ -1,0 +1,147 @@
+"""Applies rules to a graph, and records which of them fired."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from etnpu.backends.transforms.rewrite.aliases import Aliases, stored_values
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, is_tensor
+from etnpu.backends.transforms.rewrite.refresh_strides import refresh_strides
+from etnpu.backends.transforms.rewrite.rule import Rule, RuleSet
+from etnpu.exir.backend.reasons import Reason, is_pinned, pin_to_cpu
+from etnpu.exir.program.provenance import get_note, set_note
+from etnpu.exir.program.weights import Stored
+
+logger = logging.getLogger("etnpu.rules")
+
+_FIRED = "etnpu_fired_rules"
+_TURNED_OFF = "etnpu_rules_turned_off"
+
+
+def apply_rules(module: GraphModule, rules: RuleSet, stored: Stored | None = None) -> bool:
+    """Gives each node to the first of its rules that takes it, and then does so with the pieces.
+
+    No rule gets a node that it had a part in making, so this ends, and a second run changes nothing.
+    Returns whether the graph changed.
+    """
+    return _Driver(module, rules, stored).run()
+
+
+def refusal(op: Op, rules: RuleSet) -> Reason | None:
+    """Why `op` must stay on the CPU, if it is a form that no fix has removed."""
+    for rule in rules.of(op):
+        if reason := rule.refusal(op, is_turned_off=rule.name in _turned_off(op.node)):
+            log_firing(rule, op.node)
+            return reason
+    return None
+
+
+def fixes(op: Op, rules: RuleSet) -> Iterator[Rule]:
+    """The rules whose fix is to be tried on `op`, in order."""
+    candidates = rules.of(op)
+    if not candidates or is_pinned(op.node) or any("val" not in n.meta for n in (op.node, *op.node.all_input_nodes)):
+        return
+    spent = {*fired_rules(op.node), *_turned_off(op.node)}
+    yield from (rule for rule in candidates if rule.name not in spent and rule.applies(op))
+
+
+def fired_rules(node: Node) -> list[str]:
+    """The rules that made or changed `node`, the earliest first."""
+    return get_note(node, _FIRED) or []
+
+
+def without_rules(node: Node, *names: str) -> None:
+    """Turns fixes off for `node` and what it decomposes into. Their fallbacks still hold."""
+    set_note(node, _TURNED_OFF, [*_turned_off(node), *names])
+
+
+def _turned_off(node: Node) -> list[str]:
+    return get_note(node, _TURNED_OFF) or []
+
+
+def log_firing(rule: Rule, node: Node) -> None:
+    logger.debug("%s fired on %s", rule.name, node.name, extra={"rule": rule.name})
+
+
+@contextlib.contextmanager
+def hiding(module: GraphModule, rules: RuleSet, stock_pass: Any, stored: Stored | None = None) -> Iterator[None]:
+    """For a block, gives another op to each node that a rule hides from `stock_pass`."""
+    targets = {}
+    for node in module.graph.nodes:
+        op = Op(node, stored)
+        for rule in rules.of(op):
+            if isinstance(stock_pass, rule.otherwise.hidden_from) and rule.matches(op):
+                log_firing(rule, node)
+                targets[node] = node.target
+    for node in targets:
+        node.target = _hidden
+    try:
+        yield
+    finally:
+        for node, target in targets.items():
+            node.target = target
+        if targets:
+            module.recompile()
+
+
+def _hidden(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("a hidden node was run before it got its op back")
+
+
+class _Driver:
+    def __init__(self, module: GraphModule, rules: RuleSet, stored: Stored | None) -> None:
+        self.module, self.rules, self.stored = module, rules, stored or stored_values(module)
+        self.aliases: Aliases | None = None
+        self.restrided: list[Node] = []
+
+    def run(self) -> bool:
+        waiting, changed = list(reversed(self.module.graph.nodes)), False
+        while waiting:
+            op = Op(waiting.pop(), self.stored)
+            for rule in fixes(op, self.rules):
+                if (pieces := self._try(rule, op)) is not None:
+                    waiting += reversed(pieces)
+                    changed = True
+                    break
+        if self.restrided:
+            refresh_strides(self.module.graph, self.restrided, self.aliases)
+        if changed:
+            self.module.recompile()
+        return changed
+
+    def _try(self, rule: Rule, op: Op) -> list[Node] | None:
+        """The nodes that the rule leaves in the place of `op`, or None if it declines."""
+        node, build, result = op.node, Builder(op.node), None
+        try:
+            with build.encoded(op.encoding if rule.keeps_encoding else None):
+                result = rule.fix and rule.fix(op, build)
+        finally:
+            if result is None or isinstance(result, Reason):
+                build.discard()
+        if result is None:
+            return None
+        log_firing(rule, node)
+        if isinstance(result, Reason):
+            pin_to_cpu(node, result)
+            return []
+        if not build.is_edge and is_tensor(node) and _strides(node) != _strides(result):
+            self.aliases = self.aliases or Aliases(node.graph)
+            self.restrided.append(result)
+        fired = [*fired_rules(node), rule.name]
+        build.replace_with(result)
+        pieces = [*build.made, node] if result is node else build.made
+        for piece in pieces:
+            set_note(piece, _FIRED, fired)
+        if node in self.restrided and isinstance(result, Node):
+            self.restrided.append(result)
+        return pieces
+
+
+def _strides(node: Node) -> str:
+    return str(node.meta["val"].stride())  # Comparing symbolic strides would add guards.

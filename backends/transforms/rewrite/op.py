@@ -1,0 +1,174 @@
+"""The one view of a node, in either dialect: its op, its arguments by name, and its result."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the edge dialect's cast)
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from etnpu.backends.transforms.rewrite.aliases import stored_values
+from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.exir.encoding import Encoding, is_quantized
+from etnpu.exir.passes.cpu_kernels import aten_op
+from etnpu.exir.program.weights import Stored
+
+_OWN_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
+CASTS = torch.ops.aten._to_copy, torch.ops.dim_order_ops._to_dim_order_copy  # As they are after decomposition.
+
+
+class Op:
+    """`op["dim"]` is an argument, however it was passed, and `op.operand("weight")` the view of one."""
+
+    def __init__(self, node: Node, stored: Stored | None = None) -> None:
+        self.node = node
+        self._stored = stored
+
+    @property
+    def aten(self) -> Any:
+        """The ATen or custom overload that the node calls, or None."""
+        return aten_op(self.node)
+
+    @property
+    def name(self) -> str:
+        """Without namespace or overload. Empty for a custom op, and for a node that is no op."""
+        op = self.aten
+        return op.overloadpacket.__name__ if op is not None and op.namespace in _OWN_NAMESPACES else ""
+
+    @property
+    def is_edge(self) -> bool:
+        producer = self.node.all_input_nodes[0] if self.node.target is operator.getitem else self.node
+        return isinstance(producer.target, EdgeOpOverload)
+
+    def is_(self, *ops: Any) -> bool:
+        return is_op(self.node, *ops)
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return arguments(self.node)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arguments
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.arguments.get(name, default)
+
+    @property
+    def args(self) -> list[Any]:
+        """All arguments in the schema's order, with defaults."""
+        return list(self.arguments.values())
+
+    def operand(self, name: str) -> Op:
+        return Op(self[name], self._stored)
+
+    @property
+    def source(self) -> Op:
+        """The first tensor that the op reads."""
+        return Op(self.node.all_input_nodes[0], self._stored)
+
+    @property
+    def value(self) -> Any:
+        """The fake result, or of several results the first."""
+        value = self.node.meta["val"]
+        return value[0] if isinstance(value, list | tuple) and value else value
+
+    @property
+    def shape(self) -> list[Any]:
+        return list(self.value.shape)
+
+    @property
+    def rank(self) -> int:
+        return self.value.dim()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """The fake values of all results and operands."""
+        values = [node.meta.get("val") for node in (self.node, *self.node.all_input_nodes)]
+        return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return Encoding.of(self.node)
+
+    @property
+    def is_quantized(self) -> bool:
+        return is_quantized(self.node)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the result is computed in floating point, and not as codes."""
+        return self.dtype.is_floating_point and not self.is_quantized
+
+    @property
+    def is_weight(self) -> bool:
+        return self.stored.is_weight(self.node)
+
+    @property
+    def constant(self) -> torch.Tensor | None:
+        """The tensor, if the node is a weight."""
+        return self.stored.tensor(self.node) if self.is_weight else None
+
+    @property
+    def stored(self) -> Stored:
+        if self._stored is None:
+            self._stored = stored_values(self.node.graph.owning_module)
+        return self._stored
+
+    def uses(self, index: int) -> bool:
+        """Whether anything reads this one of several results."""
+        return any(item.args[1] == index and item.users for item in self.node.users)
+
+
+def is_op(node: Any, *ops: Any) -> bool:
+    """Whether `node` calls one of these ATen ops, in either dialect. A packet stands for all of its overloads."""
+    op = aten_op(node) if isinstance(node, Node) else None
+    return op is not None and any(op is each or op.overloadpacket is each for each in ops)
+
+
+def shape_of(node: Node) -> list[Any]:
+    return list(node.meta["val"].shape)
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    return node.meta["val"].dtype
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def is_tensor(value: Any) -> TypeGuard[Node]:
+    """Whether an argument is a tensor, as opposed to a number or a symbolic size."""
+    return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.Tensor)
+
+
+def is_static(value: Any) -> bool:
+    """Whether `value` is a dense tensor of a known shape."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and all(isinstance(n, int) for n in (*value.shape, *value.stride()))
+    )
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b))
+
+
+def per_dim(sizes: Any, rank: int) -> list[int]:
+    """An argument such as `kernel_size`, of which one number may stand for all dims."""
+    return (([sizes] if isinstance(sizes, int) else list(sizes)) * rank)[:rank]

@@ -1,0 +1,216 @@
+"""A rule states a form of an op once: how to know it, its fix, and what happens if the fix does not apply.
+
+The rewrite, the partitioner's refusal, the report's reason, the tests and the manual's row all follow from it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor
+from etnpu.backends.transforms.rewrite.samples import Sample
+from etnpu.exir.backend.reasons import Cause, Reason
+
+Form = Callable[[Op], object]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Stage(enum.Flag):
+    """When a rule runs."""
+
+    ANNOTATION = enum.auto()  # On ATen ops, before the quantizer, which then quantizes the pieces.
+    EXPORT = enum.auto()  # On ATen ops, before decomposition, and between Q and DQ nodes if there are any.
+    EDGE = enum.auto()  # After decomposition.
+    ENCODED = enum.auto()  # After Q and DQ nodes have become encodings.
+    DELEGATE = enum.auto()  # Inside a delegate.
+    LAID_OUT = enum.auto()  # Inside a delegate, once its layouts are chosen.
+    BUILD = enum.auto()  # In place of the op's builder. The fix makes the backend's own ops.
+    ATEN = ANNOTATION | EXPORT
+
+
+_AFTER_PARTITIONING = Stage.DELEGATE | Stage.LAID_OUT | Stage.BUILD
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """A condition of a fix, with its words for the report and the manual."""
+
+    label: str
+    holds: Form
+
+
+def _is_all_float(op: Op) -> bool:
+    dtypes = {dtype_of(node) if is_tensor(node) else None for node in op.node.all_input_nodes}
+    return dtypes in ({torch.float32}, {torch.float16})
+
+
+floats = Need("fp32 or fp16 operands", _is_all_float)
+static_shapes = Need("static shapes, none empty", lambda op: all(is_static(t) and t.numel() for t in op.tensors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Otherwise:
+    """What becomes of a form that the fix has not removed."""
+
+    reason: Reason | None  # If there is one, the node stays on the CPU.
+    hidden_from: tuple[type, ...]  # Stock's passes that must not see the node.
+
+
+def cpu(detail: str, cause: Cause = Cause.REJECTED, *, hidden_from: Sequence[type] = ()) -> Otherwise:
+    """The backend would get the form wrong, so the partitioner refuses it."""
+    return Otherwise(Reason(cause, detail), tuple(hidden_from))
+
+
+def as_usual(*, hidden_from: Sequence[type] = ()) -> Otherwise:
+    """The form is safe to leave: exir decomposes it, or the backend refuses it by itself."""
+    return Otherwise(None, tuple(hidden_from))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    ops: tuple[Any, ...]  # Overloads, or packets for all of theirs. None at all stands for every op.
+    when: Form | None  # None for every call of the ops.
+    needs: tuple[Need, ...]
+    # Returns what replaces the node, a Reason to keep it on the CPU, or None to decline.
+    fix: Callable[[Op, Any], Any] | None
+    otherwise: Otherwise
+    at: Stage
+    on: Hashable  # The trait of the targets that have this rule.
+    samples: tuple[Sample, ...]
+    keeps_encoding: bool  # Whether each float op that the fix builds gets the original's encoding.
+    text: str  # For the manual.
+    family: str
+
+    def matches(self, op: Op) -> bool:
+        return self.when is None or bool(self.when(op))
+
+    def unmet(self, op: Op) -> Need | None:
+        return next((need for need in self.needs if not need.holds(op)), None)
+
+    def applies(self, op: Op) -> bool:
+        """Whether the fix is to be tried. Comparing dynamic sizes would fix them, so the form is not asked then."""
+        if static_shapes in self.needs and not static_shapes.holds(op):
+            return False
+        return self.matches(op) and not self.unmet(op)
+
+    def refusal(self, op: Op, *, is_turned_off: bool = False) -> Reason | None:
+        """Why the partitioner must leave `op` on the CPU, if this rule says so."""
+        reason = self.otherwise.reason
+        if reason is None or not self.matches(op):
+            return None
+        unmet = self.unmet(op)
+        if self.at & _AFTER_PARTITIONING and not unmet and not is_turned_off:
+            return None  # The fix is still to come.
+        return Reason(reason.cause, f"{reason.detail}, and the fix needs {unmet.label}") if unmet else reason
+
+    @property
+    def overloads(self) -> list[Any]:
+        packets = (op for op in self.ops if isinstance(op, torch._ops.OpOverloadPacket))
+        singles = [op for op in self.ops if isinstance(op, torch._ops.OpOverload)]
+        return [*singles, *itertools.chain(*(packet.op_overloads() for packet in packets))]
+
+
+class RuleSet:
+    """Some rules by op. Each op's are in the order in which they were declared."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.rules = rules
+        self._for_every_op = [rule for rule in rules if not rule.ops]
+        named = defaultdict(set)
+        for rule in rules:
+            for overload in rule.overloads:
+                named[overload].add(rule)
+        self._by_op = {op: [rule for rule in rules if rule in own or not rule.ops] for op, own in named.items()}
+
+    def names(self, overload: Any) -> bool:
+        return overload in self._by_op
+
+    def of(self, op: Op) -> list[Rule]:
+        overload = op.aten
+        return [] if overload is None else self._by_op.get(overload, self._for_every_op)
+
+
+class Registry:
+    """A backend's rules. `default_trait` is the `on` of a rule that names none."""
+
+    def __init__(self, default_trait: Hashable) -> None:
+        self.rules: dict[str, Rule] = {}
+        self._default_trait = default_trait
+        self._off: frozenset[str] = frozenset()
+        self._sets: dict[Hashable, RuleSet] = {}
+
+    def rule(
+        self,
+        *ops: Any,
+        when: Form | None = None,
+        needs: Sequence[Need] = (),
+        otherwise: Otherwise,
+        samples: Sequence[Sample],
+        at: Stage = Stage.ATEN,
+        on: Hashable = None,
+        keeps_encoding: bool = False,
+    ) -> Callable[[_Function], _Function]:
+        """Declares the function as the fix of a form. Its docstring is the manual's text."""
+
+        def declare(fix: _Function) -> _Function:
+            self._add(fix, ops, when, tuple(needs), fix, otherwise, at, on, tuple(samples), keeps_encoding)
+            return fix
+
+        return declare
+
+    def unfixable(
+        self, *ops: Any, otherwise: Otherwise, samples: Sequence[Sample], on: Hashable = None
+    ) -> Callable[[_Function], _Function]:
+        """Declares the function as the test for a form that has no fix."""
+
+        def declare(form: _Function) -> _Function:
+            self._add(form, ops, form, (), None, otherwise, Stage(0), on, tuple(samples), False)
+            return form
+
+        return declare
+
+    def rules_for(self, traits: Collection[Hashable], at: Stage | None = None) -> RuleSet:
+        """The rules of a target with these traits: all of them, or those that run at one stage."""
+        key = frozenset(traits), at, self._off
+        if key not in self._sets:
+            rules = (rule for rule in self.rules.values() if rule.on in traits and rule.name not in self._off)
+            self._sets[key] = RuleSet([rule for rule in rules if at is None or rule.at & at])
+        return self._sets[key]
+
+    @contextlib.contextmanager
+    def without(self, *names: str) -> Iterator[None]:
+        """Takes rules away for a block, fallback and all, to show the fault that they are for."""
+        before, self._off = self._off, self._off | {self.rules[name].name for name in names}
+        try:
+            yield
+        finally:
+            self._off = before
+
+    def _add(self, function: Callable[..., Any], *fields: Any) -> None:
+        text, family = inspect.getdoc(function), function.__module__.rpartition(".")[2]
+        rule = Rule(function.__name__, *fields, text=text or "", family=family)  # type: ignore[misc]
+        rule = dataclasses.replace(rule, on=self._default_trait if rule.on is None else rule.on)
+        if not rule.samples or not rule.text:
+            raise ValueError(f"The rule {rule.name} needs samples for its tests, and a docstring for the manual.")
+        for other in self.rules.values():
+            if other.name == rule.name or _shadows(other, rule):
+                raise ValueError(f"The rules {other.family}.{other.name} and {family}.{rule.name} claim the same form.")
+        self.rules[rule.name] = rule
+        self._sets.clear()
+
+
+def _shadows(first: Rule, second: Rule) -> bool:
+    """Whether `first` takes every call that `second` would get."""
+    takes_all = first.when in (None, second.when) and set(first.needs) <= set(second.needs)
+    is_same_place = bool(first.at & second.at) and first.on == second.on
+    return takes_all and is_same_place and not set(first.overloads).isdisjoint(second.overloads)
