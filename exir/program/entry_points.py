@@ -20,6 +20,7 @@ from etnpu.exir.passes.repair import repair
 from etnpu.exir.program.lowering import Lower, Lowering
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
+from etnpu.exir.state.placement import keeping_state
 
 _methods_to_repair: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("methods", default=frozenset())
 
@@ -45,10 +46,11 @@ def partitioning(backend_of: BackendOf, stock: Lower) -> Lower:
     def to_backend(self: EdgeProgramManager, partitioner: Partitioner | dict[str, Partitioner]) -> EdgeProgramManager:
         chosen = partitioner if isinstance(partitioner, dict) else dict.fromkeys(self.methods, partitioner)
         proceed, speedups = stock, list(SPEEDUPS)
-        for backend, methods in _shares(backend_of, {m: [chosen[m]] for m in chosen if m in self.methods}).items():
+        shares = _shares(backend_of, {m: [chosen[m]] for m in chosen if m in self.methods})
+        for backend, methods in shares.items():
             proceed = backend.partitioning(proceed, methods)
             speedups += backend.speedups
-        return sped_up(speedups)(proceed)(self, partitioner)
+        return sped_up(speedups)(keeping_state(proceed, frozenset().union(*shares.values())))(self, partitioner)
 
     return to_backend
 

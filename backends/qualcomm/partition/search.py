@@ -1,4 +1,4 @@
-"""`QnnPartitioner.generate_partitions`: the linear search, with a reason on every node that it leaves out."""
+"""`QnnPartitioner.partition`: the linear search, with a reason on every node that it leaves out."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 from executorch.backends.qualcomm.partition.common_defs import constant_operator
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE
+from executorch.exir.backend.partitioner import PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
@@ -19,6 +21,7 @@ from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.backend.validation import validate_partitions
 from etnpu.exir.program.weights import Stored
+from etnpu.exir.state.placement import keep_out_of_delegates
 
 MOST_HTP_OPS: int | None = None  # What `install(max_delegate_ops=...)` was in 0.1.0. If set, it wins.
 
@@ -27,10 +30,16 @@ _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and
 _NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
 
 
-def generate_partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partition]:
+def partition(partitioner: Any, edge_program: ExportedProgram) -> PartitionResult:
+    partitioner.tag_nodes(_partitions(partitioner, edge_program), edge_program)
+    tag_constant_data(edge_program)
+    keep_out_of_delegates(edge_program)
+    return PartitionResult(edge_program, partitioner.partition_tags)
+
+
+def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partition]:
     skips = SkipSets(partitioner.skip_node_id_set, partitioner.skip_node_op_set)
     support = ExplainedSupport(edge_program, partitioner.compiler_specs_snapshot, skips)
-    partitioner.op_support_checker = support  # Stock's `partition` expects it.
     is_weight = Stored.of(edge_program).is_weight
 
     supported: list[Node] = []

@@ -28,7 +28,7 @@ _BACKEND = f"{_QNN}.qnn_preprocess:QnnBackend"
 SEAMS: list[Seam] = [
     # The SDK and the partitioner
     Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", sdk.with_packaged_sdk),
-    Seam(f"{_PARTITIONER}.generate_partitions", becomes(search.generate_partitions)),
+    Seam(f"{_PARTITIONER}.partition", becomes(search.partition)),
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer
     Seam(f"{_QUANTIZER}.add_discard_ops", quantizer.discarding_any_op),

@@ -1,0 +1,81 @@
+"""Gives buffers their first values, in a branch that only the first call takes.
+
+The runtime's own way, a copy when a method is loaded, stores a cache of zeros whole. It would also wipe what another
+method has written, since methods are loaded on first use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
+
+from etnpu.exir.backend.reasons import Cause, Reason, record_reason
+from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.state.buffers import Buffer, buffers, set_new_values
+
+_STARTS_STATE = Reason(Cause.BOUNDARY, "gives buffers their first values, in the first call only")
+_BROADCAST_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_BROADCAST_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+@dataclass(frozen=True)
+class Start:
+    """The branch for some buffers of one method. All are names of its buffers."""
+
+    flag: str
+    first_values: dict[str, str]
+
+
+def add_start_inputs(program: ExportedProgram, started: torch.Tensor, group: Sequence[Buffer]) -> Start:
+    """Adds the buffers that the branch will read. Methods that share `group` must be given the same flag."""
+    values = [compact(buffer.first_value.detach()) for buffer in group] + [torch.ones_like(started)]
+    attributes = {f"first_value_{i}": value for i, value in enumerate([*values, started])}
+    with program.graph.inserting_before(program.graph.output_node()):
+        for name, value in attributes.items():
+            program.graph_module.register_buffer(name, value)
+            program.graph.get_attr(name)
+    lift_constants(program)
+    for name in attributes:
+        delattr(program.graph_module, name)
+    lifted = {id(buffer.first_value): buffer for buffer in buffers(program)}
+    flag = lifted[id(started)]
+    set_new_values(program, {flag.name: flag.node})
+    return Start(flag.name, {buffer.name: lifted[id(value)].name for buffer, value in zip([*group, flag], values)})
+
+
+def compact(value: torch.Tensor) -> torch.Tensor:
+    """A tensor that broadcasts to `value`, bit for bit, with no dim along which it only repeats."""
+    if not value.is_contiguous() or value.dtype not in _BROADCAST_TYPES:
+        return value
+    bits = value.reshape(-1).view(torch.uint8).reshape(*value.shape, -1)
+    for dim in range(value.dim()):
+        if torch.equal(bits, bits.narrow(dim, 0, 1).expand_as(bits)):
+            bits, value = bits.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def add_start_branch(module: GraphModule, start: Start, placeholders: dict[str, Node]) -> None:
+    """`module` has its memory planned: no pass of exir's would keep a branch that only writes to its operands."""
+    operands = [placeholders[name] for pair in start.first_values.items() for name in pair]
+    skip, fill = Graph(), Graph()
+    inputs = [fill.placeholder(f"operand_{i}") for i in range(len(operands))]
+    for buffer, value, outer in zip(inputs[::2], inputs[1::2], operands[::2]):
+        copy = fill.call_function(torch.ops.aten.copy_.default, (buffer, value))
+        copy.meta.update(spec=outer.meta["spec"], val=outer.meta["val"], stack_trace="")
+        record_reason(copy, _STARTS_STATE)
+    graph = module.graph
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        branches = []
+        for label, body in (("skip", skip), ("fill", fill)):
+            body.output([])
+            name = f"{label}_{placeholders[start.flag].name}"
+            module.add_module(name, nested := GraphModule(torch.nn.Module(), body))
+            nested.meta["non_const_buffer_sizes"] = []
+            branches.append(graph.get_attr(name))
+        branch = graph.call_function(torch.ops.higher_order.cond, (placeholders[start.flag], *branches, operands))
+    branch.meta["spec"] = []
+    record_reason(branch, _STARTS_STATE)

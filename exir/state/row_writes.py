@@ -1,0 +1,150 @@
+"""Takes a write to some rows of a buffer out of the delegates' way, so that only those rows leave a delegate.
+
+Whatever reads the new value still computes it, inside its delegate. One `write_rows` op stores the rows of all buffers.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.state.buffers import Buffer, call_before, set_new_values, state
+
+aten = exir_ops.edge.aten
+
+STORES_STATE = Reason(Cause.BOUNDARY, "stores the new value of a buffer or an input")
+_STORES_ROWS = Reason(Cause.BOUNDARY, "stores the new rows of buffers, in place")
+_COPIES = (aten.copy.default, aten.clone.default, aten.alias_copy.default)
+_COPIES += (exir_ops.edge.dim_order_ops._clone_dim_order.default,)  # type: ignore[assignment]
+_CASTS = (aten._to_copy.default, exir_ops.edge.dim_order_ops._to_dim_order_copy.default)
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+@torch.library.custom_op("etnpu::write_rows", mutates_args=())
+def _write_rows(
+    buffers: Sequence[torch.Tensor],
+    owners: Sequence[int],
+    dims: Sequence[int],
+    indices: Sequence[torch.Tensor],
+    rows: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """The buffers after some writes. Each puts `rows[i]` at `indices[i]` along `dims[i]` of `buffers[owners[i]]`."""
+    new = [buffer.clone() for buffer in buffers]
+    for owner, dim, index, values in zip(owners, dims, indices, rows):
+        shape = rows_shape(new[owner], dim, index)
+        fitted = values.reshape(shape) if values.numel() == shape.numel() else values
+        new[owner][(*[slice(None)] * dim, index.reshape(-1))] = fitted
+    return new
+
+
+_write_rows.register_fake(lambda buffers, *_: [torch.empty_like(buffer) for buffer in buffers])
+WRITE_ROWS = exir_ops.edge.etnpu.write_rows.default
+
+
+class RowWrite(NamedTuple):
+    dim: int
+    index: Any  # A node, or the range of a slice.
+    rows: Node
+
+
+def rows_shape(buffer: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Size:
+    return torch.Size((*buffer.shape[:dim], index.numel(), *buffer.shape[dim + 1 :]))
+
+
+def row_writes(call: Node) -> dict[Node, list[RowWrite]]:
+    """The writes of a `write_rows` node, for each buffer's placeholder."""
+    nodes, *columns = call.args
+    writes: dict[Any, list[RowWrite]] = {node: [] for node in nodes}  # type: ignore[union-attr]
+    for owner, *write in zip(*columns):  # type: ignore[call-overload]
+        writes[nodes[owner]].append(RowWrite(*write))  # type: ignore[index]
+    return writes
+
+
+def with_row_writes(program: ExportedProgram) -> ExportedProgram:
+    """An edge program whose buffers get their new values from `write_rows` where they can. `program` is not changed."""
+    if all(buffer.new_value is buffer.node or _writes(buffer) is None for buffer in state(program)):
+        return program
+    program = copy_without_weights(program)
+    found = {buffer: writes for buffer in state(program) if (writes := _writes(buffer)) is not None}
+    written = [buffer for buffer, writes in found.items() if writes]
+    new_values = {buffer.name: buffer.node for buffer in found}
+    if written:
+        output = program.graph.output_node()
+        table = [(i, w.dim, _index_node(w), w.rows) for i, buffer in enumerate(written) for w in found[buffer]]
+        call = call_before(output, WRITE_ROWS, [buffer.node for buffer in written], *map(list, zip(*table)))
+        pin_to_cpu(call, _STORES_ROWS)
+        new_values.update({buffer.name: call_before(output, operator.getitem, call, i) for i, buffer in enumerate(written)})
+    set_new_values(program, new_values)
+    program.graph.eliminate_dead_code()
+    return lift_constants(program)
+
+
+def _writes(buffer: Buffer) -> list[RowWrite] | None:
+    """The writes that lead from the old value to the new one, in their order. None if anything else is on the way."""
+    node: Any = buffer.new_value
+    writes: list[RowWrite] = []
+    while node is not buffer.node:
+        if source := _copied(node):
+            node = source
+        elif write := as_row_write(node):
+            writes.insert(0, write)
+            node = node.args[0]
+        else:
+            return None
+    old = buffer.node.meta["val"]
+    fits = buffer.first_value.is_contiguous() and all(write.rows.meta["val"].dtype == old.dtype for write in writes)
+    return writes if fits or not writes else None
+
+
+def _copied(node: Node) -> Node | None:
+    """The node that has the same value. An NPU's passes narrow int64 to int32, and widen it again at the output."""
+    if node.target not in (*_COPIES, *_CASTS):
+        return None
+    source: Any = node.args[1 if node.target is aten.copy.default else 0]
+    old, new = source.meta["val"], node.meta["val"]
+    keeps_type = old.dtype == new.dtype or (old.dtype in _INDEX_TYPES and new.dtype in _INDEX_TYPES)
+    return source if keeps_type and statically_known_true(sym_eq(old.shape, new.shape)) else None
+
+
+def as_row_write(node: Node) -> RowWrite | None:
+    if node.target not in (aten.index_put.default, aten.slice_scatter.default, aten.select_scatter.default):
+        return None
+    target: Any = node.target
+    named = {argument.name: argument.default_value for argument in target._schema.arguments}
+    named |= dict(zip(named, node.args)) | node.kwargs
+    shape = node.meta["val"].shape
+    if target is aten.index_put.default:
+        given = [(dim, index) for dim, index in enumerate(named["indices"]) if index is not None]
+        (dim, index), *others = given
+        is_plain = not others and not named["accumulate"] and index.meta["val"].dtype in _INDEX_TYPES
+        return RowWrite(dim, index, named["values"]) if is_plain and index.meta["val"].dim() <= 1 else None
+    if len(node.all_input_nodes) != 2:  # A bound is known only at run time.
+        return None
+    dim = named["dim"] % len(shape)
+    if target is aten.select_scatter.default:
+        named.update(start=named["index"] % shape[dim], end=named["index"] % shape[dim] + 1, step=1)
+    index = range(shape[dim])[named["start"] : named["end"] : named["step"]]
+    return RowWrite(dim, index, named["src"]) if 0 < len(index) < shape[dim] else None
+
+
+def _index_node(write: RowWrite) -> Node:
+    if isinstance(write.index, Node):
+        return write.index
+    graph = write.rows.graph
+    module: Any = graph.owning_module
+    name, index = f"rows_{len(graph.nodes)}", torch.tensor(write.index, dtype=torch.int32)
+    module.register_buffer(name, index)
+    with graph.inserting_before(graph.output_node()):
+        node = graph.get_attr(name)
+    node.meta["val"] = write.rows.meta["val"].new_empty(index.shape, dtype=index.dtype)
+    return node
