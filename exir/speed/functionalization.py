@@ -1,7 +1,7 @@
 """Replaces the trace inside `run_decompositions` by templates, and leaves the rest of the work to torch.
 
 torch runs the whole model twice there, to find what it mutates and then to trace it. If no op writes to a tensor
-that anything else can see, each op's trace depends only on its own arguments.
+that anything else can see, or only to a whole buffer, each op's trace depends only on its own arguments.
 """
 
 from __future__ import annotations
@@ -40,13 +40,16 @@ def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphM
     by_tensor = dict(zip(map(id, tensors), inputs))  # Of tied weights the last stands for all, as in torch's trace.
     for node, tensor in zip(module.graph.find_nodes(op="placeholder"), user_inputs, strict=True):
         stamper.new[node] = by_tensor[id(tensor)]
+    stamper.buffers.track(by_tensor[id(tensor)] for tensor in buffers.values())
     for node in module.graph.find_nodes(op="get_attr"):
         if node.target in weights:
             stamper.new[node] = by_tensor[id(weights[node.target])]
     outputs = tree_leaves(_stamp(module, stamper, None))
     if not all(isinstance(output, Node) and output.op != "placeholder" for output in outputs):
         raise NotCovered("an output is an input or a constant")
-    stamper.graph.output(tuple(outputs))
+    new_values = stamper.buffers.new_values(outputs)
+    written = {new_values[node]: name for node, name in zip(inputs, weights) if node in new_values}
+    stamper.graph.output((*written, *outputs))
     stamper.graph.eliminate_dead_code()
     names: list[Any] = [node.name for node in inputs]
     signature = GraphSignature(
@@ -56,7 +59,7 @@ def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphM
         user_outputs=[node.name for node in outputs],
         inputs_to_parameters=dict(zip(names, parameters)),
         inputs_to_buffers=dict(zip(names[len(parameters) :], buffers)),
-        buffers_to_mutate={},
+        buffers_to_mutate={node.name: name for node, name in written.items()},
         parameters_to_mutate={},
         user_inputs_to_mutate={},
         in_spec=tree_structure((args, {})),

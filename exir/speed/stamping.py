@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import _COPY_META_FIELDS
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
+from etnpu.exir.speed.buffer_values import BufferValues
 from etnpu.exir.speed.fake_values import Layout, is_per_tensor_quantization
 from etnpu.exir.speed.op_templates import NotCovered, Template, Templates
 
@@ -38,11 +41,12 @@ class Stamper:
         self._templates, self._mode = templates, mode
         self._unshared: set[Node] = set()  # Results of which no view exists, and that are no view.
         self._calls: collections.Counter[Any] = collections.Counter()
+        self.buffers = BufferValues()
 
     def lookup(self, node: Node) -> Any:
         if node not in self.new:
             raise NotCovered(f"{node.name} is no tensor of the program")
-        return self.new[node]
+        return self.buffers.current(self.new[node])
 
     def keep(self, node: Node) -> None:
         """Copies a node whose op and inputs are unchanged."""
@@ -53,6 +57,8 @@ class Stamper:
 
     def expand(self, node: Node, source: Node) -> None:
         """Adds the decomposition of `node`, labelled as coming from `source`."""
+        for operand in node.all_input_nodes:
+            self.buffers.refresh(self.new.get(operand), functools.partial(self._repeat, source, node))
         args, kwargs = map_arg((node.args, node.kwargs), self.lookup)
         if node.target is operator.getitem:
             self.new[node] = operator.getitem(*args)
@@ -60,8 +66,10 @@ class Stamper:
         self._calls[node.target] += 1
         inputs = {new: _traced_layout(new) for new in map(self.lookup, node.all_input_nodes)}
         template = self._templates.of(node.target, (args, kwargs), inputs)
-        if template.writes:
-            self._check_write_is_local(node, [list(inputs)[index] for index in template.writes])
+        written = [list(inputs)[index] for index in template.writes]
+        writes_buffer = bool(written) and written == [*args[:1]] and self.buffers.is_written_by(node.target, args[0])
+        if written and not writes_buffer:
+            self._check_write_is_local(node, written)
         made = dict(zip(template.graph.find_nodes(op="placeholder"), inputs))
         steps = [step for step in template.graph.nodes if step.op == "call_function"]
         for step in steps:
@@ -74,6 +82,19 @@ class Stamper:
         else:
             self._unshared.update(made[step] for step in steps if not getattr(step.target, "is_view", False))
         self.new[node] = template.graph.process_outputs(map_arg(template.graph.output_node().args[0], made.__getitem__))
+        if writes_buffer:
+            self.buffers.write(args[0], self.new[node])
+        elif template.shares_storage:
+            self.buffers.note_views([made[step] for step in steps])
+
+    def _repeat(self, source: Node, call: Node, steps: Sequence[Node], base: Node) -> Node:
+        """Adds a chain of views again, on another tensor."""
+        labels = {key: steps[-1].meta[key] for key in ("stack_trace", "custom") if key in steps[-1].meta}
+        for step in steps:
+            value = Layout.of(step.meta["val"]).make(self._mode)
+            base = self._add(step.target, ((base, *step.args[1:]), step.kwargs), source, step.meta, value, call)
+            base.meta.update(labels, is_functional_regenerated=True)
+        return base
 
     def _check_write_is_local(self, node: Node, written: list[Node]) -> None:
         """An in-place op is a pure one if nothing else can see the tensor that it writes."""

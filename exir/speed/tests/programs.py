@@ -49,6 +49,7 @@ PURE = {
     "mask": lambda m, a, b: a.masked_fill(b > 0, -1.5),
     "factories": lambda m, a, b: torch.ones_like(a) + torch.arange(4) + b.new_zeros(4),
     "buffer": lambda m, a, b: a * m.state,
+    "buffer_view": lambda m, a, b: m.state.transpose(1, 2),
     "constant": lambda m, a, b: a + torch.tensor([1.0, 2.0, 3.0, 4.0]),
     "no_grad": _without_gradients,
     "local_write": lambda m, a, b: (a + 1).relu_().mul_(b),
@@ -57,6 +58,9 @@ WRITING = {
     "write": lambda m, a, b: a.mul_(2),
     "write_row": lambda m, a, b: (a[0].add_(1), a)[1],
     "write_buffer": lambda m, a, b: m.state.add_(a.detach()) + b,
+    "write_buffer_row": lambda m, a, b: m.state[0].add_(1) + b,
+    "write_cache": lambda m, a, b: m.state.float().index_copy_(1, torch.arange(2), a[:, :2].detach())[0] + b,
+    "overwrite_buffer": lambda m, a, b: m.state.copy_(a.detach().sin()) + b,
 }
 STEPS = {**PURE, **WRITING}
 

@@ -41,6 +41,12 @@ def test_every_kind_of_op_lowers_the_same_from_templates(whole_traces):
     assert whole_traces() == []
 
 
+def test_writes_to_a_whole_buffer_lower_the_same_from_templates(whole_traces):
+    program = export(chain("buffer_view", "write_buffer", "write_cache", "buffer_view", "overwrite_buffer", "add", "add"))
+    assert_same_without_speedups(lambda: lower(program).exported_program())
+    assert whole_traces() == []
+
+
 def test_leaving_out_any_one_speedup_changes_nothing():
     program = export(chain("linear", "chunks", "promotion"))
     fast = lower(program).exported_program()
@@ -69,7 +75,7 @@ def test_random_programs_decompose_the_same(steps):
     "steps",
     [
         pytest.param([("write", 1, 0)], id="input"),
-        pytest.param(chain("write_buffer"), id="buffer"),
+        pytest.param(chain("write_buffer_row"), id="a view of a buffer"),
         pytest.param([*chain("add", "transpose", "write"), ("add", 0, 2)], id="through a view"),
         pytest.param([*chain("add", "transpose"), ("write", 1, 0), ("add", 0, 1)], id="under a view"),
         pytest.param([*chain("add", "detach", "write"), ("add", 0, 2)], id="through detach"),
