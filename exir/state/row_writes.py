@@ -83,7 +83,9 @@ def with_row_writes(program: ExportedProgram) -> ExportedProgram:
         table = [(i, w.dim, _index_node(w), w.rows) for i, buffer in enumerate(written) for w in found[buffer]]
         call = call_before(output, WRITE_ROWS, [buffer.node for buffer in written], *map(list, zip(*table)))
         pin_to_cpu(call, _STORES_ROWS)
-        new_values.update({buffer.name: call_before(output, operator.getitem, call, i) for i, buffer in enumerate(written)})
+        new_values.update(
+            {buffer.name: call_before(output, operator.getitem, call, i) for i, buffer in enumerate(written)}
+        )
     set_new_values(program, new_values)
     program.graph.eliminate_dead_code()
     return lift_constants(program)

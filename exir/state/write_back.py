@@ -75,7 +75,10 @@ def _put(anchor: Node, buffer: Node, write: RowWrite, positive: Callable[[Node, 
     old, rows = buffer.meta["val"], write.rows
     shape = rows_shape(old, write.dim, write.index.meta["val"])
     if not statically_known_true(sym_eq(rows.meta["val"].shape, shape)):
-        sizes = [size if isinstance(size, int) else _add(anchor, torch.ops.aten.sym_size.int, write.index, 0) for size in shape]
+        sizes = [
+            size if isinstance(size, int) else _add(anchor, torch.ops.aten.sym_size.int, write.index, 0)
+            for size in shape
+        ]
         is_whole = statically_known_true(rows.meta["val"].numel() == shape.numel())
         rows = _add(anchor, aten.view_copy.default if is_whole else aten.expand_copy.default, rows, sizes)
     index = positive(write.index, old.shape[write.dim])

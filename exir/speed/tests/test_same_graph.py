@@ -42,7 +42,9 @@ def test_every_kind_of_op_lowers_the_same_from_templates(whole_traces):
 
 
 def test_writes_to_a_whole_buffer_lower_the_same_from_templates(whole_traces):
-    program = export(chain("buffer_view", "write_buffer", "write_cache", "buffer_view", "overwrite_buffer", "add", "add"))
+    program = export(
+        chain("buffer_view", "write_buffer", "write_cache", "buffer_view", "overwrite_buffer", "add", "add")
+    )
     assert_same_without_speedups(lambda: lower(program).exported_program())
     assert whole_traces() == []
 

@@ -134,7 +134,9 @@ def test_two_models_keep_their_own_buffers_of_one_name():
 
 
 def test_the_caller_can_share_buffers_by_name():
-    result = lower({"a": counter(), "b": counter()}, memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True))
+    result = lower(
+        {"a": counter(), "b": counter()}, memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True)
+    )
     program = Runtime.get().load_program(result.buffer)
     assert [program.load_method(name).execute([torch.ones(2)])[0][0] for name in "aba"] == [2, 3, 4]
 
