@@ -70,6 +70,17 @@ class Stored:
             value = self._lifted_later(node)
         return value if isinstance(value, torch.Tensor) else None
 
+    def replace(self, node: Node, tensor: torch.Tensor) -> None:
+        """Gives a weight or state another tensor, and leaves the old one as it is. The caller mends the fake value."""
+        if isinstance(old := self.tensor(node), torch.nn.Parameter):
+            tensor = torch.nn.Parameter(tensor, old.requires_grad)
+        name = str(self.name(node))
+        if node.op == "get_attr":
+            path, _, attribute = name.rpartition(".")
+            setattr((node.graph.owning_module or self._module).get_submodule(path), attribute, tensor)
+        elif self._program:
+            (self._program.state_dict if name in self._program.state_dict else self._program.constants)[name] = tensor
+
     def _is_stored(self, node: Node) -> bool:
         return self.name(node) is not None or self._lifted_later(node) is not None
 

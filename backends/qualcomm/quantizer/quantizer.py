@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from etnpu.backends.qualcomm.quantizer.attention_masks import prepare_masks
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
 from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.transforms.precision.mask_annotation import prepare_masks
 
 _UNANNOTATED = types.SimpleNamespace(annotate_fn=lambda node, config: None)
 

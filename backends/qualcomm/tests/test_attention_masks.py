@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torchao.quantization.pt2e import MinMaxObserver
 
 import etnpu
-from etnpu.backends.qualcomm.quantizer.mask_observer import MaskedScores, MaskMinMaxObserver
 from etnpu.backends.qualcomm.tests.harness import check, quantize
+from etnpu.backends.transforms.precision.mask_observer import MaskedScores, MaskMinMaxObserver
 from etnpu.exir.tests.toy import Fn, Net
 
 LOWEST = torch.finfo(torch.float32).min

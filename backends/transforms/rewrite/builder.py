@@ -33,13 +33,13 @@ _EDGE_FORMS = {
 
 
 class Builder:
-    """`build(op, *args)` adds a node before `original`, with a fake value and the original's provenance.
+    """`build(op, *args)` adds a node before `original`, or `before`, with a fake value and the original's provenance.
 
     An ATen op comes out in the original's dialect, and a number that stands for a tensor becomes a constant.
     """
 
-    def __init__(self, original: Node) -> None:
-        self.original = original
+    def __init__(self, original: Node, *, before: Node | None = None) -> None:
+        self.original, self._before = original, before or original
         self.graph = original.graph
         self.is_edge = Op(original).is_edge
         self.made: list[Node] = []
@@ -61,7 +61,7 @@ class Builder:
         while hasattr(module, name):
             name += "_"
         module.register_buffer(name, tensor)
-        with self.graph.inserting_before(self.original):
+        with self.graph.inserting_before(self._before):
             return self._keep(self.graph.get_attr(name), self._fake(tensor))
 
     def tensor(self, value: Any, dtype: torch.dtype) -> Node:
@@ -189,7 +189,7 @@ class Builder:
         fake_args, fake_kwargs = map_arg((args, kwargs), self._value)
         with self._fake_mode or contextlib.nullcontext():
             value = op(*fake_args, **fake_kwargs)
-        with self.graph.inserting_before(self.original):
+        with self.graph.inserting_before(self._before):
             return self._keep(self.graph.call_function(op, args, kwargs), value)
 
     def _keep(self, node: Node, value: Any) -> Node:

@@ -1,7 +1,8 @@
 """Observers that keep an attention mask's huge values out of a quantized range.
 
 A softmax only needs a masked score to lie well below the others. So the range covers the ordinary values and a margin
-under them, and the huge ones saturate at its end.
+under them, and the huge ones saturate at its end. A modest mask, such as Swin's -100, cannot be told from data by its
+size. It is cut off where it lies so far under the peak of every row that the softmax cannot notice.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 from torchao.quantization.pt2e import MinMaxObserver, MovingAverageMinMaxObserver
 
-HUGE = 1e3  # A magnitude from which a value may be a mask.
+from etnpu.backends.transforms.precision.masks import HUGE
+
 GAP = 8.0  # The factor by which a mask must exceed every ordinary value.
 LEAK = 3e-4  # The most probability that the masked scores of a row may take together.
 
@@ -32,12 +34,16 @@ class MaskedScores:
         reached = any(o.feeds_softmax and o.smallest_huge < math.inf for o in self.observers)
         return reached and min(met) >= GAP * largest
 
+    @property
+    def margin(self) -> float:
+        """How far under the peak of its row a score weighs nothing."""
+        return math.log(self.row_length / LEAK)
+
     def depth(self, observer: Any) -> float:
         """How far beyond its ordinary values a tensor must reach. An addend must outweigh whatever is added later."""
-        margin = math.log(self.row_length / LEAK)
         if observer.feeds_softmax:
-            return margin
-        return (margin + 2 * max(o.largest_ordinary * o.gain for o in self.observers)) / observer.gain
+            return self.margin
+        return (self.margin + 2 * max(o.largest_ordinary * o.gain for o in self.observers)) / observer.gain
 
 
 class _IgnoresMask:
@@ -46,9 +52,12 @@ class _IgnoresMask:
     min_val: torch.Tensor
     max_val: torch.Tensor
 
-    def __init__(self, scores: MaskedScores, gain: float, feeds_softmax: bool, **options: Any) -> None:
+    def __init__(
+        self, scores: MaskedScores, gain: float, feeds_softmax: bool, sees_rows: bool = False, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self.scores, self.gain, self.feeds_softmax = scores, gain, feeds_softmax
+        self.scores, self.gain, self.feeds_softmax, self.sees_rows = scores, gain, feeds_softmax, sees_rows
+        self.lowest_row_peak = math.inf
         self.lowest, self.highest, self.smallest_huge = 0.0, 0.0, math.inf
         self.huge_signs: set[bool] = set()
         scores.observers.append(self)
@@ -57,8 +66,13 @@ class _IgnoresMask:
     def largest_ordinary(self) -> float:
         return max(-self.lowest, self.highest)
 
+    def ordinary(self, x: torch.Tensor) -> torch.Tensor:
+        return x.detach()[x.abs() * self.gain < HUGE]
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         values = x.detach().float()
+        if self.sees_rows and values.numel():
+            self.lowest_row_peak = min(self.lowest_row_peak, float(values.amax(-1).min()))
         is_huge = values.abs() * self.gain >= HUGE
         ordinary, huge = values[~is_huge], values[is_huge].clamp(-1e30, 1e30)
         if ordinary.numel():
@@ -74,6 +88,9 @@ class _IgnoresMask:
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
         if not self.huge_signs or not self.scores.is_masked():
+            floor = self.lowest_row_peak - self.scores.margin
+            if self.sees_rows and floor < self.max_val and 2 * (self.max_val - floor) <= self.max_val - self.min_val:
+                return self._calculate_qparams(torch.tensor(floor), self.max_val)  # type: ignore[attr-defined]
             return super().calculate_qparams()  # type: ignore[misc]
         depth = self.scores.depth(self)
         low = self.lowest - depth * (False in self.huge_signs)

@@ -1,0 +1,70 @@
+"""Finds the tensors through which an attention mask can reach a softmax. Their huge values only need to stay huge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from etnpu.backends.transforms.precision.scale_rules import kind
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
+from etnpu.exir.program.weights import Stored
+
+HUGE = 1e3  # A magnitude from which a value may be a mask.
+
+_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
+_SUMS = {"add", "sub", "rsub", "neg"}
+_CHOICES = {"where", "masked_fill", "maximum", "max", "clamp", "clamp_min"}
+RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
+RESHAPES |= {"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"}
+MOVES = RESHAPES | {"permute", "transpose", "expand", "repeat", "slice", "select", "narrow", "index", "index_select"}
+MOVES |= {"pad", "triu", "tril"}
+
+
+def softmax_inputs(module: GraphModule) -> dict[Node, int]:
+    """Each with the softmax's dim. A softmax that is written out has two: before and after it subtracts the peak."""
+    found: dict[Node, int] = {}
+    for op in map(Op, module.graph.nodes):
+        if op.name in _SOFTMAXES:
+            found[op["self"]] = op["dim"]
+        elif op.name == "exp" and (shifted := op.source).name == "sub" and is_tensor(shifted["other"]):
+            peak = shifted.operand("other")
+            if peak.name == "amax" and peak["self"] is shifted["self"] and peak["keepdim"] and len(peak["dim"]) == 1:
+                found |= dict.fromkeys((shifted["self"], shifted.node), peak["dim"][0])
+    return found
+
+
+def mask_gains(module: GraphModule, stored: Stored | None = None) -> dict[Node, float]:
+    """The tensors that can carry a mask, each with the factor that scales it on its way to the softmax."""
+    gains, stored = dict.fromkeys(softmax_inputs(module), 1.0), stored or Stored(module)
+    for op in (Op(node, stored) for node in reversed(module.graph.nodes)):
+        if op.name == "scaled_dot_product_attention" and is_tensor(op["attn_mask"]):
+            gains[op["attn_mask"]] = 1.0
+        for operand, factor in carriers(op) if op.node in gains else ():
+            gains[operand] = min(gains.get(operand, float("inf")), gains[op.node] * factor)
+    return gains
+
+
+def carriers(op: Op) -> Iterator[tuple[Node, float]]:
+    """The operands whose huge values make the result huge, each with the factor that scales it."""
+    name = kind(op)
+    if name in _SUMS | _CHOICES | MOVES:
+        yield from ((operand, 1.0) for operand in op.node.all_input_nodes if _is_float(operand))
+    elif name in ("mul", "div"):
+        for tensor, scalar in (op.args[:2], op.args[1::-1]) if name == "mul" else (op.args[:2],):
+            if size := _size(op, scalar):
+                factor = size if name == "mul" else 1 / size
+                carrier, gain = (scalar, 1.0) if factor >= HUGE else (tensor, factor)
+                yield from [(carrier, gain)] if _is_float(carrier) else ()
+
+
+def _is_float(value: Any) -> bool:
+    return is_tensor(value) and dtype_of(value).is_floating_point
+
+
+def _size(op: Op, scalar: Any) -> float | None:
+    if isinstance(scalar, Node):
+        value = Op(scalar, op.stored).constant
+        return abs(float(value.detach())) if value is not None and value.numel() == 1 else None
+    return abs(scalar)
