@@ -22,6 +22,7 @@ class Cause(enum.StrEnum):
     SIZE_LIMIT = "size_limit"
     REJECTED = "rejected"  # by the backend's check of one op
     COMPILE_FAILED = "compile_failed"  # by the backend's compiler, in a graph
+    RANGE = "fp16_range"  # a value that it reads or gives overflows or underflows
     BOUNDARY = "boundary"  # converts a value for a delegate or for another CPU op
 
 

@@ -11,6 +11,7 @@ from typing import Any
 @dataclasses.dataclass(frozen=True)
 class Options:
     fold_constants: bool = True
+    bfloat16_as_float16: bool = False  # Off, since bf16 has the wider range and only samples can check it.
     estimate: bool = False
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000

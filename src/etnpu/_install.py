@@ -28,12 +28,14 @@ _undo: Undo | None = None
 def install(
     *,
     fold_constants: bool | None = None,
+    bfloat16_as_float16: bool | None = None,
     max_delegate_ops: int | None = None,
     speedups: bool | Mapping[str, bool] | None = None,
 ) -> None:
     """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
 
     Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
+    With `bfloat16_as_float16`, HTP runs bfloat16 ops in fp16 or quantized, where nothing checks their range.
     `speedups` turns all of them, or those that it names, on or off. A second call changes only the options it names.
     """
     global _undo
@@ -41,6 +43,7 @@ def install(
         _check_versions()
         changes = {
             **_switch("fold_constants", fold_constants),
+            **_switch("bfloat16_as_float16", bfloat16_as_float16),
             **_size_limit(max_delegate_ops),
             **_speedups(speedups),
         }

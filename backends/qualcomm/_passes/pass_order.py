@@ -8,6 +8,7 @@ from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 
 from etnpu.backends.qualcomm._passes import fusion_checks
+from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
@@ -37,6 +38,7 @@ from etnpu.backends.transforms.strided.functionalize import Functionalize
 # fmt: off
 ANNOTATION = (
     InlineRegions,
+    WidenBfloat16,
     FoldWeights,
     Functionalize,
     DecomposeAsStrided,  # While the graph still has eager's strides.
@@ -59,6 +61,7 @@ ANNOTATION = (
 
 EXPORT = (
     InlineRegions,
+    Bfloat16AsFloat16,
     DecomposeUnencodableQdq,
     FunctionalizeForRules,
     DecomposeAsStrided,
@@ -127,5 +130,5 @@ DONE_BY_CHOOSE_LAYOUTS = stock.LayoutTransform, stock.FuseConsecutiveTranspose
 # GPU and LPAI get the rest, which are about soundness.
 FOR_HTP_ONLY = {
     *(FoldWeights, FoldConstants, LiftFoldedConstants, ReduceHtpRank, SeparateQuantizedSums),
-    *(MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
+    *(WidenBfloat16, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
 }

@@ -16,6 +16,11 @@ _CAUSES: dict[str, tuple[str, str]] = {
         "Compute these in a type that the NPU takes: float32, not float64, and int32, not int64. "
         "On an integer-only NPU, quantize them.",
     ),
+    Cause.RANGE: (
+        "Range of fp16",
+        "These read or give values that fp16 cannot hold, so they run in fp32. "
+        "Keep the values under 65,504, or quantize the model. etnpu.lower rescales them where the graph allows it.",
+    ),
     Cause.SHAPE: (
         "Shape",
         "Give these static, non-empty shapes of lower rank. "
@@ -56,6 +61,11 @@ _CAUSES: dict[str, tuple[str, str]] = {
         "At the model's inputs and outputs they are expected.",
     ),
 }
+_NO_BFLOAT16 = "QNN has no torch.bfloat16"
+_FOR_BFLOAT16 = (
+    "HTP runs bfloat16 ops in fp16 under etnpu.install(bfloat16_as_float16=True). "
+    "etnpu.lower and the command line turn that on by default, and check the range on your samples."
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,9 @@ def by_cause(ops: Iterable[CpuOp]) -> list[CauseGroup]:
         sites[op.cause][op.op, op.source, op.detail].append(op)
     # A cause with no row above is still shown.
     texts = _CAUSES | {cause: (cause, "") for cause in sites if cause not in _CAUSES}
+    if any(are_bfloat16 := [detail == _NO_BFLOAT16 for *_, detail in sites.get(Cause.DTYPE, ())]):
+        title, advice = texts[Cause.DTYPE]
+        texts[Cause.DTYPE] = title, _FOR_BFLOAT16 if all(are_bfloat16) else f"{advice} {_FOR_BFLOAT16}"
     return [
         CauseGroup(str(cause), title, advice, sorted(sites[cause].values(), key=len, reverse=True))
         for cause, (title, advice) in texts.items()

@@ -1,0 +1,28 @@
+"""Under `install(bfloat16_as_float16=True)`, gives HTP a type that it has in place of bfloat16."""
+
+from __future__ import annotations
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu.backends.transforms.precision.retype import retype_bfloat16
+from etnpu.exir.program import options
+
+
+class Bfloat16AsFloat16(PassBase):
+    dtype = torch.float16
+
+    def __init__(self, edge_program: ExportedProgram | None = None) -> None:
+        self.edge_program = edge_program
+
+    def call(self, graph_module: GraphModule) -> PassResult:
+        is_on = options.current().bfloat16_as_float16
+        return PassResult(graph_module, is_on and retype_bfloat16(graph_module, self.dtype, self.edge_program))
+
+
+class WidenBfloat16(Bfloat16AsFloat16):
+    """Before a quantizer, which takes only fp32. Converting frees the copy."""
+
+    dtype = torch.float32
