@@ -18,6 +18,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from conformance.modes import Mode
+from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.exir.passes.repair import repair
 
 Call = tuple[torch.Tensor, ...]
@@ -100,6 +101,7 @@ class Cpu:
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
         edge = exir.to_edge(torch.export.export(module, fresh(calls[0])), compile_config=config)
         repair(edge.exported_program(), (), config)
+        mend_cpu_ops(edge.exported_program())
         return edge
 
 
