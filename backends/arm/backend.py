@@ -15,8 +15,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.arm import chip
+from etnpu.backends.arm.tosa.compile_failures import naming_refusals
 from etnpu.backends.arm.tosa.prepare import prepare
+from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.program.lowering import Lower, Lowering
 from etnpu.exir.program.program_copy import copy_without_weights
 from etnpu.exir.speed.speedups import SPEEDUPS
@@ -40,9 +43,10 @@ class ArmBackend(Backend):
         """No official hook runs between decomposition, which shares DQs, and the partitioner."""
 
         def prepared_first(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
+            prepared = {m: prepare(edge.exported_program(m), each.tosa_spec) for m, each in methods.items()}
             edge = copy.copy(edge)
-            edge._edge_programs = edge._edge_programs | {m: prepare(edge.exported_program(m)) for m in methods}
-            return to_backend(edge, partitioner)
+            edge._edge_programs = edge._edge_programs | prepared
+            return with_retries(naming_refusals(to_backend, methods))(edge, partitioner)
 
         return prepared_first
 
@@ -50,7 +54,7 @@ class ArmBackend(Backend):
         return []
 
     def finish(self, program: ExportedProgram) -> None:
-        """Arm's delegates take any dim order."""
+        mend_cpu_ops(program)
 
     def chip_names(self) -> list[str]:
         return chip.chip_names()

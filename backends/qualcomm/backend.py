@@ -16,11 +16,12 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm import emulator, lowering, sdk
 from etnpu.backends.qualcomm.chip import QualcommChip
-from etnpu.backends.qualcomm.compile_failures import with_retries
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.lowering import Lower, Lowering
 from etnpu.exir.program.runtime import LoadedPte
@@ -51,6 +52,7 @@ class QualcommBackend(Backend):
 
     def finish(self, program: ExportedProgram) -> None:
         make_boundaries_contiguous(program)
+        mend_cpu_ops(program)
 
     def chip_names(self) -> list[str]:
         return sorted(get_soc_to_chipset_map())

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from etnpu.backends.transforms.cpu.rules import is_permuted
 from etnpu.exir.backend.reasons import Cause, Reason, record_reason
 
 _CONVERSION = Reason(Cause.BOUNDARY, "QNN takes and returns only contiguous tensors")
@@ -59,11 +58,7 @@ def _convert_result(program: ExportedProgram, result: Any, inner: ExportedProgra
 
 
 def _is_permuted(node: Node) -> bool:
-    value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.is_contiguous():
-        return False
-    order = [dim for dim in value.dim_order() if not statically_known_true(value.shape[dim] == 1)]
-    return order != sorted(order)
+    return is_permuted(node.meta.get("val"))
 
 
 def _reordered(source: Node, *, before: Node, order: tuple[int, ...] | None = None) -> Node:

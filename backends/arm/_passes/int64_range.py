@@ -32,21 +32,8 @@ def marking_wide_constants(make_fake: Callable[[ExportedProgram], ExportedProgra
     return get_fake_program
 
 
-def rejecting_wide_constants(check: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:
-    """Extends `CheckInt64InputsAndOutputs._check_int64_input_nodes`, which takes any constant.
-
-    A cast to int32 is let through to the range check: the quantizer adds such casts, and the CPU would wrap.
-    """
-
-    @functools.wraps(check)
-    def checked(self: Any, node: Node) -> bool:
-        wide = [each.name for each in node.all_input_nodes if each.meta.get(_IS_WIDE)]
-        if wide and node.kwargs.get("dtype") != torch.int32:
-            self.reporter.report_reject(node, f"The int64 constant {wide[0]} has values that int32 cannot hold.")
-            return False
-        return check(self, node)
-
-    return checked
+def is_marked_wide(node: Node) -> bool:
+    return bool(node.meta.get(_IS_WIDE))
 
 
 class CastInt64BuffersToInt32Pass(stock.CastInt64BuffersToInt32Pass):

@@ -92,7 +92,9 @@ def test_to_backend_leaves_the_program_that_it_is_called_on():
     module, inputs = Fn(lambda x: (x + x)[0].cumprod(0) * torch.stack(x.unbind(0)).sum(0)), (torch.rand(2, 4),)
     edge = exir.to_edge(harness.export(module, inputs, "tosa-int"), **UNCHECKED)
     before = str(edge.exported_program().graph)
-    assert len(prepare(edge.exported_program()).graph.nodes) > len(edge.exported_program().graph.nodes)
+    assert len(prepare(edge.exported_program(), harness.spec("tosa-int").tosa_spec).graph.nodes) > len(
+        edge.exported_program().graph.nodes
+    )
     lowered = edge.to_backend(harness.partitioner("tosa-int"))
     assert str(edge.exported_program().graph) == before
     assert cpu_compute_ops(lowered) == [CUMPROD]

@@ -7,6 +7,7 @@ every step that does, all the nodes that remain are split again, until no step f
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Set
 from types import SimpleNamespace
@@ -21,10 +22,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm.tosa import rejections
 from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle_before_cpu
+from etnpu.backends.transforms.rewrite.driver import refusal
+from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.exir.backend.partition import tuple_producer
-from etnpu.exir.backend.reasons import is_pinned
+from etnpu.exir.backend.reasons import Reason, is_pinned
 from etnpu.exir.backend.resplit import find_regions, resplit
 from etnpu.exir.backend.validation import validate_partitions
 
@@ -47,13 +51,32 @@ def tag_module(
     for _, submodule, _ in get_cond_while_submodules(module):  # The support of a cond depends on its branches' tags.
         tags += partitioner._tag_module(submodule, containing_program, reporter, numbers)
 
-    partitions = _Planner(partitioner, module, containing_program, reporter).plan()
+    planner = _Planner(partitioner, module, containing_program, reporter)
+    partitions = planner.plan()
     validate_partitions(module.graph, partitions)
     for partition in partitions:
         tags.append(f"tag{next(numbers)}")
         _tag(partition, tags[-1])
-    rejections.record_reasons(module.graph, set(itertools.chain(*partitions)), reporter)
+    rejections.record_reasons(module.graph, set(itertools.chain(*partitions)), reporter, planner.refused)
     return dict.fromkeys(tags).keys()
+
+
+def is_inseparable(partitioner: stock.TOSAPartitioner, source: Node, user: Node) -> bool:
+    """Whether the value on this edge exists only before lowering, so that it cannot pass between delegates."""
+    value = source.meta.get("val")
+    if source.op == "get_attr" or isinstance(value, list | tuple):
+        return True
+    if not isinstance(value, torch.Tensor):
+        return False
+    if value.dtype == torch.int64:
+        return not partitioner.tosa_spec.support_extension("int64")
+    if not value.is_floating_point():
+        return False
+    if not partitioner.tosa_spec.support_float() or user.target in (*Q_OPS, *DQ_OPS):
+        return True
+    if source.target in DQ_OPS:
+        return len(source.users) == 1 or partitioner._preserve_io_quantization_enabled() or is_quantized(user)
+    return is_quantized(source) and is_quantized(user)
 
 
 class _Planner:
@@ -68,6 +91,8 @@ class _Planner:
         self.module = module
         self.program = program
         self.reporter = reporter
+        self._is_inseparable = functools.partial(is_inseparable, partitioner)
+        self.refused: dict[Node, Reason] = {}
         self.is_root = module is program.graph_module
         self.integer_only = partitioner.tosa_spec.support_integer() and not partitioner.tosa_spec.support_float()
         self.preserves_io = partitioner._preserve_io_quantization_enabled()
@@ -92,6 +117,7 @@ class _Planner:
     def _supported(self) -> set[Node]:
         support = self.partitioner._create_operator_support(self.program, self.reporter)
         submodules = dict(self.module.named_modules())
+        rules = rules_for(self.partitioner.tosa_spec)
         members: set[Node] = set()
         for node in self.module.graph.nodes:
             if producer := tuple_producer(node):
@@ -99,6 +125,8 @@ class _Planner:
             else:
                 is_op = node.op not in ("placeholder", "output")
                 supported = is_op and not is_pinned(node) and support.is_node_supported(submodules, node)
+            if supported and (reason := refusal(Op(node), rules)):
+                supported, self.refused[node] = False, reason
             if supported:
                 members.add(node)
         return members
@@ -111,23 +139,6 @@ class _Planner:
             is_constant=lambda node: self.is_root and node.name in self.weights,
             followers=self._idle(members),
         )
-
-    def _is_inseparable(self, source: Node, user: Node) -> bool:
-        """Whether the value on this edge exists only before lowering, so that it cannot pass between delegates."""
-        value = source.meta.get("val")
-        if source.op == "get_attr" or isinstance(value, list | tuple):
-            return True
-        if not isinstance(value, torch.Tensor):
-            return False
-        if value.dtype == torch.int64:
-            return not self.partitioner.tosa_spec.support_extension("int64")
-        if not value.is_floating_point():
-            return False
-        if self.integer_only or user.target in (*Q_OPS, *DQ_OPS):
-            return True
-        if source.target in DQ_OPS:
-            return len(source.users) == 1 or self.preserves_io or is_quantized(user)
-        return is_quantized(source) and is_quantized(user)
 
     def _idle(self, members: set[Node]) -> set[Node]:
         nodes = self._in_order(members)

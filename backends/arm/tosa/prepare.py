@@ -4,25 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from executorch.backends.arm.tosa.specification import TosaSpecification
 from executorch.exir.graph_module import get_cond_while_submodules
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize, users_to_separate
+from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.unfuse_activations import needs_unfusing, unfuse_activations
+from etnpu.backends.transforms.rewrite.driver import apply_rules, fixes
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import lift_constants
 
 
-def prepare(program: ExportedProgram) -> ExportedProgram:
+def prepare(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:
     """The program to partition. The one that is passed in stays as it is."""
+    rules = rules_for(spec, Stage.EDGE)
     nodes = (node for module in _modules(program.graph_module) for node in module.graph.nodes)
-    if not any(users_to_separate(node) or needs_unfusing(node) for node in nodes):
+    if not any(users_to_separate(node) or needs_unfusing(node) or any(fixes(Op(node), rules)) for node in nodes):
         return program
     prepared = copy_without_weights(program)
-    for module in _modules(prepared.graph_module):
-        if unfuse_activations(module) | duplicate_dequantize(module.graph):
-            module.recompile()
-    return prepared
+    with prepared.graph_module._set_replace_hook(prepared.graph_signature.get_replace_hook()):
+        for module in _modules(prepared.graph_module):
+            if apply_rules(module, rules) | unfuse_activations(module) | duplicate_dequantize(module.graph):
+                module.recompile()
+    return lift_constants(prepared)
 
 
 def _modules(root: GraphModule) -> Iterator[GraphModule]:

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import tosa_reference_model
-from executorch.backends.arm.ethosu import EthosUCompileSpec
-from executorch.backends.arm.tosa.backend import TOSABackend
-from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
-from executorch.backends.arm.vgf import VgfCompileSpec
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
+from etnpu.backends.arm.tosa.compile_failures import to_tosa
 from etnpu.exir.program.runtime import RunError
-
-_SPECS: dict[str, Any] = {
-    "TOSABackend": TosaCompileSpec,
-    "EthosUBackend": EthosUCompileSpec,
-    "VgfBackend": VgfCompileSpec,
-}
 
 
 def run_delegate(delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -36,9 +25,7 @@ def run_as(
     delegate: LoweredBackendModule, program: ExportedProgram, inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
     """Lowers `program` to TOSA with the options of `delegate`, and runs it."""
-    spec = TOSABackend.filter_tosa_compile_specs(_SPECS[delegate.backend_id]._from_list(delegate.compile_specs))
-    spec.dump_intermediate_artifacts_to(None)  # The user's dumps are of the real lowering.
-    return _run(TOSABackend._preprocess(copy.deepcopy(program), spec).processed_bytes, program, inputs)
+    return _run(to_tosa(program, delegate.backend_id, delegate.compile_specs), program, inputs)
 
 
 def _run(flatbuffer: bytes, program: ExportedProgram, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

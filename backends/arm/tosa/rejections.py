@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from executorch.backends.arm.constants import DQ_OPS, Q_OPS
 from executorch.backends.arm.operator_support.tosa_profile_supported_op_lists import TOSA_PRO_FP_SupportList
@@ -32,7 +32,9 @@ _CAUSES = {
 }
 
 
-def record_reasons(graph: Graph, delegated: Collection[Node], reporter: WhyNoPartitionReporter) -> None:
+def record_reasons(
+    graph: Graph, delegated: Collection[Node], reporter: WhyNoPartitionReporter, refused: Mapping[Node, Reason]
+) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or is_pinned(node):
             continue
@@ -41,7 +43,7 @@ def record_reasons(graph: Graph, delegated: Collection[Node], reporter: WhyNoPar
             if cpu_reason(node):  # from an earlier partitioner
                 record_reason(node, None)
         elif op.target is not executorch_call_delegate:
-            record_reason(node, reason_for(op, reporter._rejected_nodes.get(op)))
+            record_reason(node, refused.get(op) or reason_for(op, reporter._rejected_nodes.get(op)))
 
 
 def reason_for(node: Node, message: str | None) -> Reason:

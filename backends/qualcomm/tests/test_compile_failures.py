@@ -5,10 +5,10 @@ import torch
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
-from etnpu.backends.qualcomm import compile_failures
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.tests.harness import check, lower
+from etnpu.exir.backend import compile_retries
 from etnpu.exir.backend.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
@@ -63,7 +63,7 @@ def test_ops_that_fail_only_together_lose_the_later_one(refuse):
 
 
 def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(refuse, monkeypatch):
-    monkeypatch.setattr(compile_failures, "MAX_FAULTS", 2)
+    monkeypatch.setattr(compile_retries, "MAX_FAULTS", 2)
     compiles = refuse(lambda ops: True)
     with pytest.warns(UserWarning, match="planted refusal"):
         edge = check(Fn(lambda x: x.tanh().neg().sigmoid().exp().sqrt().sin().cos().relu()), (torch.randn(8),))

@@ -20,7 +20,7 @@ def mend_cpu_ops(program: ExportedProgram) -> None:
     for module in [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]:
         reserve_node_names(module)
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
-            if apply_rules(module, rules):
+            if apply_rules(module, rules, also_pinned=True):
                 module.recompile()
         for node in module.graph.nodes:
             if reason := refusal(Op(node), rules):

@@ -43,7 +43,9 @@ def cpu_empty_result(op: Op, build: Builder) -> Node:
     aten.mm,
     aten.bmm,
     when=lambda op: _is_empty(op.source.value) and is_static(op.value),
-    samples=[sample(lambda x: (x[:, :0] @ x[:0], x[None, :, :0] @ x[None, :0]), (3, 4))],
+    samples=[
+        sample(lambda x: ((y := x.exp().sum(1, keepdim=True) + x)[:, :0] @ y[:0], y[None, :, :0] @ x[None, :0]), (3, 4))
+    ],
 )
 def cpu_product_of_nothing(op: Op, build: Builder) -> Node:
     """A matrix product over an empty dim is left unwritten. It is zeros."""
@@ -145,13 +147,16 @@ def is_permuted(value: Any) -> bool:
 
 
 def _mixes_orders(op: Op) -> bool:
-    orders = {is_permuted(tensor) for tensor in op.tensors}
-    return torch.Tag.pointwise in op.aten.tags and not op.is_(aten.clone) and len(orders) > 1 and op.rank == 4
+    if torch.Tag.pointwise not in op.aten.tags or op.is_(aten.clone) or not all(map(is_static, op.tensors)):
+        return False
+    return op.rank == 4 and len({is_permuted(tensor) for tensor in op.tensors}) > 1
 
 
 @rule(
     when=_mixes_orders,
-    samples=[sample(lambda x, y: (x.contiguous(memory_format=torch.channels_last) + y).flatten(1), *[(2, 3, 4, 5)] * 2)],
+    samples=[
+        sample(lambda x, y: (x.contiguous(memory_format=torch.channels_last) + y).flatten(1), *[(2, 3, 4, 5)] * 2)
+    ],
 )
 def cpu_mixed_dim_orders(op: Op, build: Builder) -> Node:
     """A pointwise kernel fails unless all of its tensors are channels-last or none is. It gets contiguous copies."""

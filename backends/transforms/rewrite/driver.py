@@ -24,13 +24,15 @@ _FIRED = "etnpu_fired_rules"
 _TURNED_OFF = "etnpu_rules_turned_off"
 
 
-def apply_rules(module: GraphModule, rules: RuleSet, stored: Stored | None = None) -> bool:
+def apply_rules(
+    module: GraphModule, rules: RuleSet, stored: Stored | None = None, *, also_pinned: bool = False
+) -> bool:
     """Gives each node to the first of its rules that takes it, and then does so with the pieces.
 
     No rule gets a node that it had a part in making, so this ends, and a second run changes nothing.
     Returns whether the graph changed.
     """
-    return _Driver(module, rules, stored).run()
+    return _Driver(module, rules, stored).run(also_pinned)
 
 
 def refusal(op: Op, rules: RuleSet) -> Reason | None:
@@ -42,10 +44,12 @@ def refusal(op: Op, rules: RuleSet) -> Reason | None:
     return None
 
 
-def fixes(op: Op, rules: RuleSet) -> Iterator[Rule]:
+def fixes(op: Op, rules: RuleSet, *, also_pinned: bool = False) -> Iterator[Rule]:
     """The rules whose fix is to be tried on `op`, in order."""
     candidates = rules.of(op)
-    if not candidates or is_pinned(op.node) or any("val" not in n.meta for n in (op.node, *op.node.all_input_nodes)):
+    if not candidates or (is_pinned(op.node) and not also_pinned):
+        return
+    if any("val" not in n.meta for n in (op.node, *op.node.all_input_nodes)):
         return
     spent = {*fired_rules(op.node), *_turned_off(op.node)}
     yield from (rule for rule in candidates if rule.name not in spent and rule.applies(op))
@@ -100,11 +104,11 @@ class _Driver:
         self.aliases: Aliases | None = None
         self.restrided: list[Node] = []
 
-    def run(self) -> bool:
+    def run(self, also_pinned: bool) -> bool:
         waiting, changed = list(reversed(self.module.graph.nodes)), False
         while waiting:
             op = Op(waiting.pop(), self.stored)
-            for rule in fixes(op, self.rules):
+            for rule in fixes(op, self.rules, also_pinned=also_pinned):
                 if (pieces := self._try(rule, op)) is not None:
                     waiting += reversed(pieces)
                     changed = True

@@ -20,6 +20,7 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.backends.transforms.rewrite.types import truncated
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
 
@@ -59,8 +60,7 @@ def _may_round(op: Op) -> bool:
 )
 def float_to_integer(op: Op, build: Builder) -> Node:
     """HTP's cast rounds to nearest. The fraction is dropped first."""
-    up, down = build(aten.ceil.default, op["self"]), build(aten.floor.default, op["self"])
-    return build.update(self=build(aten.where.self, build(aten.lt.Tensor, op["self"], 0), up, down))
+    return build.update(self=truncated(build, op["self"]))
 
 
 @rule(

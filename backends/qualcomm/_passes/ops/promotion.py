@@ -10,7 +10,6 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
@@ -24,13 +23,13 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
+from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
 
 aten = torch.ops.aten
 
 LARGEST_EXPONENT = 8
 # How to round a bound so that an integer compares with it in the same way.
 _ROUNDINGS = {"lt": math.ceil, "ge": math.ceil, "le": math.floor, "gt": math.floor}
-_COMPARISONS = aten.lt, aten.ge, aten.le, aten.gt, aten.eq, aten.ne
 
 
 def _exponent(op: Op) -> Any:
@@ -69,7 +68,7 @@ def _whole_bound(op: Op) -> int | None:
 
 
 @rule(
-    *_COMPARISONS,
+    *COMPARISONS,
     when=lambda op: _whole_bound(op) is not None,
     otherwise=as_usual(),
     on=Trait.QNN,
@@ -80,31 +79,10 @@ def integer_against_fraction(op: Op, build: Builder) -> Node:
     return build.update(other=_whole_bound(op))
 
 
-def _common_type(op: Op) -> torch.dtype:
-    return torch.result_type(*map(_typed, op.args[:2])) if op.is_(*_COMPARISONS) else op.dtype
-
-
-def _typed(argument: Any) -> Any:
-    """Something with the argument's type, for `torch.result_type`."""
-    value = argument.meta["val"] if isinstance(argument, Node) else argument
-    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
-
-
-def _kind(dtype: torch.dtype) -> int:
-    return 0 if dtype == torch.bool else 1 if is_integer(dtype) else 2
-
-
-def _narrower_operands(op: Op) -> dict[str, Node]:
-    operands = {name: op[name] for name in ("self", "other", "exponent") if is_tensor(op.get(name))}
-    if not isinstance(op.value, Tensor) or all(dtype_of(n).is_floating_point for n in operands.values()):
-        return {}
-    return {name: n for name, n in operands.items() if _kind(dtype_of(n)) < _kind(_common_type(op))}
-
-
 @rule(
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.maximum, aten.minimum, aten.pow, aten.square, aten.where),
-    *_COMPARISONS,
-    when=lambda op: not op.is_(aten.where.default) and _narrower_operands(op),
+    *COMPARISONS,
+    when=lambda op: not op.is_(aten.where.default) and narrower_operands(op),
     otherwise=as_usual(),
     on=Trait.QNN,
     samples=[
@@ -113,8 +91,7 @@ def _narrower_operands(op: Op) -> dict[str, Node]:
 )
 def mixed_kinds(op: Op, build: Builder) -> Node:
     """Masks, integers and floats in one op, as in `mask * 5` or `x * mask`, get explicit casts."""
-    common = _common_type(op)
-    return build.update(**{name: build.cast(node, common) for name, node in _narrower_operands(op).items()})
+    return promote(op, build)
 
 
 @rule(

@@ -1,18 +1,19 @@
 """Every attribute that etnpu changes for ExecuTorch's Arm backend, once that is imported."""
 
 from etnpu._compat.seam import Seam, becomes
-from etnpu.backends.arm._passes.int64_range import marking_wide_constants, rejecting_wide_constants
+from etnpu.backends.arm._passes.annotation import before_annotation
+from etnpu.backends.arm._passes.int64_range import marking_wide_constants
 from etnpu.backends.arm._passes.layout_pipeline import only_where_sound
 from etnpu.backends.arm._passes.pipeline import with_our_passes
 from etnpu.backends.arm.tosa.partitioner import tag_module
 
 _FUSION = "executorch.backends.transforms.fuse_identical_input_transforms_pass:FuseIdenticalInputTransformsPass"
-_INT64_CHECK = "executorch.backends.arm.operator_support.tosa_supported_operators:CheckInt64InputsAndOutputs"
+_MANAGER = "executorch.backends.arm._passes.arm_pass_manager:ArmPassManager"
 
 SEAMS: list[Seam] = [
     Seam("executorch.backends.arm.tosa.partitioner:TOSAPartitioner._tag_module", becomes(tag_module)),
-    Seam("executorch.backends.arm._passes.arm_pass_manager:ArmPassManager._transform", with_our_passes),
+    Seam(f"{_MANAGER}.transform_for_annotation_pipeline", before_annotation),
+    Seam(f"{_MANAGER}._transform", with_our_passes),
     Seam(f"{_FUSION}._sink_identical_input_transforms", only_where_sound),
     Seam("executorch.exir.backend.backend_api:get_fake_program", marking_wide_constants),
-    Seam(f"{_INT64_CHECK}._check_int64_input_nodes", rejecting_wide_constants),
 ]

@@ -1,0 +1,94 @@
+"""Pointwise ops and reductions of floats."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
+from etnpu.exir.backend.reasons import Cause
+
+aten = torch.ops.aten
+
+
+@unfixable(
+    otherwise=cpu("TOSA has no empty tensors", Cause.SHAPE),
+    samples=[sample(lambda x: (x[:, :0] @ x[:0] + 1, x.split([3, 0])[0]), (3, 4), modes="tosa-fp", whole=False)],
+)
+def empty_tensor(op: Op) -> bool:
+    """An empty operand or result aborts, or makes an invalid graph."""
+    return any(is_static(tensor) and not tensor.numel() for tensor in op.tensors)
+
+
+@rule(
+    aten.log1p,
+    needs=[floats],
+    when=lambda op: not op.source.is_quantized,
+    at=Stage.EDGE,
+    on=Profile.FP,
+    otherwise=cpu("stock's series for log1p is wrong below zero"),
+    samples=[sample(lambda x: (x.log1p(), (x * 1e-9).log1p()), between(-0.99, 3, 32), modes="tosa-fp")],
+)
+def log1p(op: Op, build: Builder) -> Node:
+    """Stock uses a short series for all negative numbers. It is `log(1 + x)`, corrected for what the sum lost."""
+    x = op["self"]
+    whole = build(aten.add.Scalar, x, 1.0)
+    kept = build(aten.sub.Scalar, whole, 1.0)
+    corrected = build(aten.mul.Tensor, build(aten.log.default, whole), build(aten.div.Tensor, x, kept))
+    is_exact = build(aten.eq.Tensor, kept, x)
+    result = build(aten.where.self, is_exact, build(aten.log.default, whole), corrected)
+    return build(aten.where.self, build(aten.eq.Scalar, kept, 0.0), x, result)
+
+
+@rule(
+    aten.cosine_similarity,
+    when=lambda op: op["dim"] != 1,
+    needs=[floats, static_shapes],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: F.cosine_similarity(x, x + y, dim=2), (2, 4, 8), (8,), modes="tosa-int")],
+)
+def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:
+    """The quantizer always compares along dim 1. The tensors are viewed so that the op's dim is that one."""
+    shape = list(torch.broadcast_shapes(shape_of(op["x1"]), shape_of(op["x2"])))
+    dim = op["dim"] % len(shape)
+
+    def folded(x: Node) -> Node:
+        x = x if shape_of(x) == shape else build(aten.expand.default, x, shape)
+        return build.reshape(x, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+
+    return build.reshape(build.again(x1=folded(op["x1"]), x2=folded(op["x2"]), dim=1), op.shape)
+
+
+@rule(
+    aten.max.dim,
+    aten.min.dim,
+    when=lambda op: op.uses(1) and op.dtype.is_floating_point,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (*x.max(1), *x.min(0, True)), distinct(3, 4), modes="tosa-int", whole=False)],
+)
+def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
+    """The quantizer aborts if the positions are read. They get an op of their own."""
+    value, position = (aten.amax, aten.argmax) if op.is_(aten.max) else (aten.amin, aten.argmin)
+    x, dim, keeps = op.args
+    return [build(value.default, x, [dim], keeps), build(position.default, x, dim, keeps)]
+
+
+@rule(
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.div.Tensor_mode, aten.rsub.Scalar),
+    when=lambda op: isinstance(op["other"], int | float) and is_tensor(op.node) and not op.rank,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x.sum() * 2, 1 - x.sum()), between(0, 1, 8), modes="tosa-int")],
+)
+def number_with_rank_0(op: Op, build: Builder) -> Node:
+    """The quantizer makes the number a vector, and so the result too. It is viewed as rank 0 again."""
+    return build(aten.reshape.default, build.again(self=build.reshape(op["self"], [1])), [])

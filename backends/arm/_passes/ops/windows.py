@@ -1,0 +1,99 @@
+"""Pools, convolutions and resizes."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from etnpu.backends.arm._passes.ops.registry import rule, unfixable
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, per_dim, shape_of
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.backend.reasons import Cause
+
+aten = torch.ops.aten
+
+_SPATIAL_DIMS = {
+    **dict.fromkeys([aten.conv1d], 1),
+    **dict.fromkeys([aten.conv2d, aten.conv_transpose2d, aten.avg_pool2d], 2),
+    **dict.fromkeys([aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d], 2),
+    aten.conv3d: 3,
+}
+
+
+@rule(
+    *_SPATIAL_DIMS,
+    when=lambda op: op.rank == _SPATIAL_DIMS[op.aten.overloadpacket] + 1,
+    needs=[static_shapes],
+    at=Stage.ANNOTATION | Stage.EDGE,
+    otherwise=cpu("stock's passes need a batch dim", Cause.SHAPE),
+    samples=[
+        sample(lambda x: (F.adaptive_avg_pool2d(x, 3), F.avg_pool2d(x, 2)), (2, 4, 4), modes="tosa-fp tosa-int"),
+        sample(lambda conv, x: conv(x), (2, 4, 4), layer=lambda: nn.ConvTranspose2d(2, 3, 2), modes="tosa-int"),
+    ],
+)
+def without_a_batch(op: Op, build: Builder) -> Node:
+    """Stock's passes abort on an input with no batch dim. It gets one."""
+    with build.encoded(op.source.encoding):
+        batch = build.reshape(op.source.node, [1, *op.source.shape])
+    with build.encoded(op.encoding):
+        return build.reshape(build.again(**{next(iter(op.arguments)): batch}), op.shape)
+
+
+def _read_sizes(op: Op) -> list[int]:
+    """How far the last window reaches into each spatial dim."""
+    kernel, padding, dilation = (per_dim(op.get(name, 1), 2) for name in ("kernel_size", "padding", "dilation"))
+    dims = zip(op.shape[-2:], per_dim(op["stride"] or kernel, 2), kernel, padding, dilation)
+    return [(count - 1) * step + (size - 1) * gap + 1 - pad for count, step, size, pad, gap in dims]
+
+
+def _leaves_rows(op: Op) -> bool:
+    return op["ceil_mode"] and any(read < size for read, size in zip(_read_sizes(op), op.source.shape[-2:]))
+
+
+@rule(
+    aten.avg_pool2d,
+    aten.max_pool2d,
+    aten.max_pool2d_with_indices,
+    when=_leaves_rows,
+    needs=[static_shapes],
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x: (F.avg_pool2d(x, 1, 2, ceil_mode=True), F.max_pool2d(x, 2, 3, ceil_mode=True)),
+            (1, 2, 6, 4),
+            modes="tosa-fp tosa-int",
+        )
+    ],
+)
+def pool_that_leaves_rows(op: Op, build: Builder) -> Node | None:
+    """With `ceil_mode`, rows that no window reaches become a negative pad. They are cut off."""
+    if op.is_(aten.max_pool2d_with_indices) and op.uses(1):
+        return None
+    x = op["self"]
+    with build.encoded(op.source.encoding):
+        for dim, read in enumerate(_read_sizes(op), op.rank - 2):
+            x = build.cut(x, dim, 0, min(read, shape_of(x)[dim]))
+    return build.update(self=x)
+
+
+@unfixable(
+    aten.upsample_bilinear2d.vec,
+    otherwise=cpu("stock samples at the ratio of the sizes, which is not the scale factor"),
+    samples=[
+        sample(
+            lambda x: F.interpolate(x, scale_factor=0.6, mode="bilinear").abs(),
+            (1, 2, 4, 4),
+            modes="tosa-fp",
+            whole=False,
+        )
+    ],
+)
+def resize_to_a_rounded_size(op: Op) -> bool:
+    """Where a size times its scale factor is not whole, stock samples at other points than PyTorch."""
+    scaled = zip(op.source.shape[-2:], op["scale_factors"] or ())
+    return not op["align_corners"] and any(isinstance(size, int) and size * factor % 1 for size, factor in scaled)

@@ -1,0 +1,93 @@
+"""Says which partitions Arm's passes fail on, so that the op at fault can be left on the CPU.
+
+Only the way to TOSA is tried. An error of Vela or of the model converter is as often one of setup, and is raised.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from executorch.backends.arm.ethosu import EthosUCompileSpec
+from executorch.backends.arm.tosa.backend import TOSABackend
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from executorch.backends.arm.vgf import VgfCompileSpec
+from executorch.exir import EdgeProgramManager
+from executorch.exir.backend import backend_api
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.backends.arm.tosa.partitioner import TAG, is_inseparable
+from etnpu.exir.backend.blame import is_our_bug
+from etnpu.exir.backend.compile_retries import CompileError, Compiler, Refusal
+from etnpu.exir.program.lowering import Lower
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.subprogram import extract
+from etnpu.exir.program.weights import Stored
+
+_SPECS: dict[str, Any] = {
+    "TOSABackend": TosaCompileSpec,
+    "EthosUBackend": EthosUCompileSpec,
+    "VgfBackend": VgfCompileSpec,
+}
+
+
+def to_tosa(program: ExportedProgram, backend_id: str, compile_specs: list[Any]) -> bytes:
+    """The TOSA that a backend would make of `program`, which stays as it is."""
+    spec = TOSABackend.filter_tosa_compile_specs(_SPECS[backend_id]._from_list(compile_specs))
+    spec.dump_intermediate_artifacts_to(None)  # The user's dumps are of the real lowering.
+    return TOSABackend._preprocess(copy.deepcopy(program), spec).processed_bytes
+
+
+def naming_refusals(to_backend: Lower, methods: Mapping[str, TOSAPartitioner]) -> Lower:
+    """Extends one call of `to_backend`, whose own errors do not say what was being compiled."""
+
+    def lower(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
+        try:
+            return to_backend(edge, partitioner)
+        except Exception as error:
+            if is_our_bug(error) or not (found := [r for m in methods for r in _refusals(edge, m, methods[m])]):
+                raise
+            raise CompileError(f"Arm's backend failed on '{found[0].method}': {found[0].message}", found) from error
+
+    return lower
+
+
+def _refusals(edge: EdgeProgramManager, method: str, partitioner: TOSAPartitioner) -> Iterator[Refusal]:
+    program, (backend_id, specs) = edge.exported_program(method), partitioner.delegation_spec
+    if backend_id not in _SPECS:
+        return
+    failure = functools.partial(_failure, backend_id)
+    compiler = Compiler("Arm's backend", failure, functools.partial(is_inseparable, partitioner))
+    for nodes in _partitions(program, partitioner):
+        if not any(node.op == "get_attr" for node in nodes):  # Control flow cannot be compiled apart from its program.
+            members = set(nodes)
+            outputs = [node for node in nodes if not members.issuperset(node.users)]
+            if message := failure(extract(program, nodes, outputs, Stored.of(program).is_weight), specs):
+                yield Refusal(method, [node.name for node in nodes], specs, message, compiler)
+
+
+def _partitions(program: ExportedProgram, partitioner: TOSAPartitioner) -> list[list[Node]]:
+    tagged = partitioner(backend_api.get_fake_program(copy_without_weights(program))).tagged_exported_program
+    partitions = collections.defaultdict(list)
+    for node, twin in zip(program.graph.nodes, tagged.graph.nodes, strict=True):
+        if node.op != "placeholder" and TAG in twin.meta:
+            partitions[twin.meta[TAG]].append(node)
+    return list(partitions.values())
+
+
+def _failure(backend_id: str, program: ExportedProgram, compile_specs: list[Any]) -> str:
+    try:
+        to_tosa(program, backend_id, compile_specs)
+    except (MemoryError, OSError, Warning):  # not the graph's fault
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        return f"{type(cause).__name__}: {str(cause).partition('While executing')[0].strip()}"
+    return ""
