@@ -42,7 +42,7 @@ def flips(x, count):
 def test_a_real_refusal_is_named_with_htps_message():
     index = torch.randint(5, (2, 2, 2, 2, 2))
     with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*could not create op"):
-        edge = check(Fn(lambda i, x: (i + 1, x.tanh())), (index, torch.randn(4)))
+        edge = check(Fn(lambda i, x: (i + 1, x.tanh())), (index, torch.randn(4)), whole=False)
     assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
     assert "aten.tanh.default" not in cpu_ops(edge)
 
@@ -50,7 +50,7 @@ def test_a_real_refusal_is_named_with_htps_message():
 def test_the_op_at_fault_is_found_by_bisection(refuse):
     compiles = refuse(lambda ops: "aten.tanh.default" in ops)
     with pytest.warns(UserWarning, match=r"aten_tanh_default.*planted refusal"):
-        edge = check(Fn(lambda x: flips(flips(x, 10).tanh(), 6)), (torch.randn(8),))
+        edge = check(Fn(lambda x: flips(flips(x, 10).tanh(), 6)), (torch.randn(8),), whole=False)
     assert (cpu_ops(edge), len(delegates(edge))) == (["aten.tanh.default"], 2)
     assert len(compiles) <= math.ceil(math.log2(33)) + 7
 
@@ -58,7 +58,7 @@ def test_the_op_at_fault_is_found_by_bisection(refuse):
 def test_ops_that_fail_only_together_lose_the_later_one(refuse):
     refuse(lambda ops: {"aten.tanh.default", "aten.sigmoid.default"} <= ops)
     with pytest.warns(UserWarning, match="aten_sigmoid_default"):
-        edge = check(Fn(lambda x: x.tanh().neg().sigmoid().neg()), (torch.randn(8),))
+        edge = check(Fn(lambda x: x.tanh().neg().sigmoid().neg()), (torch.randn(8),), whole=False)
     assert cpu_ops(edge) == ["aten.sigmoid.default"]
 
 
@@ -66,14 +66,16 @@ def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(r
     monkeypatch.setattr(compile_retries, "MAX_FAULTS", 2)
     compiles = refuse(lambda ops: True)
     with pytest.warns(UserWarning, match="planted refusal"):
-        edge = check(Fn(lambda x: x.tanh().neg().sigmoid().exp().sqrt().sin().cos().relu()), (torch.randn(8),))
+        edge = check(
+            Fn(lambda x: x.tanh().neg().sigmoid().exp().sqrt().sin().cos().relu()), (torch.randn(8),), whole=False
+        )
     assert not delegates(edge)
     assert len(compiles) <= 12
 
 
 def test_a_builder_that_raises_means_unsupported(monkeypatch):
     monkeypatch.setattr(_node_visitor_dict["aten.tanh.default"], "define_node", lambda *_: 1 / 0)
-    (tanh,) = cpu_nodes(check(Fn(lambda x: x.neg().tanh()), (torch.randn(8),)))
+    (tanh,) = cpu_nodes(check(Fn(lambda x: x.neg().tanh()), (torch.randn(8),), whole=False))
     assert cpu_reason(tanh).cause == Cause.REJECTED and "ZeroDivisionError" in cpu_reason(tanh).detail
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -43,9 +44,8 @@ def cpu_empty_result(op: Op, build: Builder) -> Node:
     aten.mm,
     aten.bmm,
     when=lambda op: _is_empty(op.source.value) and is_static(op.value),
-    samples=[
-        sample(lambda x: ((y := x.exp().sum(1, keepdim=True) + x)[:, :0] @ y[:0], y[None, :, :0] @ x[None, :0]), (3, 4))
-    ],
+    # The sum leaves used memory behind.
+    samples=[sample(lambda x: (x.exp().sin().cos().sum(), x[:, :0] @ x[:0] + x[None, :, :0] @ x[None, :0]), (3, 4))],
 )
 def cpu_product_of_nothing(op: Op, build: Builder) -> Node:
     """A matrix product over an empty dim is left unwritten. It is zeros."""
@@ -119,13 +119,23 @@ def cpu_non_blocking_copy(op: Op, build: Builder) -> Node:
     return build.update(non_blocking=False)
 
 
-@rule(aten.nonzero, samples=[sample(lambda m: (m.nonzero(), m.nonzero()[:, 1] + 1), masks(3, 4))])
+@rule(
+    aten.nonzero,
+    when=lambda op: op.source.rank and is_static(op.source.value),
+    samples=[sample(lambda m: (m.nonzero(), m[0].nonzero() + 1, *torch.where(m)), masks(3, 4))],
+)
 def cpu_nonzero_by_rows(op: Op, build: Builder) -> Node:
-    """The kernel writes rows where the program says columns. Two copies that ignore the order put that right."""
-    with op.value.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
-        rows = build.again()
-    rows.meta.update({key: op.node.meta[key] for key in ("val", "unbacked_bindings") if key in op.node.meta})
-    return build(aten.squeeze_copy.dims, build(aten.unsqueeze_copy.default, rows, 0), [0])
+    """The kernel writes rows where the program says columns. It finds flat positions, which are then taken apart."""
+    shape, shape_env = op.source.shape, op.value.fake_mode.shape_env
+    with shape_env.ignore_fresh_unbacked_symbols():
+        flat = build.again(self=build.reshape(op["self"], [math.prod(shape)]))
+    with op.value.fake_mode:
+        flat.meta["val"] = op.value.new_empty_strided([op.shape[0], 1], [1, op.shape[0]])
+    flat.meta["unbacked_bindings"] = op.node.meta.get("unbacked_bindings")
+    flat = build(_COPY, flat, dim_order=[0, 1])
+    steps = build.constant(torch.tensor([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]))
+    quotients = build(aten.div.Tensor_mode, flat, steps, rounding_mode="floor")
+    return build(aten.fmod.Tensor, quotients, build.constant(torch.tensor(shape)))
 
 
 @RULES.unfixable(
