@@ -179,6 +179,13 @@ class Registry:
 
         return declare
 
+    def include(self, shared: Registry, *, but: Collection[str] = ()) -> None:
+        """Adds the rules of another registry, for the targets that have this one's default trait."""
+        left_out = {shared.rules[name] for name in but}
+        for rule in shared.rules.values():
+            if rule not in left_out:
+                self._register(dataclasses.replace(rule, on=self._default_trait))
+
     def rules_for(self, traits: Collection[Hashable], at: Stage | None = None) -> RuleSet:
         """The rules of a target with these traits: all of them, or those that run at one stage."""
         key = frozenset(traits), at, self._off
@@ -202,9 +209,13 @@ class Registry:
         rule = dataclasses.replace(rule, on=self._default_trait if rule.on is None else rule.on)
         if not rule.samples or not rule.text:
             raise ValueError(f"The rule {rule.name} needs samples for its tests, and a docstring for the manual.")
+        self._register(rule)
+
+    def _register(self, rule: Rule) -> None:
         for other in self.rules.values():
             if other.name == rule.name or _shadows(other, rule):
-                raise ValueError(f"The rules {other.family}.{other.name} and {family}.{rule.name} claim the same form.")
+                both = " and ".join(f"{each.family}.{each.name}" for each in (other, rule))
+                raise ValueError(f"The rules {both} claim the same form.")
         self.rules[rule.name] = rule
         self._sets.clear()
 

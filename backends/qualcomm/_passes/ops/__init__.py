@@ -3,6 +3,7 @@
 import importlib
 
 from etnpu.backends.qualcomm._passes.ops.registry import RULES
+from etnpu.backends.transforms import ops as shared
 
 # Where two families have a rule for one op, the earlier is asked first.
 FAMILIES = {
@@ -22,5 +23,7 @@ FAMILIES = {
 }
 for _family in FAMILIES:
     importlib.import_module(f"{__name__}.{_family}")
+RULES.include(shared.SHARED)
+FAMILIES |= shared.FAMILIES
 
 __all__ = ["FAMILIES", "RULES"]

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
@@ -18,7 +17,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 
 aten = torch.ops.aten
 
@@ -102,18 +101,6 @@ def negative_positions(op: Op, build: Builder) -> Node:
     """The quantized Gather misreads negative positions. They are counted from the start."""
     *leading, last = op["indices"]
     return build.update(indices=[*leading, _from_start(build, last, _indexed_size(op))])
-
-
-@rule(
-    aten.one_hot,
-    needs=[Need("`num_classes`", lambda op: isinstance(op["num_classes"], int) and op["num_classes"] > 0)],
-    otherwise=as_usual(),
-    samples=[sample(lambda i: F.one_hot(i, 6), positions(2, 3, below=6), modes="fp16")],
-)
-def one_hot(op: Op, build: Builder) -> Node:
-    """A comparison with each class."""
-    classes = build.constant(torch.arange(op["num_classes"]))
-    return build.cast(build(aten.eq.Tensor, build(aten.unsqueeze.default, op["self"], -1), classes), torch.int64)
 
 
 @rule(

@@ -26,22 +26,6 @@ from etnpu.exir.backend.reasons import Cause
 aten = torch.ops.aten
 
 
-@rule(
-    aten.repeat_interleave,
-    when=lambda op: isinstance(op.get("repeats"), int) and op["repeats"] != 1 and op.source.rank,
-    needs=[static_shapes, floats],
-    otherwise=as_usual(),
-    samples=[sample(lambda x: (x.repeat_interleave(2, 1), x.repeat_interleave(3)), (1, 2, 3, 4))],
-)
-def repeat_interleave(op: Op, build: Builder) -> Node:
-    """By a number, it is an expansion in three dims."""
-    before = op.source.shape
-    rows = math.prod(before if op["dim"] is None else before[: op["dim"] % len(before) + 1])
-    folded = build.reshape(op["self"], [rows, 1, math.prod(before) // rows])
-    spread = build(aten.expand.default, folded, [-1, op["repeats"], -1])
-    return build(aten.reshape.default, build(aten.clone.default, spread), op.shape)
-
-
 @unfixable(
     aten.repeat,
     otherwise=cpu("an empty repeat crashes HTP's compiler", Cause.SHAPE),

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
@@ -11,47 +9,34 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
 
 aten = torch.ops.aten
 
-_WITH_DIMS = {"max": aten.amax.default, "min": aten.amin.default, "sum": aten.sum.dim_IntList, "mean": aten.mean.dim}
-_UNSPELLED = (None, [], ())
-_has_dims = Need("a tensor with dims", lambda op: op.source.rank)
-
-
-def _dims(op: Op) -> list[int]:
-    """The dims that `op` reduces. Empty if its operand is a scalar."""
-    dims = op.get("dim")
-    return [dims] if isinstance(dims, int) else list(dims or range(op.source.rank))
-
-
-def _dtype_option(op: Op) -> dict[str, Any]:
-    return {"dtype": op["dtype"]} if op.get("dtype") else {}
-
 
 @rule(
     *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.any, aten.all),
-    when=lambda op: not op.source.rank and op.get("dim") not in _UNSPELLED,
+    when=lambda op: not op.source.rank and op.get("dim") not in UNSPELLED,
     otherwise=as_usual(),
     on=Trait.QNN,
     samples=[sample(lambda x: (x.sum(0), x.amax(-1, True), (x > 0).any(0)), (), modes="fp16", whole=False)],
 )
 def reduction_of_scalar(op: Op, build: Builder) -> Node:
     """ExecuTorch's runtime aborts on a scalar that is reduced along dim 0. It is given that dim."""
-    return build(op.aten, build.reshape(op["self"], [1]), op["dim"], **_dtype_option(op))
+    return build(op.aten, build.reshape(op["self"], [1]), op["dim"], **dtype_option(op))
 
 
 @rule(
     aten.any,
     aten.all,
     when=lambda op: op.dtype == torch.bool and op.get("dim") not in ([], ()),
-    needs=[static_shapes, _has_dims],
+    needs=[static_shapes, has_dims],
     otherwise=as_usual(),
     samples=[sample(lambda m: (m.any(), m.all(1), m.any(0, True)), masks(6, 2), modes="fp16")],
 )
@@ -59,20 +44,8 @@ def any_or_all(op: Op, build: Builder) -> Node:
     """A count, compared with zero."""
     source = build.cast(op["self"], torch.bool)
     counted = build.cast(source if op.is_(aten.any) else build(aten.logical_not.default, source), torch.int32)
-    count = build(aten.sum.dim_IntList, counted, _dims(op), op.get("keepdim", False))
+    count = build(aten.sum.dim_IntList, counted, reduced_dims(op), op.get("keepdim", False))
     return build(aten.ne.Tensor if op.is_(aten.any) else aten.eq.Tensor, count, 0)
-
-
-@rule(
-    *(aten.max, aten.min, aten.sum, aten.mean),
-    when=lambda op: "other" not in op and op.get("dim") in _UNSPELLED,
-    needs=[_has_dims],
-    otherwise=as_usual(),
-    samples=[sample(lambda x: (x.max(), x.min(), x.abs().sum(), x.abs().mean()), (3, 4))],
-)
-def over_everything(op: Op, build: Builder) -> Node:
-    """With no dims given, all are spelled out."""
-    return build(_WITH_DIMS[op.name], op["self"], _dims(op), op.get("keepdim", False), **_dtype_option(op))
 
 
 @rule(
@@ -93,14 +66,14 @@ def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
 @rule(
     aten.linalg_vector_norm,
     when=lambda op: op["keepdim"] and not op["dim"],
-    needs=[_has_dims],
+    needs=[has_dims],
     otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
     on=Trait.QNN,
     samples=[sample(lambda x: [torch.linalg.vector_norm(x, order, keepdim=True) for order in (1, 2)], (2, 3, 4))],
 )
 def norm_of_everything(op: Op, build: Builder) -> Node:
     """Stock loses the dims that `keepdim` keeps. They are spelled out."""
-    return build.update(dim=_dims(op))
+    return build.update(dim=reduced_dims(op))
 
 
 @unfixable(
@@ -123,40 +96,6 @@ def counting_or_typed_norm(op: Op) -> bool:
 def other_distance(op: Op) -> bool:
     """Stock knows only the Euclidean distance."""
     return op["p"] != 2
-
-
-@rule(
-    *(aten.std, aten.var, aten.std_mean, aten.var_mean),
-    when=lambda op: not op.is_(aten.var.dim, aten.var.correction),
-    needs=[floats, _has_dims],
-    otherwise=as_usual(),
-    samples=[
-        sample(
-            lambda x: (x.std(-1), x.var(), *torch.var_mean(x, 0, keepdim=True), *torch.std_mean(x, 1, False)), (3, 8)
-        )
-    ],
-)
-def spread(op: Op, build: Builder) -> Node | list[Node]:
-    """A variance, which stock decomposes, with a root or a mean."""
-    source, dims, keepdim = op["self"], _dims(op), op.get("keepdim", False)
-    correction = int(op["unbiased"]) if "unbiased" in op else op["correction"]
-    result = build(aten.var.correction, source, dims, correction=correction, keepdim=keepdim)
-    result = build(aten.sqrt.default, result) if op.is_(aten.std, aten.std_mean) else result
-    return result if op.is_(aten.std, aten.var) else [result, build(aten.mean.dim, source, dims, keepdim)]
-
-
-@rule(
-    aten.logsumexp,
-    needs=[floats, static_shapes, _has_dims],
-    otherwise=as_usual(),
-    samples=[sample(lambda x: (x * 9).logsumexp(-1), (3, 4))],
-)
-def logsumexp(op: Op, build: Builder) -> Node:
-    """The maximum is taken out first, so that nothing overflows."""
-    source, dims, limits = op["self"], _dims(op), torch.finfo(op.dtype)
-    top = build(aten.clamp.default, build(aten.amax.default, source, dims, True), limits.min, limits.max)
-    total = build(aten.sum.dim_IntList, build(aten.exp.default, build(aten.sub.Tensor, source, top)), dims, True)
-    return build.reshape(build(aten.add.Tensor, build(aten.log.default, total), top), op.shape)
 
 
 def _sums_8_bits_across(op: Op) -> bool:

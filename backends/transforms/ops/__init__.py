@@ -1,0 +1,16 @@
+"""The rules that are about no one backend, one family to a file. A backend's registry includes them after its own."""
+
+import importlib
+
+from etnpu.backends.transforms.ops.registry import SHARED
+
+# Where two families have a rule for one op, the earlier is asked first.
+FAMILIES = {
+    "composite": "Composite elementwise ops",
+    "statistics": "Statistics",
+    "lookups": "Lookups",
+}
+for _family in FAMILIES:
+    importlib.import_module(f"{__name__}.{_family}")
+
+__all__ = ["FAMILIES", "SHARED"]
