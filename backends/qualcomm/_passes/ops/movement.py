@@ -18,9 +18,10 @@ from etnpu.backends.transforms.rewrite.op import (
     Op,
     is_op,
     is_static,
+    shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.backend.reasons import Cause
 
 aten = torch.ops.aten
@@ -97,6 +98,41 @@ def unfold_with_pixels_left_over(op: Op) -> bool:
 def full_like(op: Op, build: Builder) -> Node:
     """It becomes `full`, so that no delegate is passed a tensor only for its shape."""
     return build(aten.full.default, op.shape, op["fill_value"], dtype=op.dtype)
+
+
+@rule(
+    aten.select_copy,
+    when=lambda op: op.rank == 0,
+    needs=[static_shapes],
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    keeps_encoding=True,
+    samples=[
+        sample(lambda x, y: y * x[-2].tanh(), (4,), (2, 3)),
+        sample(lambda i: torch.arange(3) + (i[1] + 2), integers(4), modes="fp16"),
+    ],
+)
+def select_to_rank_0(op: Op, build: Builder) -> Node:
+    """HTP cannot slice the last dim away. One element is cut out, and reshaped."""
+    start = op["index"] % op.source.shape[0]
+    return build(aten.reshape.default, build.cut(op["self"], 0, start, start + 1), [])
+
+
+@rule(
+    aten.copy,
+    needs=[static_shapes],
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    keeps_encoding=True,
+    samples=[sample(lambda i, j: torch.arange(3) + aten.copy(i[0], j[1]), integers(2), integers(2), modes="fp16")],
+)
+def overwriting_copy(op: Op, build: Builder) -> Node:
+    """It is its source, cast and broadcast, so that no delegate is passed a value only to overwrite it."""
+    source = build.cast(op["src"], op.dtype)
+    if shape_of(source) == op.shape:
+        return source
+    raised = build.reshape(source, [*[1] * (op.rank - Op(source).rank), *shape_of(source)])
+    return build(aten.expand.default, raised, op.shape)
 
 
 @unfixable(
