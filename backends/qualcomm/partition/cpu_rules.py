@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP
 from executorch.backends.qualcomm.partition import utils as stock
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves
 
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.passes.cpu_kernels import aten_op
+
+DYNAMIC = Reason(
+    Cause.SHAPE, "a size is dynamic, and HTP compiles only static ones: lower one static method for each length"
+)
 
 
 def must_stay_on_cpu(node: Node) -> Reason | None:
@@ -33,8 +37,8 @@ def must_stay_on_cpu(node: Node) -> Reason | None:
         return Reason(Cause.SHAPE, "a size depends on the data")
     if any(not _tensors(source) for source in node.all_input_nodes):
         return Reason(Cause.SHAPE, "an argument is known only at run time")
-    if any(_can_outgrow_example(size) for n in (node, *node.all_input_nodes) for t in _tensors(n) for size in t.shape):
-        return Reason(Cause.SHAPE, "a dynamic size can exceed the example's, for which QNN sizes its graph")
+    if any(not is_concrete_int(size) for n in (node, *node.all_input_nodes) for t in _tensors(n) for size in t.shape):
+        return DYNAMIC
     return None
 
 
@@ -42,13 +46,6 @@ def _has_unsupported_dtype(node: Node) -> bool:
     # QNN's edge passes fold Q and DQ into metadata. Until then, those ops are the only sign of an encoding.
     is_edge = isinstance(node.target, EdgeOpOverload)
     return stock.has_unsupported_dtype(node) and (is_edge or not stock._unsupported_dtypes_are_quantized(node))
-
-
-def _can_outgrow_example(size: Any) -> bool:
-    if not isinstance(size, torch.SymInt):
-        return False
-    symbol: Any = size.node
-    return bool(symbol.shape_env.bound_sympy(symbol.expr).upper > symbol.hint)
 
 
 def _tensors(node: Node) -> list[torch.Tensor]:

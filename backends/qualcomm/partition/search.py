@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
+import torch
 from executorch.backends.qualcomm.partition.common_defs import constant_operator
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE
@@ -13,7 +15,9 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etnpu.backends.qualcomm.partition.cpu_rules import DYNAMIC
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
+from etnpu.backends.transforms.rewrite.op import CASTS, is_op
 from etnpu.exir.backend.partition import constant_only_nodes, find_partitions
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
@@ -27,7 +31,12 @@ MOST_HTP_OPS: int | None = None  # What `install(max_delegate_ops=...)` was in 0
 
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
+_NOT_WORTH_A_DELEGATE = Reason(Cause.BOUNDARY, "it only moves or converts a value for ops with dynamic sizes")
 _NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
+
+aten = torch.ops.aten
+_ONLY_MOVES = (*CASTS, aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy, aten.expand_copy)
+_ONLY_MOVES += aten.slice_copy, aten.select_copy, torch.ops.quantized_decomposed.dequantize_per_tensor
 
 
 def partition(partitioner: Any, edge_program: ExportedProgram) -> PartitionResult:
@@ -55,6 +64,12 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
     # GPU takes graphs without inputs, and LPAI has placed its boundaries before partitioning.
     if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
         groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
+        if any(cpu_reason(node) == DYNAMIC for node in edge_program.graph.nodes):
+            idle = [nodes for nodes in groups if all(is_op(node, *_ONLY_MOVES) for node in nodes)]
+            groups = [nodes for nodes in groups if nodes not in idle]
+            for node in itertools.chain(*idle):
+                supported.remove(node)
+                record_reason(node, _NOT_WORTH_A_DELEGATE)
         constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
         most_ops = MOST_HTP_OPS or support.target.options.max_delegate_ops
         groups = [piece for nodes in groups for piece in split_oversized(nodes, most_ops, constants)]

@@ -66,7 +66,8 @@ def check_on_the_emulator(sample, mode):
         assert_matches(harness.run(edge, inputs)[0], tree_leaves(model(*inputs)), tolerance)
         return
     with etnpu.installed(**options.get("install", {})):
-        harness.check(model, inputs, mode, whole=sample.whole, socs=socs, tolerance=tolerance)
+        shapes = options.get("dynamic_shapes")
+        harness.check(model, inputs, mode, whole=sample.whole, socs=socs, tolerance=tolerance, dynamic_shapes=shapes)
 
 
 @pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)

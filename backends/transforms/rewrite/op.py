@@ -165,6 +165,16 @@ def is_static(value: Any) -> bool:
     )
 
 
+def has_dynamic_size(node: Node) -> bool:
+    """Whether a result or an operand has, or is, a size that is known only at run time."""
+    for each in (node, *node.all_input_nodes):
+        value = each.meta.get("val")
+        for part in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(part, torch.SymInt) or getattr(part, "_has_symbolic_sizes_strides", False):
+                return True
+    return False
+
+
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b))
 

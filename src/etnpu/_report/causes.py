@@ -24,6 +24,7 @@ _CAUSES: dict[str, tuple[str, str]] = {
     Cause.SHAPE: (
         "Shape",
         "Give these static, non-empty shapes of lower rank. "
+        "For several lengths, give etnpu.lower a dict of inputs, or `etnpu lower` a --shapes for each. "
         "Replace a result whose size depends on data with a mask or padding.",
     ),
     Cause.NO_BUILDER: (

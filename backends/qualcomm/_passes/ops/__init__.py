@@ -18,6 +18,7 @@ FAMILIES = {
     "resize": "Resizing",
     "pad": "Padding",
     "movement": "Copies",
+    "dynamic": "Dynamic shapes",
     "scatter": "Scatter",
     "scatter_reduction": "Scatter with a reduction",
 }
