@@ -112,7 +112,7 @@ def _sweep(options: argparse.Namespace, journal: Journal) -> None:
         return
     journal.start([job.name for job in options.jobs])
     runner = Runner(TARGETS[options.target], options.timeout)
-    runner.warm_up()
+    runner.warm_up(job.mode for job in jobs)
     for count, job in enumerate(jobs, 1):
         result = runner.run(job.name, job.draw, job.mode, journal.log(job.name))
         journal.append(result)

@@ -72,9 +72,21 @@ def judge(case: Case, target: Target, mode: Mode) -> tuple[str, str]:
         return "refused" if isinstance(error, NoKernelError) else "crashed", _summary(error)
     error = max(map(worst_error, got, wanted))
     if error > mode.tolerance:
-        print("got", got, "wanted", wanted, sep="\n")
-        return "wrong", f"error {error:.3g}, on the CPU: {' '.join(left) or 'nothing'}"
+        return (
+            "wrong",
+            f"error {error:.3g} in {_differing(got, wanted, mode)}, on the CPU: {' '.join(left) or 'nothing'}",
+        )
     return "cpu" if left or parts > 1 else "whole", " ".join(left)
+
+
+def _differing(got: Outputs, wanted: Outputs, mode: Mode) -> str:
+    """Names the wrong outputs of the first call that has any, and prints them."""
+    call = next(i for i, pair in enumerate(zip(got, wanted)) if worst_error(*pair) > mode.tolerance)
+    pairs = enumerate(zip(got[call][-len(wanted[call]) :], wanted[call]))
+    wrong = {i: (ours, eager) for i, (ours, eager) in pairs if worst_error([ours], [eager]) > mode.tolerance}
+    for ours, eager in wrong.values():
+        print("got", ours, "wanted", eager, sep="\n")
+    return f"outputs {list(wrong)} of call {call}"
 
 
 def _check_export(case: Case) -> None:

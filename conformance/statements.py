@@ -357,7 +357,9 @@ def write_to_all(d: Draft) -> str:
             n = d.number(x)
             return f"{a}.{d.one('relu_()', 'sigmoid_()', 'pow_(2)', f'clamp_(min={n})', f'mul_({n})', f'fill_({n})')}"
     mask = _source(d, x, x.shape, "bool")
-    return d.one(f"{a}.masked_fill_({mask}, {d.number(x)})", f"{a}[{mask}] = {d.number(x)}")
+    filled = f"{a}.masked_fill_({mask}, {d.number(x)})"
+    has_dims = d.values[mask.removesuffix(".clone()")].dim()  # torch cannot export an index that is one bool.
+    return d.one(filled, f"{a}[{mask}] = {d.number(x)}" if has_dims else filled)
 
 
 @statement(4)

@@ -7,7 +7,7 @@ import functools
 import gc
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import torch
 
 import etnpu
 from conformance.judge import LEFT_OUT, Case, LeftOut, judge
-from conformance.modes import MODES, Mode
+from conformance.modes import Mode
 from conformance.program import Program, case_from
 from conformance.shrinker import shrink
 from conformance.targets import Target
@@ -39,7 +39,7 @@ class Runner:
     target: Target
     timeout: float
 
-    def warm_up(self) -> None:
+    def warm_up(self, modes: Iterable[Mode]) -> None:
         """Pays once for what a lowering imports and builds on first use."""
         torch.set_num_threads(1)  # A thread pool does not survive a fork.
         torch.set_grad_enabled(False)
@@ -47,7 +47,7 @@ class Runner:
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         etnpu.install()
-        for mode in {MODES[name].is_quantized: MODES[name] for name in self.target.modes}.values():
+        for mode in {mode.is_quantized: mode for mode in modes}.values():
             case = case_from(_WARM_UP)
             self.target.lower(case.model, case.calls, mode).to_executorch()
         remember_registry_scans()

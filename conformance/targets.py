@@ -32,12 +32,13 @@ def fresh(call: Call) -> Call:
 
 def _quantized(module: torch.nn.Module, quantizer: Any, calls: Sequence[Call]) -> torch.nn.Module:
     module = torch.export.export(module, fresh(calls[0])).module(check_guards=False)
-    first_values = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    first_values = {name: buffer.clone() for name, buffer in module.named_buffers()}
     module = prepare_pt2e(module, quantizer)
     for call in calls:
         module(*fresh(call))
-    for buffer, value in first_values:
-        buffer.copy_(value)
+    for name, buffer in module.named_buffers():
+        if name in first_values:
+            buffer.copy_(first_values[name])
     return convert_pt2e(module)
 
 

@@ -15,13 +15,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.arm import chip
+from etnpu.backends.arm._passes.aten_pipeline import rewritten_program
 from etnpu.backends.arm.tosa.compile_failures import naming_refusals
 from etnpu.backends.arm.tosa.prepare import prepare
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
+from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip
 from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.program.lowering import Lower, Lowering
-from etnpu.exir.program.program_copy import copy_without_weights
 from etnpu.exir.speed.speedups import SPEEDUPS
 
 _REFERENCE_MODEL = "etnpu.backends.arm.tosa.reference_model"  # Lowering works without the package that it needs.
@@ -35,8 +36,8 @@ class ArmBackend(Backend):
 
     @contextlib.contextmanager
     def lowering(self, call: Lowering, methods: Mapping[str, Any]) -> Iterator[Lowering]:
-        """The partitioner's passes before decomposition edit the program that they get."""
-        copies = {method: copy_without_weights(call.programs[method]) for method in methods}
+        call = with_folded_weights(call, methods)
+        copies = {method: rewritten_program(call.programs[method], each.tosa_spec) for method, each in methods.items()}
         yield dataclasses.replace(call, programs={**call.programs, **copies})
 
     def partitioning(self, to_backend: Lower, methods: Mapping[str, Any]) -> Lower:

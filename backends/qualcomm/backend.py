@@ -19,7 +19,9 @@ from etnpu.backends.qualcomm.chip import QualcommChip
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.backends.qualcomm.target import HTP
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
+from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip
 from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.encoding import Encoding
@@ -35,7 +37,7 @@ class QualcommBackend(Backend):
 
     @contextlib.contextmanager
     def lowering(self, call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Iterator[Lowering]:
-        call = lowering.with_folded_weights(call, methods)
+        call = with_folded_weights(call, [method for method, each in methods.items() if each.backend == HTP])
         call = lowering.without_dialect_check(lowering.with_qnn_passes(call, methods))
         with lowering.compiler_session({method: each.compiler_specs_snapshot for method, each in methods.items()}):
             yield call

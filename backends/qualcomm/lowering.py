@@ -3,40 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from executorch.backends.qualcomm._passes import ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
-from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils import qnn_manager_lifecycle as lifecycle
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
 from etnpu.backends.qualcomm._passes.pass_manager import is_prepared
-from etnpu.backends.transforms.folding.fold_methods import fold_methods
-from etnpu.exir.program import options
 from etnpu.exir.program.lowering import Lowering
 from etnpu.exir.program.program_copy import copy_without_weights
-
-_HTP = QnnExecuTorchBackendType.kHtpBackend
-
-
-def with_folded_weights(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lowering:
-    """Only here are all methods in view, of which one may write to a buffer that another reads."""
-    passes = {method: call.passes_of(method) for method in call.programs}
-    # A pass manager hides its passes, which may hold the program and look weights up in it.
-    chosen = [m for m in methods if methods[m].backend == _HTP and isinstance(passes[m], Sequence)]
-    folded = fold_methods(call.programs, chosen) if chosen and options.current().fold_constants else {}
-    if not folded:
-        return call
-    for method, program in folded.items():
-        passes[method] = [_rebound(each, call.programs[method], program) for each in passes[method]]
-    return dataclasses.replace(call, programs={**call.programs, **folded}, transform_passes=passes)
 
 
 def with_qnn_passes(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lowering:
@@ -64,16 +45,6 @@ def without_dialect_check(call: Lowering) -> Lowering:
 def compiler_session(compiler_specs: dict[str, list[Any]]) -> contextlib.AbstractContextManager[Any]:
     active = getattr(lifecycle._current_qnn_managers, "active_registry", None)
     return contextlib.nullcontext() if active else lifecycle.QnnManagerContext(compiler_specs)
-
-
-def _rebound(edge_pass: Any, old: ExportedProgram, new: ExportedProgram) -> Any:
-    """`edge_pass`, or if it holds the program `old`, a copy that holds `new`."""
-    names = [name for name, value in getattr(edge_pass, "__dict__", {}).items() if value is old]
-    if not names:
-        return edge_pass
-    twin = copy.copy(edge_pass)
-    vars(twin).update(dict.fromkeys(names, new))
-    return twin
 
 
 def _has_qnn_passes(passes: list[Any]) -> bool:

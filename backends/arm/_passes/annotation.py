@@ -10,12 +10,10 @@ import torch
 from executorch.backends.arm import _passes as stock
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.arm._passes.ops import rules_for
+from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
+from etnpu.backends.transforms.rewrite.aliases import stored_values
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.driver import apply_rules
-from etnpu.backends.transforms.rewrite.op import dtype_of, is_tensor
-from etnpu.backends.transforms.rewrite.rule import Stage
-from etnpu.backends.transforms.utils import reserve_node_names
+from etnpu.backends.transforms.rewrite.op import dtype_of, is_tensor, shape_of
 
 aten = torch.ops.aten
 
@@ -32,12 +30,10 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
 
     @functools.wraps(pipeline)
     def transform(manager: Any, graph_module: GraphModule) -> GraphModule:
-        reserve_node_names(graph_module)
         dtypes = [dtype_of(node) if is_tensor(node) else None for node in _outputs(graph_module)]
-        if apply_rules(graph_module, rules_for(manager.tosa_spec, Stage.ANNOTATION)):
-            graph_module.recompile()
+        rewrite_aten(graph_module, manager.tosa_spec)
         add = manager.add_pass
-        manager.add_pass = lambda step: add(_knowing_wide_arguments(step))
+        manager.add_pass = lambda step: add(_mended(step))
         try:
             graph_module = pipeline(manager, graph_module)
         finally:
@@ -48,7 +44,35 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
     return transform
 
 
-def _knowing_wide_arguments(step: Any) -> Any:
+class ScalarsToAttributePass(stock.ScalarsToAttributePass):
+    def _convert_scalar_args(self, graph_module: GraphModule, n: Node) -> bool:
+        """Stock makes a number a vector even beside a tensor of rank 0, and so the result too."""
+        is_rank_0, before = is_tensor(n) and not shape_of(n), n.prev
+        modified = super()._convert_scalar_args(graph_module, n)
+        number = before.next
+        while modified and is_rank_0 and number.op == "get_attr":
+            setattr(graph_module, str(number.target), getattr(graph_module, str(number.target)).reshape(()))
+            number.meta["val"], number = number.meta["val"].reshape(()), number.next
+        return modified
+
+
+class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
+    def _copy_attr(self, graph_module: GraphModule, node: Node) -> str:
+        """Stock gives each reader a name of its own. State under two names is two tensors in a `.pte`."""
+        return str(node.target) if node.target in self._state else super()._copy_attr(graph_module, node)
+
+    def call(self, graph_module: GraphModule) -> Any:
+        stored = stored_values(graph_module)
+        self._state = {node.target for node in graph_module.graph.find_nodes(op="get_attr") if stored.is_state(node)}
+        return super().call(graph_module)
+
+
+_REPLACED = {each.__base__: each for each in (ScalarsToAttributePass, DeduplicateGetAttrPass)}
+
+
+def _mended(step: Any) -> Any:
+    if type(step) in _REPLACED:
+        return _REPLACED[type(step)](tfa_pass=True)
     if isinstance(step, stock.InsertInt32CastsAfterInt64PlaceholdersPass):
         step.I64_INPUT_ARG_POSITIONS = {**step.I64_INPUT_ARG_POSITIONS, **_WIDE_ARGUMENTS}
     return step

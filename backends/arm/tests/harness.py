@@ -7,7 +7,6 @@ import copy
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
 import torch
-import tosa_reference_model
 from executorch import exir
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.quantizer import EthosUQuantizer, TOSAQuantizer, get_symmetric_quantization_config
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from tosa import Op, TosaGraph
 
+from etnpu.backends.arm.tosa.reference_model import run_delegate
 from etnpu.exir.tests.toy import assert_matches, cpu_ops, delegates
 
 TOLERANCE = {"tosa-fp": 1e-4, "tosa-int": 0.06}
@@ -72,13 +72,7 @@ class ReferenceModel(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is not executorch_call_delegate:
             return function(*args, **(kwargs or {}))
-        delegate, *tensors = args
-        arrays, status = tosa_reference_model.run(
-            delegate.processed_bytes, [tensor.detach().contiguous().numpy() for tensor in tensors]
-        )
-        assert status == tosa_reference_model.GraphStatus.TOSA_VALID
-        results = delegate.original_module.graph.output_node().args[0]
-        return [torch.from_numpy(array).reshape(node.meta["val"].shape) for array, node in zip(arrays, results)]
+        return run_delegate(args[0], args[1:])
 
 
 @torch.no_grad()

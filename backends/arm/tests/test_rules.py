@@ -3,40 +3,74 @@
 import pytest
 import torch
 from executorch.backends.arm._passes import DecomposeErfinvPass
+from torch.utils._pytree import tree_leaves
 
+from conformance.judge import RIGHT, Case, judge
+from conformance.modes import MODES
+from conformance.targets import TARGETS
 from etnpu.backends.arm._passes.ops import RULES
-from etnpu.backends.arm.tests.harness import check, cpu_compute_ops
+from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, run
+from etnpu.backends.transforms.ops import SHARED
+from etnpu.backends.transforms.rewrite.op import is_op
 from etnpu.exir.backend.reasons import Cause, cpu_reason
-from etnpu.exir.tests.toy import Fn, cpu_nodes, delegates
+from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("error:Arm's backend failed")]
 
+OWN = [name for name in RULES.rules if name not in SHARED.rules]
 RUNS = [
     pytest.param(rule, sample, mode, id=f"{rule.name}{i or ''}-{mode}")
     for rule in RULES.rules.values()
     for i, sample in enumerate(rule.samples)
     for mode in sample.modes
+    if rule.name in OWN
 ]
+
+
+def check_sample(sample, mode):
+    check_and_run(*sample.example(), mode, whole=sample.whole)
+
+
+def check_and_run(model, inputs, mode, whole=True):
+    """For Ethos-U, the TOSA that Vela got is run too."""
+    edge = check(model, inputs, mode, whole=whole)
+    if mode in ETHOS_TARGETS:
+        assert_matches(run(edge, inputs)[0], tree_leaves(model(*inputs)), TOLERANCE["tosa-int"])
 
 
 @pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)
 def test_the_sample_is_right(rule, sample, mode):
-    check(*sample.example(), mode, whole=sample.whole)
+    check_sample(sample, mode)
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("name", RULES.rules)
+@pytest.mark.parametrize("mode", TOLERANCE)
+@pytest.mark.parametrize("name", [name for name in RULES.rules if name not in OWN])
+def test_a_shared_rule_is_right_here_too(name, mode):
+    """Slow, and `make faults` runs it. TOSA may lack a piece, which then runs on the CPU."""
+    for sample in RULES.rules[name].samples:
+        check(*sample.example(), mode)
+
+
+def test_a_shared_rule_gives_the_quantizer_ops_that_it_knows():
+    check(
+        Fn(lambda x, y: (x.lerp(y, 0.3), 1 - x.abs().sum())), (torch.randn(8), torch.randn(8)), "tosa-int", whole=True
+    )
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("name", OWN)
 def test_the_fault_is_still_there_without_the_rule(name):
     with pytest.raises(Exception), RULES.without(name):  # noqa: B017
         for sample in RULES.rules[name].samples:
             for mode in sample.modes:
-                check(*sample.example(), mode, whole=sample.whole)
+                check_sample(sample, mode)
 
 
 @pytest.mark.parametrize("mode", ["tosa-fp", "tosa-int", "u55"])
 def test_an_op_that_a_pass_fails_on_is_left_on_the_cpu(mode, monkeypatch):
     def failing(self, module):
-        if any("tanh" in str(node.target) for node in module.graph.nodes):
+        if any(is_op(node, torch.ops.aten.tanh) for node in module.graph.nodes):
             raise ValueError("planted")
         return stock(self, module)
 
@@ -51,3 +85,29 @@ def test_an_op_that_a_pass_fails_on_is_left_on_the_cpu(mode, monkeypatch):
 def test_quantizing_keeps_int64_outputs_and_indices():
     module = Fn(lambda x, i: (i + 1, x.take(i) * 2, x.take_along_dim(i, 0)))
     check(module, (torch.randn(8), torch.randint(8, (3,))), "tosa-int")
+
+
+def shifted(x):
+    y = x.sigmoid()
+    y[..., :2] = y[..., :2] * 2 - 1
+    with torch.no_grad():
+        y[0, 1].zero_()
+    return y
+
+
+@pytest.mark.parametrize("mode", ["tosa-int", "u55"])
+def test_a_write_to_a_view_survives_quantization(mode):
+    check_and_run(Fn(shifted), (torch.randn(2, 3, 6),), mode)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_a_write_to_a_buffer_survives_quantization(dtype):
+    module = Net(lambda m, x: m.total * 2 + m.total.add_(x), total=torch.ones(8, dtype=dtype))
+    calls = [(torch.randint(9, (8,)).to(dtype),) for _ in range(3)]
+    with torch.no_grad():
+        assert judge(Case(module, calls), TARGETS["TOSA"], MODES["8a8w"])[0] in RIGHT
+
+
+def test_constants_are_folded():
+    module = Net(lambda m, x: x * m.gain.lgamma() + torch.arange(8).cumprod(0), gain=torch.rand(8) + 1)
+    check(module, (torch.randn(8),), whole=True)

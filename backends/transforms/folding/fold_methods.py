@@ -6,8 +6,11 @@ both fold it in the same way, or neither does.
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -16,8 +19,33 @@ from torch.fx.node import map_arg
 from etnpu.backends.transforms.folding.constant_analysis import Constants, find_constants, written_groups
 from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
+from etnpu.exir.program import options
+from etnpu.exir.program.lowering import Lowering
 from etnpu.exir.program.program_copy import copy_without_weights
 from etnpu.exir.program.weights import Stored
+
+
+def with_folded_weights(call: Lowering, methods: Collection[str]) -> Lowering:
+    """Only here are all methods in view, of which one may write to a buffer that another reads."""
+    passes = {method: call.passes_of(method) for method in call.programs}
+    # A pass manager hides its passes, which may hold the program and look weights up in it.
+    chosen = [m for m in methods if isinstance(passes[m], Sequence)]
+    folded = fold_methods(call.programs, chosen) if chosen and options.current().fold_constants else {}
+    if not folded:
+        return call
+    for method, program in folded.items():
+        passes[method] = [_rebound(each, call.programs[method], program) for each in passes[method]]
+    return dataclasses.replace(call, programs={**call.programs, **folded}, transform_passes=passes)
+
+
+def _rebound(edge_pass: Any, old: ExportedProgram, new: ExportedProgram) -> Any:
+    """`edge_pass`, or if it holds the program `old`, a copy that holds `new`."""
+    names = [name for name, value in getattr(edge_pass, "__dict__", {}).items() if value is old]
+    if not names:
+        return edge_pass
+    twin = copy.copy(edge_pass)
+    vars(twin).update(dict.fromkeys(names, new))
+    return twin
 
 
 def fold_methods(programs: Mapping[str, ExportedProgram], chosen: Collection[str]) -> dict[str, ExportedProgram]:

@@ -2,5 +2,9 @@
 
 from etnpu.backends.arm._passes.ops import arithmetic, types, windows
 from etnpu.backends.arm._passes.ops.registry import RULES, rules_for
+from etnpu.backends.transforms.ops import SHARED
+
+NATIVE = ("softplus", "lower_triangle", "repeat_interleave")  # Stock lowers these as well or better.
+RULES.include(SHARED, but=NATIVE)
 
 __all__ = ["RULES", "arithmetic", "rules_for", "types", "windows"]

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, is_static, shape_of
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.exir.backend.reasons import Cause
@@ -80,15 +80,3 @@ def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
     value, position = (aten.amax, aten.argmax) if op.is_(aten.max) else (aten.amin, aten.argmin)
     x, dim, keeps = op.args
     return [build(value.default, x, [dim], keeps), build(position.default, x, dim, keeps)]
-
-
-@rule(
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.div.Tensor_mode, aten.rsub.Scalar),
-    when=lambda op: isinstance(op["other"], int | float) and is_tensor(op.node) and not op.rank,
-    at=Stage.ANNOTATION,
-    otherwise=as_usual(),
-    samples=[sample(lambda x: (x.sum() * 2, 1 - x.sum()), between(0, 1, 8), modes="tosa-int")],
-)
-def number_with_rank_0(op: Op, build: Builder) -> Node:
-    """The quantizer makes the number a vector, and so the result too. It is viewed as rank 0 again."""
-    return build(aten.reshape.default, build.again(self=build.reshape(op["self"], [1])), [])

@@ -15,6 +15,7 @@ class Profile(enum.Enum):
     EVERY = "every TOSA profile"
     FP = "the FP profile"
     ONLY_FP = "the FP profile without INT"
+    U55 = "Ethos-U55 and U65"
 
 
 RULES = Registry(default_trait=Profile.EVERY)
@@ -23,4 +24,5 @@ rule, unfixable = RULES.rule, RULES.unfixable
 
 def rules_for(spec: TosaSpecification, at: Stage | None = None) -> RuleSet:
     has = {Profile.EVERY: True, Profile.FP: spec.support_float(), Profile.ONLY_FP: not spec.support_integer()}
+    has[Profile.U55] = spec.is_U55_subset
     return RULES.rules_for({profile for profile, holds in has.items() if holds}, at)

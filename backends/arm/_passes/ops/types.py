@@ -39,7 +39,7 @@ def _int32(*shape: int) -> Any:
     at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=cpu("TOSA promotes no types", Cause.DTYPE),
     samples=[
-        sample(lambda m, i: (m.cos(), i * 0.5, i < 1.5, i + m), masks(8), _int32(8), modes="tosa-fp"),
+        sample(lambda m, i: (m.cos(), i * 0.5, i < 1.5, i + m), masks(8), _int32(8), modes="tosa-fp", whole=False),
         sample(lambda x, i: x.clamp(max=i), (8,), _int32(8), modes="tosa-int", whole=False),
     ],
 )

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import operator
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
-from etnpu.backends.arm._passes.ops.registry import rule, unfixable
+from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, per_dim, shape_of
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.exir.backend.reasons import Cause
 
@@ -41,6 +44,40 @@ def without_a_batch(op: Op, build: Builder) -> Node:
         batch = build.reshape(op.source.node, [1, *op.source.shape])
     with build.encoded(op.encoding):
         return build.reshape(build.again(**{next(iter(op.arguments)): batch}), op.shape)
+
+
+def _with_zeros_between(build: Builder, x: Node, dim: int, factor: int, size: int) -> Node:
+    """Each slice along `dim` is followed by `factor - 1` of zeros, and the first `size` are kept."""
+    shape = shape_of(x)
+    if factor == 1:
+        return x
+    rows = build.reshape(x, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+    spread = build(aten.pad.default, rows, [0, (factor - 1) * shape_of(rows)[-1]])
+    return build.cut(build.reshape(spread, [*shape[:dim], shape[dim] * factor, *shape[dim + 1 :]]), dim, 0, size)
+
+
+@rule(
+    aten.conv_transpose2d,
+    when=lambda op: per_dim(op["stride"], 2) not in ([1, 1], [2, 2]),
+    needs=[static_shapes, Need("no dilation", lambda op: per_dim(op["dilation"], 2) == [1, 1])],
+    at=Stage.ANNOTATION,
+    on=Profile.U55,
+    otherwise=as_usual(),
+    samples=[
+        sample(operator.call, (1, 4, 5, 3), layer=lambda: nn.ConvTranspose2d(4, 2, 5, (3, 2), 1, (2, 1)), modes="u55"),
+        sample(operator.call, (2, 3, 3, 4), layer=lambda: nn.ConvTranspose2d(3, 4, 4, 4, 0, (3, 0)), modes="u55"),
+    ],
+)
+def strided_transposed_conv(op: Op, build: Builder) -> Node:
+    """The NPU has strides of 1 and 2 only. Zeros between the pixels make up the rest, and are multiplied too."""
+    strides, extras = per_dim(op["stride"], 2), per_dim(op["output_padding"], 2)
+    kept = 1 if any(stride % 2 for stride in strides) else 2
+    x = build(aten.permute.default, op["input"], [0, 2, 3, 1])  # The NPU's own order, in which these are views.
+    for dim, stride, extra in zip((1, 2), strides, extras):
+        factor = stride // kept
+        x = _with_zeros_between(build, x, dim, factor, (shape_of(x)[dim] - 1) * factor + 1 + extra // kept)
+    x = build(aten.contiguous.default, build(aten.permute.default, x, [0, 3, 1, 2]))
+    return build.again(input=x, stride=[kept, kept], output_padding=[extra % kept for extra in extras])
 
 
 def _read_sizes(op: Op) -> list[int]:

@@ -1,0 +1,48 @@
+"""The passes that Arm shares with Qualcomm, on ATen ops: before the quantizer, and again before decomposition."""
+
+from __future__ import annotations
+
+from executorch.backends.arm.tosa.specification import TosaSpecification
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from etnpu.backends.arm._passes.ops import rules_for
+from etnpu.backends.transforms.folding.fold_constants import FoldConstants
+from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
+from etnpu.backends.transforms.rewrite.aliases import stored_values
+from etnpu.backends.transforms.rewrite.driver import apply_rules
+from etnpu.backends.transforms.rewrite.regions import inline_regions
+from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.strided.functionalize import Functionalize
+from etnpu.backends.transforms.strided.strided_plan import Limits
+from etnpu.backends.transforms.utils import reserve_node_names
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import lift_constants
+
+_U55_LIMITS = Limits(small_table=0)  # It has no gather.
+
+
+def rewrite_aten(module: GraphModule, spec: TosaSpecification, program: ExportedProgram | None = None) -> None:
+    """Edits the graph of `program` in place, or without one, a graph that is about to be quantized."""
+    rules = rules_for(spec, Stage.EXPORT if program else Stage.ANNOTATION)
+    reserve_node_names(module)
+    inline_regions(module)
+    if program:
+        Functionalize(rules.names).call(module)
+    else:
+        Functionalize().call(module)
+        Functionalize(lambda _: True).call(module)  # Stock folds an integer tensor as if nothing wrote to it.
+    DecomposeAsStrided(program, _U55_LIMITS if spec.is_U55_subset else None).call(module)
+    FoldConstants(program).call(module)  # A rule would turn one constant op into several.
+    apply_rules(module, rules, stored_values(module, program))
+    module.recompile()
+
+
+def rewritten_program(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:
+    """Always a copy, since the partitioner's own passes before decomposition edit the program that they get."""
+    program = copy_without_weights(program)
+    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        rewrite_aten(program.graph_module, spec, program)
+        lift_folded_constants(program)
+        return lift_constants(program)
