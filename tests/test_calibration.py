@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from etnpu._cli.calibration import load_samples
-from etnpu._cli.errors import CommandError
+from etnpu import InputError
+from etnpu._samples.samples import samples_for
 
 X = torch.arange(12.0).reshape(4, 3)
 IDS = torch.tensor([[1, 2], [3, 4]])
@@ -33,7 +33,7 @@ def load(tmp_path):
     def write_and_load(write, program):
         with open(tmp_path / "data", "wb") as file:  # The kind is read from the content, not from the name.
             write(file)
-        return load_samples(str(tmp_path / "data"), program)
+        return list(samples_for(program, tmp_path / "data"))
 
     return write_and_load
 
@@ -86,7 +86,8 @@ def test_a_dynamic_batch_is_split_only_beyond_its_bound(load):
     ("data", "message"),
     [
         ((X.t(), IDS), r"it has float32\[3, 4\], and the model takes x: float32\[2, 3\]"),
-        ((X[:3], IDS), "3 rows for 'x' do not make whole batches of 2"),
+        ((1 / X, IDS), "include infinity"),
+        ((X.double() * 1e300, IDS), "too large for torch.float32"),
         ((X[:2], IDS), "1 of 'x', 2 of 'ids'"),
         ((X.byte(), IDS), "Preprocess the data"),
         ((X / X, IDS), "include NaN"),
@@ -99,7 +100,7 @@ def test_a_dynamic_batch_is_split_only_beyond_its_bound(load):
     ],
 )
 def test_data_that_does_not_fit_is_refused(load, two, data, message):
-    with pytest.raises(CommandError, match=message):
+    with pytest.raises(InputError, match=message):
         load(saved(data), two)
 
 
@@ -109,7 +110,7 @@ def test_a_truncated_file_is_refused(load, one, save):
         save(file, X)
         file.truncate(file.tell() - 30)
 
-    with pytest.raises(CommandError, match="truncated"):
+    with pytest.raises(InputError, match="truncated"):
         load(write, one)
 
 
@@ -128,6 +129,6 @@ def test_no_code_in_the_file_runs(load, one, save, tmp_path, monkeypatch):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    with pytest.raises(CommandError, match="could run code"):
+    with pytest.raises(InputError, match="could run code"):
         load(lambda file: save(file, [MakesAFolder()]), one)
     assert not (tmp_path / "ran").exists()

@@ -22,9 +22,10 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import etnpu
-from etnpu._cli import lower, pipeline
+from etnpu._cli import lower, work
 from etnpu._cli.main import main
-from etnpu._cli.progress import shown_stages
+from etnpu._lower.methods import is_in_training_mode
+from etnpu._lower.progress import shown_stages
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.exir.tests.toy import Net
 
@@ -126,9 +127,9 @@ def test_a_channels_last_model_gives_eagers_answer(command):
 def test_training_mode_gets_a_warning(command):
     x = (torch.randn(2, 4),)
     for module in (nn.BatchNorm1d(4), nn.Dropout()):
-        assert not pipeline.is_in_training_mode(torch.export.export(module.eval(), x))
+        assert not is_in_training_mode(torch.export.export(module.eval(), x))
         program = torch.export.export(module.train(), x)
-        assert pipeline.is_in_training_mode(program)
+        assert is_in_training_mode(program)
     torch.export.save(program, "dropout.pt2")
     assert "Call model.eval()" in command("dropout.pt2").err
 
@@ -144,9 +145,13 @@ def test_required_delegation_names_the_op_and_still_saves_the_report(command):
     assert json.loads(Path("r.json").read_text())["cpu_ops"][0]["module"] == "1"
 
 
-def test_a_wrong_builder_fails_verification(command, monkeypatch):
+def test_a_wrong_builder_fails_verification_or_is_mended(command, monkeypatch, model):
     monkeypatch.setattr(qnn_constants.OpTanh, "op_name", qnn_constants.OpElementWiseNeg.op_name)
-    assert "First op that diverges: aten_tanh_default" in command("model.pt2 --verify", 3).err
+    assert "First op that diverges: aten_tanh_default" in command("model.pt2 --verify --no-mend", 3).err
+    shown = command("model.pt2 --verify")
+    assert "Wrong on the NPU: tanh" in shown.out and "now runs on the CPU" in shown.err
+    x = torch.randn(2, 4)
+    torch.testing.assert_close(run_output(x), [model(x)], atol=0.01, rtol=0)
 
 
 def test_an_ethos_target_is_compiled_reported_and_verified(command):
@@ -179,7 +184,7 @@ def test_an_ethos_target_is_compiled_reported_and_verified(command):
         ("model.pt2 --quantize int3 --calibration data.npy", "Choose from 8a8w"),
         ("model.pt2 --calibration data.npy", "no effect without --quantize"),
         ("model.pt2 --quantize 8a8w --calibration absent.npy", "Cannot read the calibration data"),
-        ("model.pt2 --quantize 8a8w --calibration script.py", "not a .npy, .npz or .pt file"),
+        ("model.pt2 --quantize 8a8w --calibration script.py", "not a .npy, .npz, .pt or .safetensors file"),
         ("model.pt2 --quantize 8a8w --calibration model.pt2", "not calibration data"),
         ("model.pt2 --quantize 8a8w --calibration wide.npy", "float32[8, 5], and the model takes input: float32[2, 4]"),
         ("model.pt2 --skip-op aten.tanhh", "there is no op 'aten.tanhh'. Did you mean aten.tanh"),
@@ -201,7 +206,7 @@ def test_a_full_disk_leaves_the_old_output(command, monkeypatch):
         target.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(lower, "in_worker", lambda *_: lower.Outcome("", [], pte=Path("lowered.pte")))
+    monkeypatch.setattr(lower, "in_worker", lambda *_, **__: lower.Outcome(files=[(Path("lowered.pte"), "out.pte")]))
     monkeypatch.setattr(shutil, "copyfileobj", fill)
     assert "Cannot write out.pte: No space left on device." in command("model.pt2", 2).err
 
@@ -209,7 +214,9 @@ def test_a_full_disk_leaves_the_old_output(command, monkeypatch):
 def test_a_closed_pipe_does_not_lose_the_output(command, monkeypatch):
     reading, writing = os.pipe()
     os.close(reading)
-    monkeypatch.setattr(lower, "in_worker", lambda *_: lower.Outcome("\xe9\udcff", [], pte=Path("lowered.pte")))
+    monkeypatch.setattr(
+        lower, "in_worker", lambda *_, **__: lower.Outcome("\xe9\udcff", files=[(Path("lowered.pte"), "out.pte")])
+    )
     with open(writing, "w", encoding="ascii") as pipe, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", pipe)
         command("model.pt2")
@@ -230,7 +237,7 @@ def test_a_crash_in_the_compiler_is_outlived(command, monkeypatch):
     ],
 )
 def test_other_ends_of_the_worker(command, monkeypatch, fault, message):
-    monkeypatch.setattr(pipeline, "load_model", fault)
+    monkeypatch.setattr(work, "load_model", fault)
     assert message in command("model.pt2", 1).err
 
 
@@ -246,7 +253,7 @@ def test_a_signal_stops_a_worker_that_does_not_listen(command, monkeypatch, requ
 
     before = signal.signal(number, handler)
     request.addfinalizer(lambda: signal.signal(number, before))
-    monkeypatch.setattr(pipeline, "load_model", hang)
+    monkeypatch.setattr(work, "load_model", hang)
     assert message in command("model.pt2", 128 + number).err
 
 

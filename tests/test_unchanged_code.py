@@ -13,9 +13,7 @@ import etnpu
 from etnpu import _install
 from etnpu._cli.main import main
 
-IS_INSTALLED = (
-    "(m := __import__('sys')).modules['executorch.exir.program._program'].lift_constant_tensor_pass != m.stock"
-)
+IS_INSTALLED = "(s:=__import__('sys')).modules['executorch.exir.program._program'].lift_constant_tensor_pass!=s.stock"
 SCRIPT = f"""
 import json, sys
 import neighbour

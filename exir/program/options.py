@@ -15,6 +15,7 @@ class Options:
     estimate: bool = False
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
+    outlives_crashes: bool = False  # Whether a backend's checks of single ops run in a child process.
     disabled_speedups: frozenset[str] = frozenset()
 
 

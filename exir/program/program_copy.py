@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 
+from executorch.exir import EdgeProgramManager
+from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 
 def copy_without_weights(program: ExportedProgram) -> ExportedProgram:
-    """A program with its own graphs, signature and weight tables, but the same tensors and node names."""
+    """A program with its own graphs, signature and weight tables, but the same tensors, delegates and node names."""
     module = program.graph_module
-    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    delegates = [each for each in module.modules() if isinstance(each, LoweredBackendModule)]
+    shared = {id(each): each for each in (*module.parameters(), *module.buffers(), *delegates)}
     duplicate = copy.copy(program)
     duplicate._graph_module = copy.deepcopy(module, shared)
     duplicate._graph_signature = copy.deepcopy(program.graph_signature)
@@ -20,4 +23,11 @@ def copy_without_weights(program: ExportedProgram) -> ExportedProgram:
         ours.name = theirs.name
         duplicate.graph._graph_namespace._used_names.add(theirs.name)
     duplicate.graph_module.recompile()
+    return duplicate
+
+
+def copy_of_edge(edge: EdgeProgramManager) -> EdgeProgramManager:
+    """For `to_executorch`, which edits the programs that it serializes."""
+    duplicate = copy.copy(edge)
+    duplicate._edge_programs = {method: copy_without_weights(each) for method, each in edge._edge_programs.items()}
     return duplicate

@@ -24,6 +24,11 @@ _turn = threading.RLock()
 _in_force: dict[str, tuple[int, contextlib.ExitStack]] = {}  # with the thread that entered each
 
 
+def turn() -> contextlib.AbstractContextManager[Any]:
+    """Keeps other threads from lowering for a block."""
+    return _turn
+
+
 @contextlib.contextmanager
 def disabled(*names: str) -> Iterator[None]:
     """Lowering calls that start in this block run without the named speed-ups."""

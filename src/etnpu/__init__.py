@@ -7,14 +7,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from etnpu._errors import CheckError, CompilerCrashError, InputError
     from etnpu._install import install, installed, uninstall
+    from etnpu._lower.pipeline import lower
     from etnpu._report.collect import report
     from etnpu._verify.check import verify
 
-__all__ = ["install", "installed", "report", "uninstall", "verify"]
+__all__ = [
+    "CheckError",
+    "CompilerCrashError",
+    "InputError",
+    "install",
+    "installed",
+    "lower",
+    "report",
+    "uninstall",
+    "verify",
+]
 
 # Each name is imported on first use, so that `etnpu --help` and the idle pytest plugin never load torch.
 _HOMES = {
+    "CheckError": "etnpu._errors",
+    "CompilerCrashError": "etnpu._errors",
+    "InputError": "etnpu._errors",
+    "lower": "etnpu._lower.pipeline",
     "install": "etnpu._install",
     "installed": "etnpu._install",
     "uninstall": "etnpu._install",

@@ -1,4 +1,4 @@
-"""Writes a file so that an existing one stays intact until the new one is whole."""
+"""Reads a file only if it is whole, and writes one so that an existing one stays intact until the new one is."""
 
 from __future__ import annotations
 
@@ -7,8 +7,43 @@ import errno
 import os
 import secrets
 import shutil
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+
+from etnpu._errors import InputError, brief, is_lack_of_memory
+
+
+def check_readable(path: str | os.PathLike[str], role: str) -> None:
+    if _is_stream(path):
+        raise InputError(f"Cannot read {role} {path}: it must be a file, not a pipe.")
+    try:
+        with open(path, "rb") as file:
+            if not file.read(1):
+                raise InputError(f"Cannot read {role} {path}: the file is empty.")
+    except OSError as error:
+        raise InputError(f"Cannot read {role} {path}: {error.strerror}.") from None
+
+
+def open_archive(path: str | os.PathLike[str]) -> zipfile.ZipFile:
+    """Checks every checksum first, which torch does not: a damaged weight would load as a wrong one."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write no checksums, and then writes zeros.
+            damaged = archive.testzip() if any(member.CRC for member in archive.infolist()) else None
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
+        raise damage(path, error) from None
+    if damaged:
+        raise InputError(f"{path} is damaged: the checksum of {damaged} is wrong. Copy or save it again.")
+    return zipfile.ZipFile(path)
+
+
+def damage(path: str | os.PathLike[str], error: Exception) -> Exception:
+    """What to raise when a reader has failed."""
+    if is_lack_of_memory(error):
+        return MemoryError(f"There is not enough memory to read {path}.")
+    return InputError(f"{path} is truncated or damaged ({brief(error)}). Copy or save it again.")
 
 
 @contextlib.contextmanager

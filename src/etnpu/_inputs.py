@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves
 
+from etnpu._errors import InputError
 from etnpu.exir.program.weights import user_inputs
+
+Sample = tuple[tuple, dict[str, Any]]
+
+
+class Call(NamedTuple):
+    method: str
+    args: tuple
+    kwargs: dict[str, Any]
 
 
 def flat_inputs(program: ExportedProgram, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """The values in the order of the program's inputs. Raises ValueError for any that the program does not take."""
+    """The values in the order of the program's inputs. Raises InputError for any that the program does not take."""
     spec = program.call_spec.in_spec
     names = spec.child(1).context if spec is not None else list(kwargs)
     if sorted(names) != sorted(kwargs):
-        raise ValueError(f"The program takes the keyword arguments {sorted(names)}, and got {sorted(kwargs)}.")
+        raise InputError(f"The program takes the keyword arguments {sorted(names)}, and got {sorted(kwargs)}.")
     values = tree_leaves((args, [kwargs[name] for name in names]))
+    if spec is not None and len(values) == spec.num_leaves and len(args) == spec.child(0).num_children:
+        try:
+            values = tree_flatten_spec((args, kwargs), spec)  # It matches the items of a dict by key.
+        except KeyError as error:
+            raise InputError(f"The program takes a dict with the key {error}, which the inputs lack.") from None
     check_inputs(program, user_inputs(program), values)
     return values
 
@@ -27,12 +42,12 @@ def flat_inputs(program: ExportedProgram, args: tuple, kwargs: dict[str, Any]) -
 def check_inputs(program: ExportedProgram, slots: Sequence[Node], values: Sequence[Any]) -> None:
     if len(values) != len(slots):
         wanted = ", ".join(map(describe_input, slots))
-        raise ValueError(
+        raise InputError(
             f"The program takes {len(slots)} input{'s' * (len(slots) != 1)} ({wanted}), and got {len(values)}."
         )
     for slot, value in zip(slots, values):
         if not _fits(program, slot.meta.get("val"), value):
-            raise ValueError(
+            raise InputError(
                 f"Input '{slot.name}' must be {describe_value(slot.meta.get('val'))}, and got {describe_value(value)}."
             )
 

@@ -1,1 +1,1 @@
-"""The `etnpu` command. Only `pipeline` and what it imports may import torch."""
+"""The `etnpu` command. Only `work` and what it imports may import torch."""

@@ -10,61 +10,51 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from etnpu._cli.errors import CommandError, Exit
-from etnpu._cli.job import Announce, Outcome
-from etnpu._cli.targets import check_tools
+from etnpu._cli.errors import CommandError
+from etnpu._cli.flags import with_flags
+from etnpu._cli.outcome import Outcome
 from etnpu._cli.worker import in_worker, stopped_by_signals
-from etnpu._files import check_writable, replacing
+from etnpu._files import check_readable, check_writable, replacing
+from etnpu._lower.progress import Announce
+from etnpu._lower.settings import Settings
+from etnpu._lower.targets import check_tools
 
 
 def lower(options: Namespace) -> None:
-    _check_options(options)
-    check_tools(options.soc)
+    given = {name: value for name in Settings.names() if (value := getattr(options, name, None)) is not None}
+    settings = Settings(**given)
+    check_tools(settings.soc)
     _check_files(options)
     with stopped_by_signals(), tempfile.TemporaryDirectory(prefix="etnpu-", ignore_cleanup_errors=True) as folder:
-        outcome = in_worker(_work, options, Path(folder))
+        outcome = in_worker(partial(_work, options, settings, Path(folder)), Path(folder), verbose=settings.verbose)
         for warning in outcome.warnings:
-            print(f"etnpu: warning: {warning}", file=sys.stderr)
-        _say(outcome.summary)
-        if outcome.report:
-            _deliver(outcome.report, options.report)
-        if outcome.pte is None:
-            raise CommandError(f"{outcome.failure}\n{options.output} was not written.", Exit.CHECK_FAILED)
-        _deliver(outcome.pte, options.output)
+            print(f"etnpu: warning: {with_flags(warning)}", file=sys.stderr)
+        if outcome.summary:
+            _say(with_flags(outcome.summary))
+        for result, path in outcome.files:
+            _deliver(result, path)
+        if outcome.failure:
+            raise outcome.failure
 
 
-def _work(options: Namespace, folder: Path, announce: Announce) -> Outcome:
+def _work(options: Namespace, settings: Settings, folder: Path, announce: Announce) -> Outcome:
     announce("Loading PyTorch and ExecuTorch")
-    from etnpu._cli.pipeline import run_pipeline
+    from etnpu._cli.work import work
 
-    return run_pipeline(options, folder, announce)
-
-
-def _check_options(options: Namespace) -> None:
-    if options.quantize is not None and options.calibration is None:
-        raise CommandError("--quantize needs --calibration FILE, with real inputs from which to learn value ranges.")
-    if options.calibration is not None and options.quantize is None and not options.verify:
-        raise CommandError("--calibration has no effect without --quantize or --verify.")
-    if options.tolerance is not None and not options.verify:
-        raise CommandError("--tolerance has no effect without --verify.")
-    if options.report is not None and Path(options.report).suffix.lower() not in (".json", ".html", ".htm"):
-        raise CommandError(f"--report takes a .json or .html file, and '{options.report}' is neither.")
+    return work(options, settings, folder, announce)
 
 
 def _check_files(options: Namespace) -> None:
-    read = _given({"the model": options.model, "the calibration data": options.calibration})
+    if options.report is not None and Path(options.report).suffix.lower() not in (".json", ".html", ".htm"):
+        raise CommandError(f"--report takes a .json or .html file, and '{options.report}' is neither.")
+    samples = _given({"the calibration data": options.calibration, "the evaluation data": options.evaluation})
+    read = {"the model": options.model} | {role: path for role, path in samples.items() if not os.path.isdir(path)}
     written = _given({"the output": options.output, "the report": options.report})
     for role, path in read.items():
-        try:
-            with open(path, "rb") as file:
-                if not file.seekable():
-                    raise CommandError(f"Cannot read {role} {path}: it must be a file, not a pipe.")
-                if not file.read(1):
-                    raise CommandError(f"Cannot read {role} {path}: the file is empty.")
-        except OSError as error:
-            raise CommandError(f"Cannot read {role} {path}: {error.strerror}.") from None
+        check_readable(path, role)
     for (role, path), (later_role, later) in itertools.combinations((read | written).items(), 2):
         if later_role in written and os.path.realpath(path) == os.path.realpath(later):
             raise CommandError(f"{later} is both {role} and {later_role}. Choose another name.")

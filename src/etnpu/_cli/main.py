@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import math
 import sys
 from collections.abc import Sequence
 
 from etnpu._cli.errors import CommandError, Exit
+from etnpu._cli.flags import add_lower_options, with_flags
 from etnpu._cli.lower import lower
 from etnpu._cli.run import run
+from etnpu._errors import InputError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,8 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             lower(_parser().parse_args(arguments))
     except CommandError as error:
-        print(f"etnpu: {error.message}", file=sys.stderr)
+        print(f"etnpu: {with_flags(error.message)}", file=sys.stderr)
         return error.code
+    except InputError as error:
+        print(f"etnpu: {with_flags(str(error))}", file=sys.stderr)
+        return Exit.BAD_INPUT
     except KeyboardInterrupt:
         print("etnpu: Interrupted.", file=sys.stderr)
         return Exit.INTERRUPTED
@@ -48,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show etnpu's version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_lower_options(
+    add_lower_options(
         commands.add_parser(
             "lower",
             help="turn an exported model (.pt2) into a .pte for an NPU",
@@ -63,32 +67,3 @@ def _parser() -> argparse.ArgumentParser:
         description="Run a Python script or module with etnpu installed, passing on its arguments and exit code.",
     )
     return parser
-
-
-def _add_lower_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL.pt2", help="a file from torch.export.save; loading it can run code, so trust it")
-    add("--soc", required=True, help="a Qualcomm SoC such as SM8650, or ethos-u85-256, TOSA-1.0+INT and the like")
-    add("-o", "--output", required=True, metavar="FILE.pte", help="replaced only if every step and check succeeds")
-    add("--quantize", type=str.lower, metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w")
-    add("--calibration", metavar="FILE", help="real inputs for --quantize and --verify: .npy, .npz or .pt")
-    for flag, name, about in (
-        ("--skip-op", "OP", "leave these ops on the CPU, such as aten.add.Tensor or softmax"),
-        ("--skip-node", "ID", "leave these nodes on the CPU, by the ids that the report gives"),
-    ):
-        add(flag, nargs="+", action="extend", default=[], metavar=name, help=about)
-    add("--verify", action="store_true", help="run the result on the desktop and compare it with eager PyTorch")
-    add("--tolerance", type=_share, metavar="SHARE", help="for --verify (default: 0.02, or 0.1 if quantized)")
-    add("--report", metavar="FILE.json|.html", help="save what was delegated, what was not, and why")
-    add("--require-full-delegation", action="store_true", help="fail if the CPU has to compute anything")
-    add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        share = math.nan
-    if not 0 <= share < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a share such as 0.05 or 5%")
-    return share

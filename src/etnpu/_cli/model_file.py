@@ -6,14 +6,12 @@ import contextlib
 import importlib
 import re
 import zipfile
-import zlib
 
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import load_pt2
 
-from etnpu._cli.errors import CommandError, brief
-from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu._errors import InputError, brief, is_lack_of_memory
+from etnpu._files import open_archive
 
 _HOW = "Make one with torch.export.save(torch.export.export(model, inputs), 'model.pt2')."
 _GRAPH = re.compile(r"[^/]+/models/[^/]+\.json")
@@ -23,47 +21,26 @@ _CONTAINER = re.compile(rb'\\"type\\": \\"([\w.]+)\.\w+\\"')
 
 def load_model(path: str) -> ExportedProgram:
     if not zipfile.is_zipfile(path):
-        raise CommandError(_what_it_is(path))
+        raise InputError(_what_it_is(path))
     with open_archive(path) as archive:
         names = archive.namelist()
         graphs = [name for name in names if _GRAPH.fullmatch(name)]
         if not graphs:
-            raise CommandError(f"{path} is {_archive_kind(names)}, not an exported program. {_HOW}")
+            raise InputError(f"{path} is {_archive_kind(names)}, not an exported program. {_HOW}")
         if len(graphs) > 1:
-            raise CommandError(f"{path} holds {len(graphs)} programs. Save one alone, or lower them from Python.")
+            raise InputError(f"{path} holds {len(graphs)} programs. Save one alone, or lower them from Python.")
         _import_containers(archive.read(graphs[0]))
     try:
         with open(path, "rb") as file:  # By name, torch would insist on the extension.
             (program,) = load_pt2(file).exported_programs.values()
     except Exception as error:  # The deserializer raises every type.
-        raise CommandError(
+        if is_lack_of_memory(error):
+            raise
+        raise InputError(
             f"Cannot load {path}: {brief(error.__cause__ or error).rstrip('.')}. Export it with this version of "
             "torch. If it has custom ops or classes, lower it from a script that imports them."
         ) from error
     return program
-
-
-def is_in_training_mode(program: ExportedProgram) -> bool:
-    """Whether a dropout drops or a batch norm updates its statistics."""
-    for node in program.graph.nodes:
-        if isinstance(node.target, OpOverload) and re.search("dropout|batch_norm", node.target.name()):
-            given = arguments(node)
-            if (given.get("train") and given.get("p")) or (given.get("training") and given.get("running_mean")):
-                return True
-    return False
-
-
-def open_archive(path: str) -> zipfile.ZipFile:
-    """Checks every checksum first, which torch does not: a damaged weight would load as a wrong one."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            # torch can be told to write no checksums, and then writes zeros.
-            damaged = archive.testzip() if any(member.CRC for member in archive.infolist()) else None
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, ValueError) as error:
-        raise CommandError(f"{path} is truncated or damaged ({brief(error)}). Copy or save it again.") from None
-    if damaged:
-        raise CommandError(f"{path} is damaged: the checksum of {damaged} is wrong. Copy or save it again.")
-    return zipfile.ZipFile(path)
 
 
 def _what_it_is(path: str) -> str:

@@ -1,30 +1,28 @@
 """Runs the lowering in a child process.
 
-Vendor compilers write to the file descriptors directly, do not return to Python for Ctrl-C, and sometimes crash.
-Only a parent process can keep their logs off the screen, stop them at once, and outlive them to say what happened.
+Native code does not return to Python for Ctrl-C, and the system may kill a process that runs out of memory.
+Only a parent process can stop it at once, and outlive it to say what happened.
 """
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import traceback
-from argparse import Namespace
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from etnpu._cli.errors import CommandError, Exit, brief
-from etnpu._cli.job import Announce, Outcome
-from etnpu._cli.progress import shown_stages
+from etnpu._cli.errors import CommandError, Exit
+from etnpu._cli.outcome import Outcome
+from etnpu._errors import CompilerCrashError, InputError, brief, is_lack_of_memory
+from etnpu._lower.progress import Announce, shown_stages
+from etnpu.exir.program.apart import Crash, Tell, in_child
 
-Work = Callable[[Namespace, Path, Announce], Outcome]
 _STOPS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -46,67 +44,43 @@ def stopped_by_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def in_worker(work: Work, options: Namespace, folder: Path) -> Outcome:
+def in_worker(work: Callable[[Announce], Outcome], folder: Path, *, verbose: bool) -> Outcome:
     """Runs `work`, whose temporary files all go in `folder`. Raises CommandError however it fails."""
-    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(work, options, folder, sender))
-    process.start()
-    try:
-        sender.close()
-        stage = "Starting"
-        with shown_stages(verbose=options.verbose) as show:
-            while isinstance(message := _receive(receiver), tuple):
-                stage = message[0]
-                show(*message)
-            if isinstance(message, Outcome):
-                return message
-            if isinstance(message, CommandError):
-                raise message
-            process.join()
-            raise _failure(stage, message, process.exitcode or 0, options.verbose)
-    finally:
-        process.kill()
-        process.join()
-        receiver.close()
-
-
-def _receive(receiver: Connection) -> object:
-    try:
-        return receiver.recv()
-    except (EOFError, OSError):
-        return None
-
-
-def _failure(stage: str, error: object, exit_code: int, verbose: bool) -> CommandError:
-    during = f"while {stage[0].lower()}{stage[1:]}"
+    during = "while starting"
     logs = "" if verbose else " Add -v to see the logs."
-    if error is not None:
-        return CommandError(f"Failed {during}: {str(error).rstrip('.')}.{logs}", Exit.FAILED)
-    if exit_code == -9:
-        return CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED)
-    how = signal.strsignal(-exit_code) if exit_code < 0 else f"exit code {exit_code}"
-    way_out = "If one op is the cause, --skip-op leaves it on the CPU."
-    return CommandError(f"Native code crashed ({how}) {during}.{logs} {way_out}", Exit.FAILED)
+    with shown_stages(verbose=verbose) as show:
+
+        def listen(stage: tuple[str, ...]) -> None:
+            nonlocal during
+            during = f"while {stage[0][0].lower()}{stage[0][1:]}"
+            show(*stage)
+
+        try:
+            outcome = in_child(lambda tell: _serve(work, tell, folder, verbose), listen)
+        except Crash as crash:
+            if crash.exit_code == -signal.SIGKILL:
+                raise CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED) from None
+            raise CommandError(f"Native code crashed ({crash}) {during}.{logs}", Exit.FAILED) from None
+    if isinstance(outcome, str):
+        raise CommandError(f"Failed {during}: {outcome.rstrip('.')}.{logs}", Exit.FAILED)
+    return outcome
 
 
-def _serve(work: Work, options: Namespace, folder: Path, sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
-    for number in _STOPS:
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
+def _serve(work: Callable[[Announce], Outcome], tell: Tell, folder: Path, verbose: bool) -> Outcome | str:
+    """An unforeseen error comes back as text, since reading its class could import torch."""
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     # Standard output is kept for the summary.
-    log = 2 if options.verbose else os.open(os.devnull, os.O_WRONLY)
+    log = 2 if verbose else os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
     faulthandler.enable(sys.stderr)
     try:
-        sender.send(work(options, folder, lambda *stage: sender.send(stage)))
-    except CommandError as error:
-        sender.send(error)
-    except BaseException as error:  # Vela calls sys.exit().
+        return work(lambda *stage: tell(stage))
+    except InputError as error:
+        return Outcome(failure=CommandError(str(error)))
+    except CompilerCrashError as error:
+        return Outcome(failure=CommandError(str(error), Exit.FAILED))
+    except Exception as error:
         traceback.print_exc()
-        sender.send(brief(error))
-    os._exit(0)
+        return "there is not enough memory" if is_lack_of_memory(error) else brief(error)

@@ -5,17 +5,19 @@ inputs that the compiled op really got, so the difference is that op's own, with
 ones. This runs first on the whole program, where a delegate is one op, and then inside the delegate at fault.
 
 A fault in a fusion goes away when every value is an output. For that, a bisection finds the shortest start of the
-delegate that is wrong when it is compiled in one piece.
+delegate that is wrong when it is compiled in one piece. The same finds an op that ends the process.
 """
 
 from __future__ import annotations
 
 import bisect
+import contextlib
+import functools
 import itertools
 import logging
-import operator
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,8 +28,9 @@ from torch.fx import Node
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_part
-from etnpu._verify.simulation import folded_encodings, record, simulate
+from etnpu._verify.simulation import State, folded_encodings, record, simulate
 from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.apart import Crash
 
 _OPS_IN_A_STRETCH = 64
 _ROUNDING_STEPS = 2  # by which integer arithmetic may differ from its simulation in floats
@@ -41,86 +44,132 @@ class Fault:
     ops: list[Node]  # Several where quantization leaves no value between them. The call, for a whole delegate.
     error: float
     alone: bool  # Whether the op is wrong by itself, and not only after those before it.
+    crash: Crash | None = None
+    inside: LoweredBackendModule | None = None
 
 
-def find_backend_fault(program: ExportedProgram, inputs: Sequence[Any], tolerance: float) -> Fault | None:
-    whole = _Search(program, inputs, None, tolerance)
-    outer = whole.first_wrong_op()
-    delegate = graphs.delegate_of(outer.ops[0]) if outer else None
-    if outer is None or delegate is None:
-        return outer
-    call_inputs = [whole.values.get(node) for node in outer.ops[0].args[1:]]  # type: ignore[arg-type]
-    inner = _Search(delegate.original_module, call_inputs, delegate, tolerance)
-    return inner.first_wrong_op() or inner.first_wrong_start(outer.error / 2) or Fault(outer.ops, outer.error, False)
+class FaultFinder:
+    """Searches one call of a lowered method."""
+
+    def __init__(self, program: ExportedProgram, inputs: Sequence[Any], state: State, tolerance: float) -> None:
+        self.program, self.values = program, record(program, inputs, state)
+        self._whole = _Search(program, self.values, None, tolerance)
+        called = dict.fromkeys(filter(None, map(graphs.delegate_of, program.graph.nodes)))
+        self._inner = {each: _Search(each.original_module, self.values, each, tolerance) for each in called}
+
+    def wrong_op(self) -> Fault | None:
+        outer = self._whole.first_wrong_op()
+        delegate = graphs.delegate_of(outer.ops[0]) if outer else None
+        if outer is None or delegate is None:
+            return outer
+        inner = self._inner[delegate]
+        return inner.first_wrong_op() or inner.first_wrong_start(outer.error / 2) or replace(outer, alone=False)
+
+    def fatal_op(self) -> Fault | None:
+        """The op whose compiling or running ends the process. The delegates need no compiled code for this."""
+        return next(filter(None, (each.first_fatal_start() for each in (*self._inner.values(), self._whole))), None)
+
+    def failing_alike(self, fault: Fault) -> list[Fault]:
+        """The other delegated calls of the same ops that also fail, each by itself."""
+        return [each for inner in self._inner.values() for each in inner.failing_alike(fault)] if fault.alone else []
 
 
 class _Search:
     def __init__(
-        self, program: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None, tolerance: float
+        self, program: ExportedProgram, values: dict[Node, Any], inside: LoweredBackendModule | None, tolerance: float
     ) -> None:
-        self.program, self.inside, self.tolerance = program, inside, tolerance
-        self.values: dict[Node, Any] = record(program, inputs, inside)
+        self.program, self.values, self.inside, self.tolerance = program, values, inside, tolerance
         self.inputs = set(graphs.runtime_inputs(program))
         self.steps, self.unreal = _observable_values(program, self.inputs, in_delegate=inside is not None)
 
     def first_wrong_op(self) -> Fault | None:
         """The first op that is off by more than the tolerance, or else the worst, if that is more than rounding."""
         worst = None
-        for start in range(0, len(self.steps), _OPS_IN_A_STRETCH):
-            for fault in self._own_errors(start, min(start + _OPS_IN_A_STRETCH, len(self.steps))):
-                if fault.error > self.tolerance:
-                    return fault
-                if fault.error > (worst.error if worst else 0.0):
-                    worst = fault
+        for fault in self._own_faults(range(len(self.steps))):
+            if fault.crash:  # The program itself ran, so this comes from cutting it up.
+                continue
+            if fault.error > self.tolerance:
+                return fault
+            if fault.error > (worst.error if worst else 0.0):
+                worst = fault
         # A delegate is always worth opening: what is small at its outputs may be large at the model's.
         return worst if worst and (worst.error > _SOUND_OP_ERROR or graphs.delegate_of(worst.ops[0])) else None
 
     def first_wrong_start(self, threshold: float) -> Fault | None:
-        errors: dict[int, float] = {}
+        @functools.cache
+        def error_after(last: int) -> float:
+            ran = self._run_up_to(last)
+            got = ran.got.items() if isinstance(ran, _Ran) else ()
+            return max((self._error(node, value, self.values[node]) for node, value in got), default=0)
 
-        def is_wrong(last: int) -> bool:
-            errors[last] = self._error_after(last)
-            return errors[last] > threshold
+        last = bisect.bisect_left(range(len(self.steps)), True, key=lambda at: error_after(at) > threshold)
+        return self._fault(last, error_after(last), alone=False) if last < len(self.steps) else None
 
-        last = bisect.bisect_left(range(len(self.steps)), True, key=is_wrong)
-        return Fault(self._ops_of(last), errors[last], alone=False) if last < len(self.steps) else None
+    def first_fatal_start(self) -> Fault | None:
+        @functools.cache
+        def crash_after(last: int) -> Crash | None:
+            return ran if isinstance(ran := self._run_up_to(last), Crash) else None
 
-    def _own_errors(self, start: int, end: int) -> Iterator[Fault]:
-        outputs = _flat(self.steps[start:end])
-        ran = self._run(outputs, self.inputs.union(*self.steps[:start]))
-        if ran is None:
-            if end - start > 1:  # Some value cannot be an output. Its neighbours may.
-                yield from self._own_errors(start, (start + end) // 2)
-                yield from self._own_errors((start + end) // 2, end)
+        if not self.steps or not crash_after(len(self.steps) - 1):
+            return None
+        last = bisect.bisect_left(range(len(self.steps) - 1), True, key=lambda at: bool(crash_after(at)))
+        alone = not last or any(fault.crash for fault in self._own_faults([last]))
+        return self._fault(last, math.inf, alone=alone, crash=crash_after(last))
+
+    def failing_alike(self, fault: Fault) -> Iterator[Fault]:
+        targets = [node.target for node in fault.ops]
+        groups = enumerate(map(self._ops_of, range(len(self.steps))))
+        alike = [index for index, ops in groups if [node.target for node in ops] == targets and ops != fault.ops]
+        for each in self._own_faults(alike):
+            if fault.crash if each.crash else each.error > _SOUND_OP_ERROR:
+                yield each
+
+    def _own_faults(self, indices: Sequence[int]) -> Iterator[Fault]:
+        for start in range(0, len(indices), _OPS_IN_A_STRETCH):
+            yield from self._faults_in(indices[start : start + _OPS_IN_A_STRETCH])
+
+    def _faults_in(self, stretch: Sequence[int]) -> Iterator[Fault]:
+        outputs = _flat([self.steps[index] for index in stretch])
+        ran = self._run(outputs, self.inputs.union(*self.steps).difference(outputs))
+        if not isinstance(ran, _Ran):
+            if middle := len(stretch) // 2:  # Some value cannot be an output. Its neighbours may.
+                yield from self._faults_in(stretch[:middle])
+                yield from self._faults_in(stretch[middle:])
+            elif ran:
+                yield self._fault(stretch[0], math.inf, alone=True, crash=ran)
             return
-        part, inputs, got = ran
-        copies = dict(zip(part.graph.output_node().args[0], outputs))
+        copies = dict(zip(ran.part.graph.output_node().args[0], outputs))  # type: ignore[arg-type]
         errors = {}
 
         def compare(copy: Node, wanted: Any) -> Any:
             if (node := copies.get(copy)) is None:
                 return wanted
-            errors[node] = self._error(node, got[node], wanted)
-            return got[node].to(wanted.dtype) if got[node].shape == wanted.shape else wanted
+            got = ran.got[node]
+            errors[node] = self._error(node, got, wanted)
+            return got.to(wanted.dtype) if got.shape == wanted.shape else wanted
 
-        simulate(part, inputs, inside=self.inside, watch=compare)
-        for index in range(start, end):
+        for node, got in ran.got.items():  # PyTorch may refuse what a wrong op gave a later one, such as an index.
+            errors[node] = self._error(node, got, self.values[node])
+        with contextlib.suppress(IndexError, RuntimeError):
+            simulate(ran.part, ran.inputs, inside=self.inside, watch=compare)
+        for index in stretch:
             if error := max(errors[node] for node in self.steps[index]):
-                yield Fault(self._ops_of(index), error, alone=True)
+                yield self._fault(index, error, alone=True)
 
-    def _error_after(self, last: int) -> float:
-        """The error of the values that are still needed after a step, with all up to it compiled together."""
+    def _run_up_to(self, last: int) -> _Ran | Crash | None:
+        """Compiles all up to a step together, for the values that are still needed after it."""
         computed = _flat(self.steps[: last + 1])
         later = [*_flat(self.steps[last + 1 :]), self.program.graph.output_node()]
         live = graphs.needed_for(later, set(computed).__contains__)
-        ran = self._run([node for node in computed if node in live], self.inputs)
-        return max((self._error(node, got, self.values[node]) for node, got in ran[2].items()), default=0) if ran else 0
+        return self._run([node for node in computed if node in live], self.inputs)
 
-    def _run(self, outputs: list[Node], given: set[Node]) -> tuple[ExportedProgram, list[Any], dict[Node, Any]] | None:
+    def _run(self, outputs: list[Node], given: set[Node]) -> _Ran | Crash | None:
         try:
             part, sources = graphs.part_for(self.program, outputs, given)
             inputs = [self.values[node] for node in sources]
-            return part, inputs, dict(zip(outputs, run_part(part, inputs, self.inside), strict=True))
+            return _Ran(part, inputs, dict(zip(outputs, run_part(part, inputs, self.inside), strict=True)))
+        except Crash as crash:
+            return crash
         except Exception:  # Backends refuse graphs with errors of every type, and the verdict stands without this part.
             logger.debug("Could not run the part that computes %s", outputs, exc_info=True)
             return None
@@ -132,6 +181,9 @@ class _Search:
             got, wanted = encoding.decode(got), encoding.decode(wanted)
         return relative_error(got, wanted, step=_ROUNDING_STEPS * encoding.scale if encoding else 0.0)
 
+    def _fault(self, index: int, error: float, *, alone: bool, crash: Crash | None = None) -> Fault:
+        return Fault(self._ops_of(index), error, alone, crash, self.inside)
+
     def _ops_of(self, index: int) -> list[Node]:
         value = graphs.producer(self.steps[index][0])
         group, stack = {value}, [value]
@@ -139,8 +191,14 @@ class _Search:
             fresh = self.unreal.intersection(stack.pop().all_input_nodes) - group
             group |= fresh
             stack += fresh
-        plumbing = (graphs.is_quantize, graphs.is_dequantize, lambda node: node.target is operator.getitem)
-        return sorted(node for node in group if not any(test(node) for test in plumbing)) or [value]
+        return sorted(node for node in group if not graphs.is_plumbing(node)) or [value]
+
+
+@dataclass(frozen=True)
+class _Ran:
+    part: ExportedProgram
+    inputs: list[Any]
+    got: dict[Node, Any]
 
 
 def _flat(steps: Sequence[list[Node]]) -> list[Node]:
@@ -170,28 +228,13 @@ def _observable_values(
     return list(steps.values()), unreal
 
 
-def _delegate_result(node: Any) -> tuple[Node, LoweredBackendModule] | None:
-    """For a result of a delegate, the node inside it that computes the result."""
-    delegate = graphs.delegate_of(graphs.producer(node))
-    if delegate is None:
-        return None
-    inner = delegate.original_module
-    name = inner.graph_signature.user_outputs[node.args[1]]
-    return next(output for output in inner.graph.output_node().all_input_nodes if output.name == name), delegate
-
-
 def _float_encoding(node: Node, inside: LoweredBackendModule | None) -> Encoding | None:
-    if result := _delegate_result(node):
+    if result := graphs.delegate_result(node):
         node, inside = result
-    return _per_tensor(node) if graphs.is_dequantize(node) else folded_encodings(inside)(node)
+    return Encoding.of(node) if graphs.is_dequantize(node) else folded_encodings(inside)(node)
 
 
 def _code_encoding(node: Node) -> Encoding | None:
-    if result := _delegate_result(node):
+    if result := graphs.delegate_result(node):
         node = result[0]
-    return _per_tensor(node) if graphs.is_quantize(node) else None
-
-
-def _per_tensor(node: Any) -> Encoding | None:
-    fields = node.args[1:5]
-    return Encoding(*fields) if all(isinstance(field, int | float) for field in fields) else None
+    return Encoding.of(node) if graphs.is_quantize(node) else None

@@ -2,72 +2,140 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from etnpu._inputs import flat_inputs
-from etnpu._verify.diagnosis import diagnose, is_quantized
+from etnpu._inputs import Call, flat_inputs
+from etnpu._lower.settings import check_tolerance
+from etnpu._samples.samples import samples_for
+from etnpu._verify.diagnosis import Finding, Trial, diagnose, diagnose_crash
 from etnpu._verify.eager import Eager, Model
-from etnpu._verify.error import relative_error
 from etnpu._verify.execution import Lowered, run_lowered, runner_name
+from etnpu._verify.judge import Judge
+from etnpu._verify.precision import activation_bits, is_quantized
 from etnpu._verify.result import Verification
+from etnpu._verify.scores import scores
+from etnpu.exir.program.apart import Crash
 from etnpu.exir.program.out_variants import without_out_variants
 
-_FLOAT_TOLERANCE = 0.02
+FLOAT_TOLERANCE = 0.02
 _QUANTIZED_TOLERANCE = 0.1
 
 
 def verify(
     edge: Lowered,
-    model: Model,
-    args: tuple,
+    model: Model | Mapping[str, Model],
+    args: tuple | Mapping[str, tuple],
     kwargs: dict[str, Any] | None = None,
     *,
-    quantized: Model | None = None,
+    samples: Any = None,
+    quantized: Model | Mapping[str, Model] | None = None,
     method: str = "forward",
     tolerance: float | None = None,
 ) -> Verification:
     """Runs a lowered program on the HTP emulator or the TOSA reference model, and compares it with `model`.
 
-    `model` is the float model. `quantized`, the result of `convert_pt2e`, tells quantization error from a wrong
-    rewrite. `tolerance` is a share of each output's largest value: by default 0.02, or 0.1 if quantized.
+    `model` is the float model. `args` are those of one call, or by method, of calls in that order. `samples` are
+    further calls. `quantized`, the result of `convert_pt2e`, tells quantization error from a wrong rewrite.
+    `tolerance` is a share of each output's largest value: by default 0.02, or 0.1 if quantized.
     The result is false on a mismatch, and then names the cause and the first op that diverges.
     """
-    program = _program(edge, method)
-    for name, value in (("model", model), ("quantized", model if quantized is None else quantized)):
-        if not isinstance(value, Model):
-            raise TypeError(f"{name} must be a torch.nn.Module or an ExportedProgram, not a {type(value).__name__}.")
-    if not isinstance(args, tuple):
-        raise TypeError(f"args must be a tuple of the model's inputs, such as (x,), not a {type(args).__name__}.")
-    if tolerance is None:
-        tolerance = _QUANTIZED_TOLERANCE if is_quantized(program) else _FLOAT_TOLERANCE
-    elif not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be a finite number from 0 up, not {tolerance}.")
-    inputs = flat_inputs(program, args, kwargs or {})
-
-    with torch.no_grad():
-        eager = Eager(model, args, kwargs or {})
-        if len(eager.outputs) != (count := len(program.graph_signature.user_outputs)):
-            raise ValueError(
-                f"The model returns {len(eager.outputs)} values and the lowered program {count}. "
-                "Pass the model that was lowered."
-            )
-        got = run_lowered(edge, method, inputs)
-        errors = [relative_error(*pair) for pair in zip(got, eager.outputs, strict=True)]
-        worst = max(errors, default=0.0)
-        if worst <= tolerance:
-            return Verification(worst, tolerance, runner_name(program))
-        mismatch = Verification(worst, tolerance, runner_name(program), output=errors.index(worst))
-        converted = None if quantized is None else Eager(quantized, args, kwargs or {})
-        return diagnose(mismatch, program, inputs, got, eager, converted)
-
-
-def _program(edge: Any, method: str) -> ExportedProgram:
     if not isinstance(edge, Lowered):
         raise TypeError(f"etnpu.verify takes what to_edge_transform_and_lower returns, not a {type(edge).__name__}.")
-    if method not in edge.methods:
-        raise ValueError(f"The program has no method '{method}'. It has: {', '.join(sorted(edge.methods))}.")
-    return without_out_variants(edge.exported_program(method))
+    by_method = args if isinstance(args, Mapping) else {method: args}
+    if not by_method or not all(isinstance(each, tuple) for each in by_method.values()):
+        raise TypeError(f"args must be a tuple of the model's inputs, such as (x,), not a {type(args).__name__}.")
+    further = samples if isinstance(args, Mapping) else {method: samples}
+    if not isinstance(further, Mapping | None) or not set(further or ()) <= set(by_method):
+        raise TypeError("Where args are given by method, samples must be a dict with those methods as keys.")
+    calls = []
+    for name, first in by_method.items():
+        if name not in edge.methods:
+            raise ValueError(f"The program has no method '{name}'. It has: {', '.join(sorted(edge.methods))}.")
+        calls.append(Call(name, first, kwargs or {}))
+        calls += [Call(name, *each) for each in samples_for(edge.exported_program(name), (further or {}).get(name))]
+    check_tolerance(tolerance)
+    eager = Eager(_by_method("model", model, by_method))
+    converted = None if quantized is None else _by_method("quantized", quantized, by_method)
+    return check(edge, eager, calls, quantized=converted, tolerance=tolerance).verification
+
+
+@torch.no_grad()
+def check(
+    lowered: Lowered,
+    eager: Eager,
+    calls: Sequence[Call],
+    *,
+    quantized: Mapping[str, Model] | None = None,
+    tolerance: float | None = None,
+    for_ranges: Callable[[], Sequence[Call]] = tuple,
+    crash: Crash | None = None,
+) -> Finding:
+    """`for_ranges` gives samples that only eager runs. `crash` is the compiler's, if it left delegates without code."""
+    programs = {m: without_out_variants(lowered.exported_program(m)) for m in dict.fromkeys(c.method for c in calls)}
+    _warn_if_constant([flat_inputs(programs[method], *arguments) for method, *arguments in calls])
+    if tolerance is None:
+        tolerance = _QUANTIZED_TOLERANCE if any(map(is_quantized, programs.values())) else FLOAT_TOLERANCE
+    judge = Judge(eager, calls, tolerance, min(filter(None, map(activation_bits, programs.values())), default=None))
+    _check_output_counts(programs, judge)
+    trial = Trial(programs, judge)
+    failed = Verification(math.inf, tolerance, runner_name(programs.values()), len(judge.calls))
+    try:
+        got = [] if crash else run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)])
+    except Crash as error:
+        crash = error
+    if crash:
+        return diagnose_crash(failed, trial, crash)
+
+    errors = judge.errors(got)
+    if _worst(errors) > tolerance and (further := for_ranges()):
+        judge.take_ranges_from(further)
+        errors = judge.errors(got)
+    sqnr, top1 = scores(programs, judge.calls, got, judge.wanted)
+    result = dataclasses.replace(failed, error=_worst(errors), sqnr=sqnr, top1=top1)
+    if result:
+        return Finding(result)
+    # Wrong state spoils all later calls, so there the first mismatch is the one to explain.
+    wrong = [at for at, each in enumerate(errors) if _worst([each]) > tolerance]
+    at = wrong[0] if eager.is_stateful else max(wrong, key=lambda each: max(errors[each]))
+    output = errors[at].index(max(errors[at]))
+    result = dataclasses.replace(
+        result, error=errors[at][output], output=output, call=at, method=judge.calls[at].method
+    )
+    return diagnose(result, trial, got[at][output], None if quantized is None else Eager(quantized))
+
+
+def _worst(errors: Sequence[Sequence[float]]) -> float:
+    return max((error for each in errors for error in each), default=0.0)
+
+
+def _by_method(argument: str, given: Any, methods: Mapping[str, Any]) -> dict[str, Model]:
+    models: Any = {method: given.get(method) if isinstance(given, Mapping) else given for method in methods}
+    for each in models.values():
+        if not isinstance(each, Model):
+            raise TypeError(f"{argument} must be a torch.nn.Module or an ExportedProgram, not a {type(each).__name__}.")
+    return models
+
+
+def _check_output_counts(programs: Mapping[str, ExportedProgram], judge: Judge) -> None:
+    for call, outputs in zip(judge.calls, judge.wanted):
+        if len(outputs) != (count := len(programs[call.method].graph_signature.user_outputs)):
+            raise ValueError(
+                f"The model returns {len(outputs)} values and the lowered program {count}. "
+                "Pass the model that was lowered."
+            )
+
+
+def _warn_if_constant(samples: Sequence[Sequence[Any]]) -> None:
+    tensors = [x for x in samples[0] if isinstance(x, torch.Tensor) and x.numel() > 1]
+    if len(samples) == 1 and tensors and all((x == x.flatten()[0]).all() for x in tensors):
+        warnings.warn(
+            "The only sample has the same value in every element, which hides most faults. Check with real inputs.",
+            stacklevel=1,
+        )

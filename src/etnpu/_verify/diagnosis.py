@@ -6,109 +6,131 @@ compiled program. Each error is the difference between two neighbours.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.export import ExportedProgram
+from torch.fx import Node
 
+from etnpu._inputs import flat_inputs
 from etnpu._report.collect import describe_op
-from etnpu._report.records import Op
-from etnpu._verify import graphs
-from etnpu._verify.backend_fault import Fault, find_backend_fault
-from etnpu._verify.drift import find_drift
+from etnpu._verify import advice, graphs
+from etnpu._verify.backend_fault import Fault, FaultFinder
+from etnpu._verify.drift import Drift, find_drift
 from etnpu._verify.eager import Eager
-from etnpu._verify.error import relative_error
-from etnpu._verify.result import Verification, percent
-from etnpu._verify.simulation import folded_encodings, simulate
-
-_ADVICE = {
-    "quantization": "The error comes from quantization. Calibrate on data like the real inputs, "
-    "use 16-bit activations, or leave the op in float.",
-    "rewrite": "The error comes from a rewrite of the graph before it was compiled, or the program was lowered from "
-    "another model or other weights. If it was not, report it as a bug.",
-}
+from etnpu._verify.judge import Judge
+from etnpu._verify.precision import is_quantized
+from etnpu._verify.result import Verification
+from etnpu._verify.simulation import State, record, simulate
+from etnpu.exir.program.apart import Crash
 
 
-def is_quantized(program: ExportedProgram) -> bool:
-    for delegate in (None, *graphs.delegates(program)):
-        encodings = folded_encodings(delegate)
-        nodes = (delegate.original_module if delegate else program).graph.nodes
-        if any(graphs.is_dequantize(node) or encodings(node) for node in nodes):
-            return True
-    return False
+@dataclass(frozen=True)
+class Trial:
+    """The calls of one check, on the lowered methods."""
+
+    programs: Mapping[str, ExportedProgram]
+    judge: Judge
+
+    def program(self, at: int) -> ExportedProgram:
+        return self.programs[self.judge.calls[at].method]
+
+    def inputs(self, at: int) -> list[Any]:
+        return flat_inputs(self.program(at), *self.judge.calls[at][1:])
+
+    def state_before(self, at: int) -> State:
+        state: State = {}
+        for earlier in range(at) if self.judge.eager.is_stateful else ():
+            simulate(self.program(earlier), self.inputs(earlier), state=state)
+        return state
+
+    def finder(self, at: int) -> FaultFinder:
+        return FaultFinder(self.program(at), self.inputs(at), self.state_before(at), self.judge.tolerance)
 
 
-def diagnose(
-    mismatch: Verification,
-    program: ExportedProgram,
-    inputs: Sequence[Any],
-    got: Sequence[Any],
-    eager: Eager,
-    quantized: Eager | None,
-) -> Verification:
-    index, tolerance = mismatch.output or 0, mismatch.tolerance
+@dataclass(frozen=True)
+class Finding:
+    """A verdict, with what mending needs of its cause."""
+
+    verification: Verification
+    fault: Fault | None = None  # only if it is in a delegate
+    finder: FaultFinder | None = None
+    drift: Drift | None = None
+    values: Mapping[Node, Any] = field(default_factory=dict)  # of the graph that has the fault, or the drift's source
+
+
+def diagnose(mismatch: Verification, trial: Trial, got: Any, quantized: Eager | None) -> Finding:
+    at, index, judge, tolerance = mismatch.call or 0, mismatch.output or 0, trial.judge, mismatch.tolerance
+    program = trial.program(at)
     try:
-        simulated = simulate(program, inputs)[index]
+        simulated = simulate(program, trial.inputs(at), state=trial.state_before(at))[index]
     except Exception as error:  # such as a custom op that only the NPU has
-        why = str(error).partition("\n")[0]
-        return dataclasses.replace(mismatch, explanation=f"No cause was found: PyTorch cannot run the graph ({why}).")
+        return Finding(replace(mismatch, explanation=advice.cannot_simulate(error)))
+
+    def distance(result: Any, other: Any = None) -> float:
+        return judge.error(at, index, result, other)
 
     quantization = rewrite = None
     if quantized is not None:
-        quantization = relative_error(quantized.outputs[index], eager.outputs[index])
-        rewrite = relative_error(simulated, quantized.outputs[index])
+        *_, outputs = quantized.outputs(judge.calls[0 if judge.eager.is_stateful else at : at + 1])
+        quantization, rewrite = distance(outputs[index]), distance(simulated, outputs[index])
     elif is_quantized(program):
-        quantization = relative_error(simulated, eager.outputs[index])
+        quantization = distance(simulated)
     else:
-        rewrite = relative_error(simulated, eager.outputs[index])
-    backend = relative_error(got[index], simulated)
-    result = dataclasses.replace(
-        mismatch, quantization_error=quantization, rewrite_error=rewrite, backend_error=backend
-    )
+        rewrite = distance(simulated)
+    backend = distance(got, simulated)
+    result = replace(mismatch, quantization_error=quantization, rewrite_error=rewrite, backend_error=backend)
 
     # Rounding noise grows through a quantized model, so a link of the chain may show as much of it as the first does.
     # It takes twice that, or an op that is wrong alone, to put the blame elsewhere.
-    quantization, rewrite = quantization or 0.0, rewrite or 0.0
-    dominant = backend > max(2 * quantization, rewrite)
+    noise = 2 * (quantization or 0.0)
+    dominant = backend > max(noise, rewrite or 0.0)
     if dominant or backend > tolerance:
-        fault = find_backend_fault(program, inputs, tolerance)
+        finder = trial.finder(at)
+        fault = finder.wrong_op()
         if dominant or (fault and fault.alone):
-            op, explanation = _explain(fault, program)
-            return dataclasses.replace(result, cause="backend", op=op, explanation=explanation)
+            return _blaming_backend(result, fault, finder)
 
-    result = dataclasses.replace(result, cause="rewrite" if rewrite > 2 * quantization else "quantization")
-    captured = eager.program()
-    drift = captured and find_drift(captured, program, inputs, index, tolerance)
-    measured = f"Its result is off by {percent(drift[1])}. " if drift else ""
-    op = describe_op(drift[0]) if drift else None
-    return dataclasses.replace(result, op=op, explanation=measured + _ADVICE[str(result.cause)])
+    is_rewrite = (rewrite or 0.0) > noise
+    if quantization is not None:  # What a link adds to the distance from eager is then all that it answers for.
+        result = replace(result, backend_error=min(backend, max(mismatch.error - distance(simulated), 0.0)))
+        if rewrite is not None and not is_rewrite:
+            result = replace(result, rewrite_error=min(rewrite, max(distance(simulated) - quantization, 0.0)))
+    return _with_drift(replace(result, cause="rewrite" if is_rewrite else "quantization"), trial)
 
 
-def _explain(fault: Fault | None, program: ExportedProgram) -> tuple[Op | None, str]:
+def diagnose_crash(failed: Verification, trial: Trial, crash: Crash) -> Finding:
+    for at, call in enumerate(trial.judge.calls):
+        try:
+            finder = trial.finder(at)
+        except Exception as error:
+            return Finding(replace(failed, explanation=f"{advice.crashed(crash)} {advice.cannot_simulate(error)}"))
+        if fault := finder.fatal_op():
+            return _blaming_backend(replace(failed, call=at, method=call.method), fault, finder)
+    return Finding(replace(failed, cause="backend", explanation=f"{advice.crashed(crash)} No one op does that again."))
+
+
+def _blaming_backend(result: Verification, fault: Fault | None, finder: FaultFinder) -> Finding:
+    result = replace(result, cause="backend")
     if fault is None or graphs.delegate_of(fault.ops[0]):
-        where = f"The delegate {fault.ops[0].args[0]}" if fault else "The compiled program"
-        return None, f"{where} is wrong, but none of its ops is when they are compiled again.{_state_hint(program)}"
-    op = describe_op(fault.ops[0])
-    if fault.ops[0].graph is program.graph:
-        return op, f"ExecuTorch's CPU kernel for it is off by {percent(fault.error)}. Write it with other ops."
-    partners = ", ".join(node.name for node in fault.ops[1:4]) + (" and more" if fault.ops[4:] else "")
-    subject = f"It runs as one with {partners}, and" if partners else "It"
-    if fault.alone:
-        finding = f"{subject} is off by {percent(fault.error)} on the inputs that it got."
+        return Finding(replace(result, explanation=advice.no_op_is_wrong(fault, finder.program)))
+    result = replace(result, op=describe_op(fault.ops[0]))
+    if fault.ops[0].graph is finder.program.graph:
+        return Finding(replace(result, explanation=advice.wrong_kernel(fault)))
+    return Finding(replace(result, explanation=advice.wrong_op(fault)), fault, finder, values=finder.values)
+
+
+def _with_drift(result: Verification, trial: Trial) -> Finding:
+    at, judge = result.call or 0, trial.judge
+    call, drift, wanted = judge.calls[at], None, {}
+    if source := judge.eager.program(call):
+        wanted = record(source, flat_inputs(source, call.args, call.kwargs), judge.eager.state_after(judge.calls[:at]))
+        got = record(trial.program(at), trial.inputs(at), trial.state_before(at))
+        drift = find_drift(source, wanted, got, result.output or 0, result.tolerance)
+    if result.cause == "quantization":
+        explanation = advice.quantization(drift, judge.bits)
     else:
-        finding = (
-            f"{subject} is right alone, but off by {percent(fault.error)} when compiled with the ops before it: "
-            "the backend fuses them wrongly, or their rounding adds up."
-        )
-    return op, f"{finding} Skip this node to run it on the CPU."
-
-
-def _state_hint(program: ExportedProgram) -> str:
-    programs = [program, *(delegate.original_module for delegate in graphs.delegates(program))]
-    if not any(each.graph_signature.buffers_to_mutate for each in programs):
-        return ""
-    return (
-        " The model writes to a buffer, whose first value a .pte leaves undefined. To keep it, serialize with "
-        "InitializedMutableBufferPass and, for QNN, lower with skip_mutable_buffer=True."
-    )
+        explanation = advice.rewrite(drift, after_right_calls=judge.eager.is_stateful and at > 0)
+    result = replace(result, op=drift and describe_op(drift.lowered), explanation=explanation)
+    return Finding(result, drift=drift, values=wanted)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch.export import ExportedProgram
@@ -20,39 +20,60 @@ from torch.fx import Node
 from etnpu._report.collect import describe_op
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
-from etnpu._verify.simulation import record
+from etnpu.exir.program.provenance import origins
+
+Values = dict[Node, torch.Tensor]
 
 
-def find_drift(
-    eager: ExportedProgram, lowered: ExportedProgram, inputs: Sequence[Any], output: int, tolerance: float
-) -> tuple[Node, float] | None:
-    """The op, and the error of its result, where the difference in user output number `output` starts."""
-    wanted = record(eager, inputs)
-    candidates = defaultdict(list)
-    for node, value in record(lowered, inputs).items():
+@dataclass(frozen=True)
+class Drift:
+    source: Node  # in the eager model's graph
+    lowered: Node  # its counterpart, whose name skip sets take
+    pieces: list[Node]  # all lowered ops from its module and source line
+    error: float
+
+
+def find_drift(eager: ExportedProgram, wanted: Values, got: Values, output: int, tolerance: float) -> Drift | None:
+    """Where the difference in user output number `output` starts, from the values of the two graphs."""
+    by_place = defaultdict(list)
+    for node in got:
         if node.op == "call_function":
-            candidates[_place(node, value)].append(value)
+            by_place[_place(node)].append(node)
 
     @functools.cache
-    def error(node: Node) -> float | None:
+    def errors(node: Node) -> dict[Node, float]:
         if node.op != "call_function" or node not in wanted:
-            return None
-        values = candidates[_place(node, wanted[node])]
-        return min((relative_error(v.reshape(wanted[node].shape), wanted[node]) for v in values), default=None)
+            return {}
+        value = wanted[node]
+        candidates = (each for each in by_place[_place(node)] if _form(got[each]) == _form(value))
+        return {each: relative_error(got[each].reshape(value.shape), value) for each in candidates}
 
     def first_unmatched(start: Sequence[Node]) -> Node | None:
         """Among `start`, or where those have no counterpart, among the nearest values before them that have."""
-        nearest = graphs.needed_for(start, lambda node: error(node) is not None)
-        return min((node for node in nearest if (error(node) or 0.0) > tolerance), default=None)
+        nearest = graphs.needed_for(start, lambda node: bool(errors(node)))
+        return min((node for node in nearest if min(errors(node).values(), default=0.0) > tolerance), default=None)
 
-    name = eager.graph_signature.user_outputs[output]
-    found = None
-    sources = [node for node in eager.graph.output_node().all_input_nodes if node.name == name]
+    found, result = None, graphs.output_nodes(eager)[output]
+    sources = [result] if isinstance(result, Node) else []
     while node := first_unmatched(sources):
         found, sources = node, node.all_input_nodes
-    return (graphs.producer(found), error(found) or 0.0) if found else None
+    if found is None:
+        return None
+    source, off_by = graphs.producer(found), errors(found)
+    nearest = min(off_by, key=lambda each: (_unlikeness(graphs.producer(each), source), off_by[each]))
+    pieces = [graphs.producer(each) for each in by_place[_place(found)]]
+    return Drift(source, graphs.producer(nearest), pieces, min(off_by.values()))
 
 
-def _place(node: Node, value: torch.Tensor) -> tuple:
+def _place(node: Node) -> tuple:
     op = describe_op(graphs.producer(node))
-    return op.module, op.source, value.numel(), value.is_floating_point()
+    return op.module, op.source
+
+
+def _form(value: torch.Tensor) -> tuple:
+    return value.numel(), value.is_floating_point()
+
+
+def _unlikeness(lowered: Node, source: Node) -> tuple[bool, bool]:
+    is_related = any(graphs.kind(source) in name for name in (graphs.kind(lowered), *origins(lowered)))
+    return graphs.is_plumbing(lowered) or bool(graphs.delegate_of(lowered)), not is_related

@@ -11,8 +11,8 @@ _FP16_MAX = 65504
 _AS_GOOD_AS_INFINITE = 1e30  # Masks are filled with the lowest float32 as often as with -inf.
 
 
-def relative_error(got: Any, wanted: Any, *, step: float = 0.0) -> float:
-    """The largest difference, less `step`, as a share of the largest finite value that was wanted.
+def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0.0) -> float:
+    """The largest difference, less `step`, as a share of the largest finite value that was wanted, or of `scale`.
 
     Integers have no near miss, so any difference counts as 1. A wrong shape, NaN or infinity counts as infinite.
     """
@@ -34,4 +34,15 @@ def relative_error(got: Any, wanted: Any, *, step: float = 0.0) -> float:
     difference = float((got - wanted)[counted].abs().max())
     if not math.isfinite(difference):
         return math.inf
-    return max(difference - step, 0.0) / max(float(wanted[counted].abs().max()), 1e-6)
+    return max(difference - step, 0.0) / max(float(wanted[counted].abs().max()), scale, 1e-6)
+
+
+def ordinary(values: torch.Tensor) -> torch.Tensor:
+    """Where the values are numbers, and neither masks nor NaN."""
+    return values.abs().double() < _AS_GOOD_AS_INFINITE
+
+
+def peak(values: Any) -> float:
+    if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
+        return 0.0
+    return float(values.abs().where(ordinary(values), 0).max())

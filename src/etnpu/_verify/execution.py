@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
@@ -14,9 +13,11 @@ from torch.export import ExportedProgram
 
 from etnpu._backends import backend_running
 from etnpu._verify.graphs import delegates, user_outputs
-from etnpu._verify.simulation import simulate
+from etnpu._verify.simulation import State, simulate
 from etnpu.exir.backend.backend import Backend
+from etnpu.exir.program.apart import apart
 from etnpu.exir.program.out_variants import without_out_variants
+from etnpu.exir.program.program_copy import copy_of_edge
 from etnpu.exir.program.runtime import LoadedPte
 
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
@@ -26,30 +27,39 @@ def _backends(program: ExportedProgram) -> list[Backend]:
     return list(filter(None, map(backend_running, sorted({each.backend_id for each in delegates(program)}))))
 
 
-def runner_name(program: ExportedProgram) -> str:
-    return " and ".join(dict.fromkeys(backend.runner for backend in _backends(program))) or "ExecuTorch's CPU runtime"
+def runner_name(programs: Iterable[ExportedProgram]) -> str:
+    runners = dict.fromkeys(backend.runner for program in programs for backend in _backends(program))
+    return " and ".join(runners) or "ExecuTorch's CPU runtime"
 
 
-def run_lowered(lowered: Lowered, method: str, inputs: Sequence[Any]) -> list[Any]:
-    """The user outputs of one method."""
-    program = lowered.exported_program(method)
-    for backend in _backends(program):
+def run_lowered(lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
+    """The user outputs of each call, by method and inputs, on one load. Raises Crash where that ends its process."""
+    programs = {method: lowered.exported_program(method) for method, _ in calls}
+    backends = [backend for program in programs.values() for backend in _backends(program)]
+    for backend in backends:
         backend.load_runner()
-    if not all(backend.runs_in_pte for backend in _backends(program)):
-        return simulate(without_out_variants(program), inputs, run_delegate=_run_delegate)
-    if isinstance(lowered, EdgeProgramManager):
-        lowered = _serialized(lowered)
-    return user_outputs(program, LoadedPte(lowered.buffer).run(program, inputs, method))
+
+    def between_delegates_in_pytorch() -> list[list[Any]]:
+        state: State = {}
+        plain = {method: without_out_variants(program) for method, program in programs.items()}
+        return [simulate(plain[method], x, run_delegate=_run_delegate, state=state) for method, x in calls]
+
+    def on_the_runtime() -> list[list[Any]]:
+        loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
+        return [user_outputs(programs[method], loaded.run(programs[method], x, method)) for method, x in calls]
+
+    return apart(on_the_runtime if all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch)
 
 
 def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None) -> list[Any]:
     """Compiles and runs a part of the delegate `inside` as that was, or without one, a part of a whole program."""
     if inside is None:
         unchecked = EdgeCompileConfig(_check_ir_validity=False)
-        return run_lowered(EdgeProgramManager(part, compile_config=unchecked), "forward", inputs)
+        return run_lowered(EdgeProgramManager(part, compile_config=unchecked), [("forward", inputs)])[0]
     if backend := backend_running(inside.backend_id):
-        return backend.run_part(inside, part, inputs)
-    return _run_delegate(to_backend(inside.backend_id, part, inside.compile_specs), inputs)
+        backend.load_runner()
+        return apart(lambda: backend.run_part(inside, part, inputs))
+    return apart(lambda: _run_delegate(to_backend(inside.backend_id, part, inside.compile_specs), inputs))
 
 
 def _serialized(edge: EdgeProgramManager) -> ExecutorchProgramManager:
@@ -57,7 +67,7 @@ def _serialized(edge: EdgeProgramManager) -> ExecutorchProgramManager:
     for program in map(edge.exported_program, edge.methods):
         if len(program.graph.output_node().args[0]) != len(program.graph_signature.output_specs):
             raise ValueError("to_executorch() has used up this edge program. Pass what it returned to etnpu.verify.")
-    return copy.deepcopy(edge).to_executorch()
+    return copy_of_edge(edge).to_executorch()
 
 
 def _run_delegate(delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:

@@ -39,6 +39,30 @@ def delegates(program: ExportedProgram) -> Iterator[LoweredBackendModule]:
     return (module for module in program.graph_module.modules() if isinstance(module, LoweredBackendModule))
 
 
+def delegate_result(node: Any) -> tuple[Node, LoweredBackendModule] | None:
+    """For a result of a delegate, the node inside it that computes the result."""
+    delegate = delegate_of(producer(node))
+    if delegate is None:
+        return None
+    inner = delegate.original_module
+    name = inner.graph_signature.user_outputs[node.args[1]]
+    return next(output for output in inner.graph.output_node().all_input_nodes if output.name == name), delegate
+
+
+def output_nodes(program: ExportedProgram) -> list[Any]:
+    return user_outputs(program, program.graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def is_plumbing(node: Node) -> bool:
+    return is_quantize(node) or is_dequantize(node) or node.target is operator.getitem
+
+
+def kind(node: Node) -> str:
+    """An op's name with no namespace or overload, the same for a view and its copy, such as `softmax` or `view`."""
+    parts = op_name(node.target).split(".")
+    return parts[len(parts) // 2].strip("_").removesuffix("_copy") if node.op == "call_function" else ""
+
+
 def stored_value(program: ExportedProgram, spec: gs.InputSpec) -> Any:
     return (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
 

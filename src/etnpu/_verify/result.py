@@ -14,12 +14,17 @@ Culprit = Literal["quantization", "rewrite", "backend"]
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if the lowered program gave eager's answer. The fields after `runner` are set only on a mismatch."""
+    """True if the lowered program gave eager's answer. The fields from `output` on are set only on a mismatch."""
 
     error: float
     tolerance: float
     runner: str
+    calls: int = 1
+    sqnr: float | None = None
+    top1: float | None = None
     output: int | None = None
+    call: int | None = None
+    method: str | None = None
     quantization_error: float | None = None
     rewrite_error: float | None = None
     backend_error: float | None = None
@@ -32,9 +37,17 @@ class Verification:
 
     def __repr__(self) -> str:
         measured = f"error {percent(self.error)}, tolerance {percent(self.tolerance)}"
+        measured += "" if self.sqnr is None or self.sqnr == math.inf else f", SQNR {self.sqnr:.1f} dB"
+        measured += "" if self.top1 is None else f", top-1 agreement {percent(self.top1)}"
         if self:
-            return f"Matches eager PyTorch on {self.runner}: {measured}."
-        lines = [f"Output {self.output} differs from eager PyTorch on {self.runner}: {measured}."]
+            calls = f" in {self.calls} calls" if self.calls > 1 else ""
+            return f"Matches eager PyTorch on {self.runner}{calls}: {measured}."
+        if self.output is None:
+            lines = [f"The program gave no result on {self.runner}."]
+        else:
+            method = "" if self.method in (None, "forward") else f" of {self.method}"
+            call = f" in call {(self.call or 0) + 1} of {self.calls}" if self.calls > 1 else ""
+            lines = [f"Output {self.output}{method} differs from eager PyTorch on {self.runner}{call}: {measured}."]
         shares = {"Quantization": self.quantization_error, "Rewrite": self.rewrite_error, "Backend": self.backend_error}
         lines += [f"  {name + ' error:':20}{percent(share)}" for name, share in shares.items() if share is not None]
         if self.op:

@@ -9,7 +9,7 @@ import torch
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from etnpu._backends import backend_running
@@ -19,6 +19,8 @@ from etnpu.exir.encoding import Encoding
 # Sees each node's value, and returns the value that later nodes are to read.
 Watch = Callable[[Node, Any], Any]
 Encodings = Callable[..., Encoding | None]
+# The buffers that earlier calls wrote to, by their names in the model.
+State = dict[str, torch.Tensor]
 RunDelegate = Callable[[LoweredBackendModule, Sequence[Any]], Sequence[Any]]
 
 
@@ -35,20 +37,27 @@ def simulate(
     inside: LoweredBackendModule | None = None,
     watch: Watch | None = None,
     run_delegate: RunDelegate | None = None,
+    state: State | None = None,
 ) -> list[Any]:
     """The user outputs of `program`, which is all or part of the delegate `inside`, if one is given.
 
-    Neither the inputs nor the program's buffers are changed.
+    Neither the inputs nor the program's buffers are changed: what it writes to those goes into `state`.
     """
+    state = {} if state is None else state
     remaining = iter(inputs)
-    arguments = []
+    arguments, copies = [], {}
     for node, spec in placeholders(program).items():
         value = next(remaining) if spec.kind == InputKind.USER_INPUT else stored_value(program, spec)
         if isinstance(value, torch.Tensor) and spec.kind != InputKind.PARAMETER:
+            value = state.get(str(spec.target), value)
             # Passes narrow a constant's type in its placeholder alone.
             value = value.to(getattr(node.meta.get("val"), "dtype", value.dtype), copy=True)
+            copies[spec.target] = value, value._version
         arguments.append(value)
-    outputs = _Simulator(program.graph_module, inside, watch, run_delegate)(*arguments)
+    outputs = _Simulator(program.graph_module, inside, watch, run_delegate, state)(*arguments)
+    state.update({name: value for name, (value, version) in copies.items() if name and value._version != version})
+    if len(outputs) == len(specs := program.graph_signature.output_specs):
+        state.update({str(s.target): y for s, y in zip(specs, outputs) if s.kind == OutputKind.BUFFER_MUTATION})
     return user_outputs(program, outputs)
 
 
@@ -59,10 +68,11 @@ class _Simulator(Interpreter):
         inside: LoweredBackendModule | None,
         watch: Watch | None,
         run_delegate: RunDelegate | None,
+        state: State,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self.inside, self.watch, self.run_delegate = inside, watch, run_delegate
+        self.inside, self.watch, self.run_delegate, self.state = inside, watch, run_delegate, state
         self.encodings = folded_encodings(inside)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -78,7 +88,7 @@ class _Simulator(Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
         if isinstance(value, GraphModule):  # A branch or a loop body, which may call delegates too.
-            return _Simulator(value, self.inside, self.watch, self.run_delegate)
+            return _Simulator(value, self.inside, self.watch, self.run_delegate, self.state)
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -87,7 +97,7 @@ class _Simulator(Interpreter):
         delegate, *inputs = args
         if self.run_delegate:
             return self.run_delegate(delegate, inputs)
-        return simulate(delegate.original_module, inputs, inside=delegate, watch=self.watch)
+        return simulate(delegate.original_module, inputs, inside=delegate, watch=self.watch, state=self.state)
 
 
 def _rounded(value: Any, encoding: Encoding | None) -> Any:
@@ -96,16 +106,14 @@ def _rounded(value: Any, encoding: Encoding | None) -> Any:
     )
 
 
-def record(program: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None = None) -> dict:
+def record(program: ExportedProgram, inputs: Sequence[Any], state: State | None = None) -> dict[Node, torch.Tensor]:
     """The tensor that each node computes, down through the delegates."""
     values: dict[Node, torch.Tensor] = {}
 
     def keep(node: Node, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            values[node] = (
-                value if isinstance(value, torch.nn.Parameter) else value.clone()
-            )  # Later ops may write to it.
+        if isinstance(value, torch.Tensor):  # A copy, since later ops may write to it.
+            values[node] = value if isinstance(value, torch.nn.Parameter) else value.clone()
         return value
 
-    simulate(program, inputs, inside=inside, watch=keep)
+    simulate(program, inputs, watch=keep, state=dict(state or {}))
     return values

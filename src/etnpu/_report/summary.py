@@ -1,4 +1,4 @@
-"""The few lines that `etnpu lower` prints about a report."""
+"""The few lines that `etnpu.lower` gives about a report."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from etnpu.exir.backend.reasons import Cause
 _MOST_SHOWN = 5
 
 
-def summarize(report: Report, target: str, precision: str, *, hint: bool) -> str:
+def summarize(report: Report, target: str, precision: str) -> str:
     lines = [f"{target}, {precision}: {wording.headline(report.delegates, report.cpu_ops)}"]
     for group in by_cause(report.cpu_ops):
         lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
-    if hint and not report.fully_delegated:
-        lines.append("  --report FILE.html gives each op's source line and reason, and what to do about it.")
     return wording.printable("\n".join(lines))
 
 
@@ -33,4 +31,4 @@ def not_fully_delegated(report: Report) -> str:
         where = f"\n    {wording.short_source(op.source)}" if op.source else ""
         lines.append(f"{op.node_id} ({op.op}): {op.detail or op.cause}{where}")
     listed = wording.first(lines, _MOST_SHOWN, "\n  ")
-    return wording.printable(f"--require-full-delegation: {wording.count(len(ops), 'op')} on the CPU.\n  {listed}")
+    return wording.printable(f"`require_full_delegation`: {wording.count(len(ops), 'op')} on the CPU.\n  {listed}")

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TextIO
 
-from etnpu._cli.job import Announce
+# Starts a stage, or with a second argument, says how far the stage has come.
+Announce = Callable[..., None]
 
 
 @contextlib.contextmanager
@@ -25,7 +29,12 @@ def shown_stages(*, verbose: bool) -> Iterator[Announce]:
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
+    with (
+        _own_stderr() as screen,
+        Progress(
+            *columns, console=Console(file=screen), refresh_per_second=4, redirect_stdout=False, redirect_stderr=False
+        ) as progress,
+    ):
 
         def finish() -> None:
             for task in progress.task_ids[-1:]:
@@ -42,3 +51,11 @@ def shown_stages(*, verbose: bool) -> Iterator[Announce]:
             yield show
         finally:
             finish()
+
+
+def _own_stderr() -> contextlib.AbstractContextManager[TextIO]:
+    """One that still leads to the terminal while the vendors' logs are diverted."""
+    try:
+        return open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace")
+    except io.UnsupportedOperation:
+        return contextlib.nullcontext(sys.stderr)

@@ -10,9 +10,9 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from etnpu._cli.calibration import Sample
-from etnpu._inputs import flat_inputs, user_inputs
+from etnpu._inputs import Sample, flat_inputs
 from etnpu._state import cloned, restoring
+from etnpu.exir.program.weights import user_inputs
 
 
 def quantize(program: ExportedProgram, quantizer: Any, samples: Iterable[Sample]) -> torch.nn.Module:

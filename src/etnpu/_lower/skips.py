@@ -1,13 +1,14 @@
-"""Turns the names given to --skip-op and --skip-node into skip sets."""
+"""Turns the names in `skip_ops` and `skip_nodes` into skip sets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from etnpu._cli.errors import CommandError, suggestion
+from etnpu._errors import InputError, suggestion
 from etnpu._report.result import Report
 from etnpu.exir.program.provenance import op_name
 
@@ -18,7 +19,7 @@ class Skips:
     overloads: dict[str, set[str]]  # for each name as the user gave it
 
     @classmethod
-    def parse(cls, nodes: Sequence[str], ops: Sequence[str]) -> Skips:
+    def parse(cls, nodes: Iterable[str], ops: Iterable[Any]) -> Skips:
         return cls({name.lower() for name in _names(nodes)}, {name: _overloads(name) for name in _names(ops)})
 
     @property
@@ -31,18 +32,21 @@ class Skips:
         ops = {name for op in report.cpu_ops for name in (op.op, *op.origins)}
         delegated = [op for delegate in report.delegates for op in delegate.ops]
         warnings = [
-            f"--skip-node {name} left nothing on the CPU.{suggestion(name, {op.node_id for op in delegated} - {name})}"
+            f"`skip_nodes` {name} left nothing on the CPU.{suggestion(name, {op.node_id for op in delegated} - {name})}"
             for name in sorted(self.node_ids - ids)
         ]
         return warnings + [
-            f"--skip-op {name} left nothing on the CPU. --report lists the ops by their names after lowering."
+            f"`skip_ops` {name} left nothing on the CPU. The report lists the ops by their names after lowering."
             for name, overloads in self.overloads.items()
             if not overloads & ops
         ]
 
 
-def _names(arguments: Iterable[str]) -> list[str]:
-    return [name for argument in arguments for name in argument.replace(",", " ").split()]
+def _names(given: Any) -> list[str]:
+    """Of one or several strings or op objects."""
+    entries = given if isinstance(given, list | tuple | set | frozenset) else [] if given is None else [given]
+    texts = (str(each) if isinstance(each, str | torch._ops.OpOverloadPacket) else op_name(each) for each in entries)
+    return [name for text in texts for name in text.replace(",", " ").split()]
 
 
 def _overloads(given: str) -> set[str]:
@@ -64,4 +68,4 @@ def _overloads(given: str) -> set[str]:
             return found
     known = [each.replace("::", ".") for each in torch._C._dispatch_get_all_op_names()]
     hint = suggestion(name if name.startswith("aten.") else f"aten.{name}", known)
-    raise CommandError(f"--skip-op: there is no op '{given}'.{hint}")
+    raise InputError(f"`skip_ops`: there is no op '{given}'.{hint}")

@@ -1,0 +1,157 @@
+"""Runs native code in a forked child, so that its crash is an exception here. Importing this does not load torch.
+
+The child sees everything that this process has registered or patched. Nothing but its result comes back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, NoReturn, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Tell = Callable[[Any], None]
+
+_PR_SET_PDEATHSIG = 1
+_NEWS, _RESULT, _ERROR = range(3)
+
+
+class Crash(ChildProcessError):
+    """The child ended with no result. Its text says how, such as `Segmentation fault`."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__(signal.strsignal(-exit_code) if exit_code < 0 else f"exit code {exit_code}")
+        self.exit_code = exit_code
+
+
+def apart(work: Callable[[], Result]) -> Result:
+    """What `work` returns, raises and warns of."""
+
+    def recording(tell: Tell) -> Result:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, kind, file, line, *_: tell((str(text), kind, file, line))  # type: ignore[assignment]
+            return work()
+
+    return in_child(recording, lambda warning: warnings.warn_explicit(*warning)) if hasattr(os, "fork") else work()
+
+
+def each_apart(
+    ask: Callable[[Item], Result], items: Sequence[Item], if_fatal: Callable[[Crash], Result]
+) -> list[Result]:
+    """`ask` of each item. One child serves them all, unless an item ends it."""
+    answers: list[Result] = []
+
+    def ask_the_rest(tell: Tell) -> None:
+        for item in items[len(answers) :]:
+            tell(ask(item))
+
+    while len(answers) < len(items):
+        try:
+            in_child(ask_the_rest, answers.append)
+        except Crash as crash:
+            answers.append(if_fatal(crash))
+    return answers[: len(items)]
+
+
+def in_child(work: Callable[[Tell], Result], listen: Tell) -> Result:
+    """`listen` gets, as they come, the values that `work` tells. The child never outlives this call or this process."""
+    if not hasattr(os, "fork"):
+        return work(listen)
+    _flush()
+    parent, (reading, writing) = os.getpid(), os.pipe()
+    with open(reading, "rb") as receiver, open(writing, "wb") as sender:
+        if not (child := os.fork()):
+            _serve(work, sender, parent)
+        try:
+            sender.close()
+            while (message := _receive(receiver)) and message[0] == _NEWS:
+                listen(message[1])
+        except BaseException:
+            os.kill(child, signal.SIGKILL)
+            raise
+        finally:
+            exit_code = _wait_for(child)
+    if message is None:
+        raise Crash(exit_code)
+    if message[0] == _ERROR:
+        raise _unpacked(*message[1])
+    return message[1]
+
+
+def _receive(receiver: BinaryIO) -> tuple[int, Any] | None:
+    try:
+        return pickle.load(receiver)
+    except (EOFError, pickle.UnpicklingError):
+        return None
+
+
+def _wait_for(child: int) -> int:
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except ChildProcessError:  # A process that ignores SIGCHLD gets no exit codes.
+        return 1
+
+
+def _serve(work: Callable[[Tell], Any], sender: BinaryIO, parent: int) -> NoReturn:
+    def send(kind: int, value: Any) -> None:
+        sender.write(pickle.dumps((kind, value)))
+        sender.flush()
+
+    try:
+        try:
+            _become_child_of(parent)
+            send(_RESULT, work(lambda news: send(_NEWS, news)))
+        except Exception as error:
+            error.add_note(f"In the child process:\n{''.join(traceback.format_tb(error.__traceback__))}")
+            send(_ERROR, _packed(error))
+        finally:
+            _flush()
+    finally:
+        os._exit(1)  # Only read where nothing was sent, as after Vela's sys.exit().
+
+
+def _become_child_of(parent: int) -> None:
+    import resource
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A search for the op at fault crashes many times.
+    if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
+        torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads.
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def _packed(error: BaseException) -> tuple[Any, ...]:
+    """Pickle would call the class with `args`, which few exceptions of a library take."""
+    cause = error.__cause__ and _packed(error.__cause__)
+    try:
+        pickle.dumps(parts := (type(error), error.args, vars(error), cause))
+    except Exception:
+        return RuntimeError, (f"{type(error).__name__}: {error}",), {}, cause
+    return parts
+
+
+def _unpacked(kind: type[BaseException], args: tuple, fields: dict[str, Any], cause: Any) -> BaseException:
+    error = kind.__new__(kind, *args)
+    error.args, error.__cause__ = args, cause and _unpacked(*cause)
+    vars(error).update(fields)
+    return error

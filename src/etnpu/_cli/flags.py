@@ -1,0 +1,64 @@
+"""The flags of `etnpu lower`. One whose `dest` is an option of `etnpu.lower` is passed on, unless it is None."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+
+_OPTION = re.compile(r"""`(\w+)(?:=["']?([^`"']+)["']?)?`""")
+
+
+def add_lower_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL.pt2", help="a file from torch.export.save; loading it can run code, so trust it")
+    add("--soc", required=True, help="a Qualcomm SoC such as SM8650, or ethos-u85-256, TOSA-1.0+INT and the like")
+    add("-o", "--output", required=True, metavar="FILE.pte", help="replaced only if every step and check succeeds")
+    add("--report", metavar="FILE.json|.html", help="save what was delegated, what was not, and why")
+    add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
+
+    add = parser.add_argument_group("quantization").add_argument
+    add("--quantize", metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w")
+    add("--calibration", metavar="PATH", help="real inputs: a .npy, .npz, .pt or .safetensors file, or a folder")
+    add("--evaluation", metavar="PATH", help="other real inputs, by which the result is judged")
+
+    add = parser.add_argument_group("checks").add_argument
+    add("--verify", action="store_true", help="run the result on the desktop, compare it with PyTorch, and mend it")
+    add("--tolerance", type=_share, metavar="SHARE", help="for --verify (default: 0.02, or 0.1 if quantized)")
+    add("--max-checked-samples", type=int, metavar="N", help="how many samples --verify runs (default: 8)")
+    add("--no-mend", dest="mend", action="store_false", help="fail on a wrong op, in place of moving it to the CPU")
+    add("--reproductions", metavar="FOLDER", help="save a script for each wrong op, with none of the model's weights")
+    add("--require-full-delegation", action="store_true", help="fail if the CPU has to compute anything")
+
+    add = parser.add_argument_group("lowering").add_argument
+    for flag, dest, name, about in (
+        ("--skip-op", "skip_ops", "OP", "leave these ops on the CPU, such as aten.add.Tensor or softmax"),
+        ("--skip-node", "skip_nodes", "ID", "leave these nodes on the CPU, by the ids that the report gives"),
+    ):
+        add(flag, dest=dest, nargs="+", action="extend", metavar=name, help=about)
+    add("--no-fold-constants", dest="fold_constants", action="store_false", help="compute constants at run time")
+    add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
+
+
+def with_flags(text: str) -> str:
+    """Turns the options that a text names in backticks into flags: `quantize="8a8w"` into --quantize 8a8w."""
+    add_lower_options(parser := argparse.ArgumentParser())
+    flags = {action.dest: action for action in parser._actions if action.option_strings}
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        if name not in flags:
+            return found[0]
+        return flags[name].option_strings[-1] + (f" {value}" if value and flags[name].nargs != 0 else "")
+
+    return _OPTION.sub(flag, text)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share < math.inf:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a share such as 0.05 or 5%")
+    return share

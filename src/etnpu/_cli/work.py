@@ -1,0 +1,41 @@
+"""`etnpu lower`, inside the worker: reads the model, calls `etnpu.lower`'s pipeline and writes the results."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+from etnpu._cli.errors import CommandError, Exit
+from etnpu._cli.model_file import load_model
+from etnpu._cli.outcome import Outcome
+from etnpu._errors import CheckError
+from etnpu._lower.pipeline import lower_with
+from etnpu._lower.progress import Announce
+from etnpu._lower.settings import Settings
+from etnpu._lower.surroundings import our_warnings
+from etnpu._report.result import Report
+
+_HINT = "--report FILE.html gives each CPU op's source line and reason, and what to do about it."
+
+
+def work(options: Namespace, settings: Settings, folder: Path, announce: Announce) -> Outcome:
+    """Writes its results in `folder`, for the command to put in place."""
+    outcome = Outcome()
+    report: Report | None
+    with our_warnings(settings.verbose) as warnings:
+        announce("Reading the model")
+        try:
+            result = lower_with(settings, load_model(options.model), None, None, announce)
+        except CheckError as error:
+            report = error.report
+            outcome.failure = CommandError(f"{error}\n{options.output} was not written.", Exit.CHECK_FAILED)
+        else:
+            report = result.report
+            outcome.summary = str(result) if options.report or report.fully_delegated else f"{result}\n{_HINT}"
+            result.save(path := folder / "model.pte")
+            outcome.files.append((path, options.output))
+    if options.report and report:
+        report.save(path := folder / f"report{Path(options.report).suffix}")
+        outcome.files.insert(0, (path, options.report))  # The .pte comes last, once nothing else can fail.
+    outcome.warnings = list(map(str, warnings))
+    return outcome

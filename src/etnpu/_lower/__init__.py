@@ -1,0 +1,1 @@
+"""`etnpu.lower`. `settings`, `progress` and `targets` do not import torch."""

@@ -1,0 +1,40 @@
+"""The object that `etnpu.lower` returns."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
+
+from etnpu._files import replacing
+from etnpu._report.result import Report
+from etnpu._report.summary import summarize
+from etnpu._verify.result import Verification
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LoweredModel:
+    """A model that is ready for its NPU. Prints as a summary."""
+
+    soc: str
+    precision: str
+    edge: EdgeProgramManager
+    program: ExecutorchProgramManager
+    report: Report
+    verification: Verification | None  # None if it was not checked.
+    mended: tuple[str, ...] = ()  # What was wrong in earlier rounds, and what was done about it.
+
+    @property
+    def buffer(self) -> bytes:
+        """The contents of the .pte."""
+        return self.program.buffer
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the .pte. An existing file stays as it is until the new one is whole."""
+        with replacing(path) as draft, draft.open("wb") as file:
+            self.program.write_to_file(file)
+
+    def __repr__(self) -> str:
+        summary = summarize(self.report, self.soc, self.precision)
+        return summary if self.verification is None else f"{summary}\n{self.verification}"

@@ -1,0 +1,101 @@
+"""The calls of a program that a file, a folder or an iterable holds the inputs of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.utils._pytree import tree_unflatten
+
+from etnpu._errors import InputError
+from etnpu._inputs import Sample, flat_inputs
+from etnpu._samples.files import read_files
+from etnpu._samples.matching import Array, Matcher
+from etnpu._samples.rows import Cut, cuts
+from etnpu._state import cloned
+from etnpu.exir.program.weights import user_inputs
+
+
+def samples_for(program: ExportedProgram, data: Any, role: str = "sample data") -> Sequence[Sample]:
+    """Checks all samples now. Those of a file are then read again one at a time, when they are asked for."""
+    if data is None:
+        return []
+    if isinstance(data, str | os.PathLike):
+        sources = {f" in {path}": content for path, content in read_files(Path(data), role).items()}
+    elif isinstance(data, Array | Mapping | list | tuple):
+        sources = {"": data}
+    elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
+        sources = {"": [cloned(entry) for entry in data]}  # A generator may fill one tensor again and again.
+    else:
+        raise InputError(f"The {role} must be an iterable of samples or a path, not a {type(data).__name__}.")
+    samples = _Samples(program)
+    for place, content in sources.items():
+        try:
+            samples.add(content)
+        except ValueError as error:
+            raise InputError(f"The {role}{place} does not fit the model: {error}.") from None
+    return samples
+
+
+class _Samples(Sequence[Sample]):
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program, self._slots = program, user_inputs(program)
+        self._matcher = Matcher(self._arguments({slot: slot for slot in self._slots if _is_tensor(slot)}))
+        self._calls: list[dict[Node, Cut]] = []
+        examples = flat_inputs(program, *program.example_inputs) if _has_examples(program) else []
+        self._masks = {slot for slot, x in zip(self._slots, examples) if _is_float(x) and x.isneginf().any()}
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(len(self))[index]]
+        return self._arguments({slot: cut.read(slot) for slot, cut in self._calls[index].items()})
+
+    def add(self, data: Any) -> None:
+        before = len(self)
+        for entry in self._matcher.entries(data):
+            columns = {slot: cuts(array, slot, self._program) for slot, array in self._matcher.assign(entry).items()}
+            if len({len(column) for column in columns.values()}) > 1:
+                counts = ", ".join(f"{len(column)} of '{slot.name}'" for slot, column in columns.items())
+                raise ValueError(f"the inputs have different numbers of samples: {counts}")
+            for row in zip(*columns.values()):
+                self._calls.append(dict(zip(columns, row)))
+                for slot, cut in self._calls[-1].items():
+                    self._check_finite(slot, cut.read(slot), len(self) - before)
+        if len(self) == before:
+            raise ValueError("it holds no samples")
+
+    def _check_finite(self, slot: Node, value: torch.Tensor, number: int) -> None:
+        """One infinity would make a range of no use. A mask is known by having them in the example input too."""
+        if _is_float(value) and not (value.isfinite() | (value.isneginf() & (slot in self._masks))).all():
+            what = "NaN" if value.isnan().any() else f"infinity, or a value too large for {value.dtype}"
+            raise ValueError(f"the values for '{slot.name}' include {what}, in sample {number:,}")
+
+    def _arguments(self, tensors: Mapping[Node, Any]) -> Sample:
+        """Inputs other than tensors keep the values that they were exported with."""
+        values = [tensors[slot] if slot in tensors else _exported_value(slot) for slot in self._slots]
+        return tree_unflatten(values, self._program.call_spec.in_spec)
+
+
+def _has_examples(program: ExportedProgram) -> bool:
+    return program.dialect != "EDGE" and program.example_inputs is not None
+
+
+def _is_tensor(slot: Node) -> bool:
+    return isinstance(slot.meta.get("val"), torch.Tensor)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _exported_value(slot: Node) -> Any:
+    value = slot.meta.get("val")
+    return value.node.hint if isinstance(value, torch.SymInt) else value

@@ -1,0 +1,65 @@
+"""The figures that stand beside the largest error: SQNR, and for logits, top-1 agreement."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu._inputs import Call
+from etnpu._verify import graphs
+from etnpu._verify.error import ordinary
+
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+_SCORING = {"linear", "addmm", "mm", "matmul", "bmm", "softmax", "log_softmax"}
+_AFTER_SCORING = {"view", "squeeze", "unsqueeze", "slice", "select", "clone", "alias", "to", "to_dim_order"}
+
+
+def scores(
+    programs: Mapping[str, ExportedProgram], calls: Sequence[Call], got: Sequence[Any], wanted: Sequence[Any]
+) -> tuple[float | None, float | None]:
+    """Each over all calls, and of the output where it is lowest."""
+    by_output: dict[tuple[str, int], Pairs] = defaultdict(list)
+    for call, ours, eager in zip(calls, got, wanted):
+        for index, pair in enumerate(zip(ours, eager)):
+            is_float = all(isinstance(y, torch.Tensor) and y.is_floating_point() and y.numel() for y in pair)
+            if is_float and pair[0].shape == pair[1].shape:
+                by_output[call.method, index].append(pair)
+    logits = [pairs for (m, index), pairs in by_output.items() if _is_logits(graphs.output_nodes(programs[m])[index])]
+    return min(map(sqnr, by_output.values()), default=None), min(map(_top1, logits), default=None)
+
+
+def sqnr(pairs: Pairs) -> float:
+    """In dB. Each pair is a result and what was wanted."""
+    signal = noise = 0.0
+    for got, wanted in pairs:
+        counted = ordinary(wanted)
+        signal += float(wanted[counted].double().square().sum())
+        noise += float((got.double() - wanted)[counted].square().sum())
+    if not noise:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal and math.isfinite(noise) else -math.inf
+
+
+def _top1(pairs: Pairs) -> float:
+    return float(torch.cat([(got.argmax(-1) == wanted.argmax(-1)).flatten() for got, wanted in pairs]).double().mean())
+
+
+def _is_logits(node: Any) -> bool:
+    """Rows of several values, straight from a matrix product or a softmax."""
+    shape = node.meta["val"].shape
+    if not 1 <= len(shape) <= 3 or not isinstance(shape[-1], int) or shape[-1] < 2:
+        return False
+    while isinstance(node, Node):
+        if inner := graphs.delegate_result(node):
+            node = inner[0]
+        elif graphs.is_plumbing(node) or graphs.kind(node) in _AFTER_SCORING:
+            node = node.args[0]
+        else:
+            return graphs.kind(node) in _SCORING
+    return False
