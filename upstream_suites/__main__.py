@@ -1,4 +1,4 @@
-"""Runs ExecuTorch's Qualcomm operator suites on stock and with etnpu, and lists the differences.
+"""Runs ExecuTorch's suites for Qualcomm on stock and with etnpu, and lists the differences.
 
 A second run resumes the first. Flags that are not listed here, such as --host, --device, --build_folder and
 --soc_model, go to the suites untouched. Without --device, the suites run on the x86 emulator.
@@ -30,7 +30,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m upstream_suites", description=__doc__, allow_abbrev=False)
     parser.add_argument("--checkout", type=_absolute, help="an ExecuTorch checkout, for the rework suite")
     parser.add_argument("--results", type=_absolute, default="build/upstream", help="default: %(default)s")
-    parser.add_argument("--suite", choices=SUITES, help="default: both")
+    parser.add_argument("--suite", choices=SUITES, help="default: all")
     parser.add_argument("--side", choices=SIDES, help="default: both")
     parser.add_argument("--match", type=_pattern, default="", metavar="REGEX", help="only tests whose names match")
     parser.add_argument("--again", choices=_AGAIN, help="also repeat these finished tests")
@@ -41,9 +41,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     options.suites = [options.suite] if options.suite else SUITES
     if not options.summary:
         if "rework" in options.suites and not (options.checkout and (options.checkout / REWORK_OPS).is_file()):
-            parser.error(f"--checkout must name a folder that holds {REWORK_OPS}. Or pass --suite operators.")
+            parser.error(f"--checkout must name a folder that holds {REWORK_OPS}. Or name another --suite.")
         try:
             options.flags, options.emulator_build = suite_flags(flags)
+            if not options.emulator_build:
+                if options.suite == "cross_backend":
+                    raise ValueError("the cross_backend suite runs only on the emulator.")
+                options.suites = [suite for suite in options.suites if suite != "cross_backend"]
             _claim(options.results, flags)
         except (ValueError, OSError) as error:
             parser.error(str(error))

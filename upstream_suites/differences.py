@@ -24,7 +24,7 @@ class Expected:
 
     def covers(self, test: str, errors: list[str]) -> bool:
         named = any(fnmatchcase(test, pattern.replace("[", "[[]")) for pattern in self.tests)
-        return named and all(re.search(self.error, error) for error in errors)
+        return named and all(re.match(self.error, error) for error in errors)
 
 
 def load_expected(suite: str) -> list[Expected]:

@@ -24,7 +24,9 @@ from upstream_suites.journal import Journal, Result
 
 
 def name_of(item: pytest.Item) -> str:
-    return item.nodeid.partition("::")[2]
+    """With its file, unless the whole suite is one."""
+    name = item.nodeid.partition("::")[2]
+    return f"{item.path.stem}::{name}" if any(Path(each).is_dir() for each in item.config.args) else name
 
 
 class Outcome:
@@ -35,13 +37,15 @@ class Outcome:
         self.failures: dict[str, str] = {}
         self.subtests = 0
         self.skipped = False
-        self.hidden = ""
+        self.hidden = self.cause = ""
 
     def pytest_runtest_makereport(self, call: pytest.CallInfo) -> None:
         """`pytest.raises` hides the error that was not the one it wanted, which is the one that says what happened."""
         error = call.excinfo and call.excinfo.value
         hidden = error.__context__ if error and error.__suppress_context__ and not error.__cause__ else None
         self.hidden = f"{type(hidden).__name__}: {hidden}, then " if hidden else ""
+        cause = error and error.__cause__  # The cross-backend suite raises the same error for every cause.
+        self.cause = f" From {type(cause).__name__}: {cause}" if cause else ""
         if hidden:
             error.__suppress_context__ = False
 
@@ -52,7 +56,7 @@ class Outcome:
         if report.failed:
             print(report.longreprtext, flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
-            message = " ".join((self.hidden + (crash.message if crash else report.longreprtext)).split())
+            message = " ".join((self.hidden + (crash.message if crash else report.longreprtext) + self.cause).split())
             self.failures.setdefault(f"subtest {self.subtests}" if is_subtest else "", message[:300])
 
     def result(self) -> Result:

@@ -17,12 +17,15 @@ import pytest
 from upstream_suites.forking import ForkEachTest
 from upstream_suites.journal import Journal
 
-SUITES = ("operators", "rework")
+SUITES = ("operators", "rework", "cross_backend")
 OPERATOR_CLASSES = ("TestQNNFloatingPointOperator", "TestQNNQuantizedOperator")
 TESTS = Path("backends/qualcomm/tests")
 REWORK_OPS = TESTS / "rework/htp/op/v68/test.py"
 # The rework tests import their models and helpers from the wheel, so the fixtures come from there too.
 REWORK_FIXTURES = [f"executorch.backends.qualcomm.tests.rework.{name}" for name in ("conftest", "htp.conftest")]
+CROSS_BACKEND = Path("backends/test/suite")
+CROSS_BACKEND_FIXTURES = "executorch.backends.test.suite.conftest"
+QNN_FLOWS = ("qnn", "qnn_16a8w", "qnn_8a8w")  # The first is fp16.
 
 _PYTEST_OPTIONS = [
     *("--quiet", "--no-header", "--no-summary", "--capture=no", "--tb=native", "--disable-warnings", "--assert=plain"),
@@ -54,8 +57,13 @@ def run_suite(
                 item.module.setup_environment()
         _warm_up()
 
-    if suite == "operators":
-        folder = Path(importlib.metadata.distribution("executorch").locate_file("executorch")) / TESTS
+    wheel = Path(str(importlib.metadata.distribution("executorch").locate_file("executorch")))
+    if suite == "cross_backend":
+        folder = wheel / CROSS_BACKEND
+        arguments = [f"--rootdir={folder}", f"{folder}/operators", f"{folder}/models", f"-p{CROSS_BACKEND_FIXTURES}"]
+        arguments += ["-m", " or ".join(f"flow_{flow}" for flow in QNN_FLOWS)]
+    elif suite == "operators":
+        folder = wheel / TESTS
         arguments = [f"--rootdir={folder}", *(f"{folder}/test_qnn_delegate.py::{name}" for name in OPERATOR_CLASSES)]
     else:
         file = checkout / REWORK_OPS
