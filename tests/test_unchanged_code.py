@@ -90,6 +90,13 @@ def test_the_flag_installs_before_conftests_load_and_uninstalls_at_the_end(monke
     assert _program.lift_constant_tensor_pass is sys.stock
 
 
+def test_the_flag_lets_executorchs_suite_find_its_qnn_flows(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("QNN_SDK_ROOT", raising=False)
+    source = "from executorch.backends.test.suite.flow import _load_qnn\nflows = _load_qnn()\ndef test(): assert flows"
+    assert pytest.main(["--etnpu", *suite(source)]) == pytest.ExitCode.OK
+
+
 def test_without_the_flag_nothing_is_imported(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     loaded = "{name for name in sys.modules if name.startswith(('torch', 'executorch', 'etnpu'))}"

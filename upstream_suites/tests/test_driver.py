@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from upstream_suites.__main__ import RUNNER, parse, select, suite_flags
-from upstream_suites.differences import Expected, summarize
+from upstream_suites.differences import Expected, load_expected, summarize
 from upstream_suites.journal import Journal, Result
 
 TOY_SUITE = """
@@ -28,6 +28,9 @@ class Toy(unittest.TestCase):
     def test_raises_another_error(self):
         with pytest.raises(Exception, check=lambda error: False):
             raise KeyError("the real cause")
+
+    def test_wraps_its_error(self):
+        raise RuntimeError("Test failure.") from KeyError("the real cause")
 
     def test_passes(self):
         pass
@@ -60,9 +63,11 @@ def test_a_crash_or_a_hang_is_one_result(tmp_path):
         "Toy::test_hangs": ("timed out", [""]),
         "Toy::test_fails_once": ("failed", ["subtest 2"]),
         "Toy::test_raises_another_error": ("failed", [""]),
+        "Toy::test_wraps_its_error": ("failed", [""]),
         "Toy::test_passes": ("passed", []),
     }
-    assert "the real cause" in results["Toy::test_raises_another_error"].failures[""]
+    for test in ("Toy::test_raises_another_error", "Toy::test_wraps_its_error"):
+        assert "the real cause" in results[test].failures[""]
 
 
 def test_a_line_that_was_cut_short_loses_only_its_own_test(tmp_path):
@@ -97,6 +102,14 @@ def test_only_the_listed_error_of_a_listed_test_is_excused(tmp_path):
     lines, unexplained = summarize(tmp_path, "rework", [Expected(["*"], "DID NOT RAISE", "asserts an abort")])
     verdicts = {tuple(line.split()[:2]) for line in lines[3:]}
     assert (verdicts, unexplained) == ({("expected", "a:"), ("UNEXPECTED", "b:"), ("UNDECIDED", "d:")}, 2)
+
+
+@pytest.mark.parametrize("test", ["test_bitwise_or_numeric[fp]", "test_adaptive_avg_pool_1d_unsupported_io_shape[8a]"])
+def test_the_list_excuses_no_other_attribute_error(test):
+    suffix = ", then AssertionError: check partial(_check, 'exir/program') did not return True" * ("pool" in test)
+    for owner, is_excused in [("ExceptionInfo", True), ("NoneType", False)]:
+        error = f"AttributeError: '{owner}' object has no attribute 'assert_close'{suffix}"
+        assert any(entry.covers(test, [error]) for entry in load_expected("rework")) == is_excused
 
 
 def test_device_flags_pass_through_untouched_or_not_at_all():
