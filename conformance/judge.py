@@ -22,6 +22,7 @@ FAULTS = ("refused", "crashed", "timed out", "wrong")
 LEFT_OUT = "left out"
 
 _LARGEST = {True: 6e4, False: 2**24}  # for floats, which must fit fp16, and for integers
+_SIZE_OF_ZEROS = 0.1  # what the error of an output that is all zeros is a share of
 _SMALLEST = 1e-3  # for an output's largest float, below which fp16 loses digits
 
 
@@ -45,7 +46,14 @@ def worst_error(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> 
     if len(got) < len(wanted):
         return math.inf
     pairs = zip(got[len(got) - len(wanted) :], wanted)
-    return max(relative_error(ours, eager) if ours.dtype == eager.dtype else math.inf for ours, eager in pairs)
+    return max(_error(ours, eager) for ours, eager in pairs)
+
+
+def _error(ours: torch.Tensor, eager: torch.Tensor) -> float:
+    if ours.dtype != eager.dtype:
+        return math.inf
+    is_all_zeros = eager.is_floating_point() and not eager.any()
+    return relative_error(ours + _SIZE_OF_ZEROS, eager + _SIZE_OF_ZEROS) if is_all_zeros else relative_error(ours, eager)
 
 
 def fits(x: torch.Tensor) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import faulthandler
 import functools
 import gc
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -57,6 +59,7 @@ class Runner:
 
     def run(self, name: str, draw: Callable[[], Case], mode: Mode, log: Path) -> Result:
         def work() -> Result:
+            faulthandler.enable(sys.__stderr__)  # The log then says what was running when native code crashed.
             try:
                 outcome, detail = judge(draw(), self.target, mode)
             except LeftOut as reason:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,14 @@ from torch.export import ExportedProgram
 
 from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
+from etnpu.backends.qualcomm.cost.profile import is_listening
 from etnpu.backends.qualcomm.target import Target
 from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.compile_retries import CompileError, Compiler, Refusal
 from etnpu.exir.program import options
+from etnpu.exir.program.apart import Crash, apart
+
+Compile = Callable[..., bytes]
 
 
 def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callable[..., dict[str, list[Any]]]:
@@ -49,6 +54,19 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
         return results
 
     return preprocess
+
+
+def outliving_crashes(stock: Callable[[Any], Compile]) -> Callable[[Any], Compile]:
+    """Extends `QnnBackend._get_compile_func`. The native compile runs in a child, so that a crash is a refusal."""
+
+    def for_manager(manager: Any) -> Compile:
+        compile_graphs = stock(manager)
+
+        if options.current().outlives_crashes or is_listening():
+            return compile_graphs  # `etnpu.lower` is in a child already, and a profile would not come back from one.
+        return lambda *graphs: apart(lambda: bytes(compile_graphs(*graphs)))
+
+    return for_manager
 
 
 def for_its_target(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,6 +106,10 @@ def _attempt(compile_graphs: Callable[[], Any]) -> tuple[Any, str]:
     try:
         with vendor_log.capture() as log:
             return compile_graphs(), ""
+    except Crash as crash:
+        if crash.exit_code == -signal.SIGKILL:  # The system's doing, for lack of memory.
+            raise
+        return None, f"the compiler crashed ({crash})"
     except (MemoryError, OSError, Warning):  # not the graph's fault
         raise
     except Exception as error:

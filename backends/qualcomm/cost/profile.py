@@ -24,6 +24,7 @@ _DDR_TRAFFIC = (2011, 2012, 2013, 2016)  # Reading inputs and weights, fills, sp
 
 _Pointer = ctypes.c_void_p
 _lock = threading.RLock()
+_taps: list[_Tap] = []
 
 
 class Profile(NamedTuple):
@@ -64,13 +65,19 @@ def listening() -> Iterator[list[Profile | None]]:
             _CONTEXT_CREATE: _signature(4)(tap.create_context),
             _GRAPH_FINALIZE: _signature(3)(tap.finalize_graph),
         }
+        _taps.append(tap)
         try:
             for index, wrapper in wrappers.items():
                 table[index] = ctypes.cast(wrapper, _Pointer).value
             yield tap.profiles
         finally:
+            _taps.pop()
             for index in wrappers:
                 table[index] = tap.functions[index]
+
+
+def is_listening() -> bool:
+    return bool(_taps)
 
 
 class _Tap:

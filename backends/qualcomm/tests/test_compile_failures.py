@@ -6,6 +6,7 @@ from executorch.backends.qualcomm.builders.node_visitor_manager import _node_vis
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
+from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.backend import compile_retries
@@ -84,3 +85,12 @@ def test_a_bug_in_etnpu_raises(monkeypatch, place):
     monkeypatch.setattr(*place, lambda *_: misspelled)  # noqa: F821
     with pytest.raises(NameError, match="misspelled"):
         lower(Fn(lambda x, i: x.scatter(0, i, 2.0)), (torch.randn(8), torch.tensor([1])))
+
+
+def test_an_op_that_kills_the_compiler_is_left_on_the_cpu():
+    def f(x, y):
+        return torch.where(x > 0, y, x), y.tanh()
+
+    with RULES.without("select_of_rank_5"), pytest.warns(UserWarning, match=r"(?s)aten\.where.*compiler crashed"):
+        edge = check(Fn(f), (torch.randn(2, 1, 5, 1, 7), torch.randn(1, 2, 1, 3, 1)), whole=False)
+    assert "aten.tanh.default" not in cpu_ops(edge)
