@@ -52,8 +52,9 @@ def worst_error(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> 
 def _error(ours: torch.Tensor, eager: torch.Tensor) -> float:
     if ours.dtype != eager.dtype:
         return math.inf
-    is_all_zeros = eager.is_floating_point() and not eager.any()
-    return relative_error(ours + _SIZE_OF_ZEROS, eager + _SIZE_OF_ZEROS) if is_all_zeros else relative_error(ours, eager)
+    if eager.is_floating_point() and not eager.any():
+        ours, eager = ours + _SIZE_OF_ZEROS, eager + _SIZE_OF_ZEROS
+    return relative_error(ours, eager)
 
 
 def fits(x: torch.Tensor) -> bool:

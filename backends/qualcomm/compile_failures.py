@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import functools
 import signal
 import sys
@@ -64,9 +65,14 @@ def outliving_crashes(stock: Callable[[Any], Compile]) -> Callable[[Any], Compil
 
         if options.current().outlives_crashes or is_listening():
             return compile_graphs  # `etnpu.lower` is in a child already, and a profile would not come back from one.
-        return lambda *graphs: apart(lambda: bytes(compile_graphs(*graphs)))
+        return lambda *graphs: apart(functools.partial(_quietly, compile_graphs, *graphs))
 
     return for_manager
+
+
+def _quietly(compile_graphs: Compile, *graphs: Any) -> bytes:
+    faulthandler.disable()  # It would print a fatal error for each crash that is outlived.
+    return bytes(compile_graphs(*graphs))
 
 
 def for_its_target(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -88,9 +88,7 @@ def test_a_bug_in_etnpu_raises(monkeypatch, place):
 
 
 def test_an_op_that_kills_the_compiler_is_left_on_the_cpu():
-    def f(x, y):
-        return torch.where(x > 0, y, x), y.tanh()
-
-    with RULES.without("select_of_rank_5"), pytest.warns(UserWarning, match=r"(?s)aten\.where.*compiler crashed"):
-        edge = check(Fn(f), (torch.randn(2, 1, 5, 1, 7), torch.randn(1, 2, 1, 3, 1)), whole=False)
-    assert "aten.tanh.default" not in cpu_ops(edge)
+    example = RULES.rules["paired_slices"].samples[0].example()
+    with RULES.without("paired_slices"), pytest.warns(UserWarning, match=r"(?s)\.py:\d+.*compiler crashed"):
+        edge = check(*example, whole=False)
+    assert len(cpu_ops(edge)) == 1

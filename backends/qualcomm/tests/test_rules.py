@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+import warnings
 
 import pytest
 import torch
@@ -78,6 +79,7 @@ def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
 
 
 def exit_with_whether_it_fails(rule, sample, mode):
+    warnings.filterwarnings("error", "HTP failed to compile")
     try:
         with RULES.without(rule.name):
             check_on_the_emulator(sample, mode)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
+from torch.export.graph_signature import TensorArgument
 from torch.fx import GraphModule
 
 from etnpu.backends.transforms.cpu.rules import CPU, RULES
+from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.op import Op, is_op, is_tensor
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.passes.repair import NoKernelError
 from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.weights import lift_constants
+
+aten = torch.ops.aten
 
 
 def mend_cpu_ops(program: ExportedProgram) -> None:
@@ -26,3 +34,27 @@ def mend_cpu_ops(program: ExportedProgram) -> None:
             if reason := refusal(Op(node), rules):
                 raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
     lift_constants(program)
+    _copy_what_is_overwritten(program)
+
+
+def _copy_what_is_overwritten(program: ExportedProgram) -> None:
+    """exir writes state back last, and not at all if its new value is another buffer. Passes drop copies.
+
+    So a result that is just a stored tensor or an input, where either it or the result is state, gets a copy.
+    """
+    signature, output = program.graph_signature, program.graph.output_node()
+    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    paths = {spec.arg.name: spec.target or spec.arg.name for spec in signature.input_specs}
+    written = {spec.target for spec in signature.output_specs if spec.target}
+    for at, spec in enumerate(signature.output_specs):
+        source = results[at]
+        while is_op(source, aten.view_copy, aten.alias_copy):
+            source = source.args[0]
+        path = paths.get(source.name) if is_tensor(source) and source.op == "placeholder" else None
+        if path and path != spec.target and (spec.target or path in written):
+            copy = Builder(results[at])(exir_ops.edge.dim_order_ops._clone_dim_order.default, results[at])
+            output.prepend(copy)
+            results[at], spec.arg = copy, TensorArgument(copy.name)
+    if results != list(output.args[0]):  # type: ignore[arg-type]
+        output.args = (tuple(results),)
+        program.graph_module.recompile()

@@ -89,16 +89,28 @@ def _indexed_size(op: Op) -> Any:
     return op.source.shape[len(op["indices"]) - 1]
 
 
+def _may_misread_positions(op: Op) -> bool:
+    if not is_single_lookup(op) or (op.is_edge and op.dtype.is_floating_point):
+        return False
+    stored = Op(op["indices"][-1], op.stored).constant
+    return stored is None or bool((stored < 0).any())
+
+
 @rule(
     aten.index,
-    when=is_single_lookup,
+    when=_may_misread_positions,
     needs=[Need("a static size of the dim", lambda op: isinstance(_indexed_size(op), int))],
-    at=Stage.ANNOTATION,
+    at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=as_usual(),
-    samples=[sample(lambda x, rows: x.tanh()[:, rows], (4, 4, 4), lambda: torch.tensor([2, -1, -4]), modes="8a8w")],
+    samples=[
+        sample(lambda x, rows: x.tanh()[:, rows], (4, 4, 4), lambda: torch.tensor([2, -1, -4]), modes="8a8w"),
+        sample(
+            lambda i, rows: (i[:, rows], (i > 0)[[1, -1]]), integers(4, 4), integers(3, low=-4, high=0), modes="fp16"
+        ),
+    ],
 )
 def negative_positions(op: Op, build: Builder) -> Node:
-    """The quantized Gather misreads negative positions. They are counted from the start."""
+    """Except in fp16, Gather misreads negative positions. They are counted from the start."""
     *leading, last = op["indices"]
     return build.update(indices=[*leading, _from_start(build, last, _indexed_size(op))])
 
