@@ -36,7 +36,7 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]
     return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
 
 
-def _searchsorted(
+def searchsorted(
     ordered: Tensor,
     values: Tensor,
     *,
@@ -57,7 +57,7 @@ def _searchsorted(
     return found.reshape(values.shape).to(torch.int32 if out_int32 else torch.int64)
 
 
-def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     size = int(x.shape[dim]) if x.dim() else 1
     for step in (2**bit for bit in range(math.ceil(math.log2(size or 1)))):
         later = combine(x.narrow(dim, 0, size - step), x.narrow(dim, step, size - step))
@@ -66,7 +66,7 @@ def _scan(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> T
 
 
 def _cumprod(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
-    return _scan(x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), dim, torch.mul)
+    return scan(x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64)), dim, torch.mul)
 
 
 def _cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -80,8 +80,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.sort.stable: _sort,
     aten.median.dim: _median,
     aten.median.default: lambda x: _median(x.flatten(), 0)[0],
-    aten.searchsorted.Tensor: _searchsorted,
+    aten.searchsorted.Tensor: searchsorted,
     aten.cumprod.default: _cumprod,
-    aten.logcumsumexp.default: lambda x, dim: _scan(x, dim, torch.logaddexp),
+    aten.logcumsumexp.default: lambda x, dim: scan(x, dim, torch.logaddexp),
     aten.cummax.default: _cummax,
 }

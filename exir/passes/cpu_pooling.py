@@ -12,7 +12,7 @@ from torch import Tensor
 aten = torch.ops.aten
 
 
-def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
+def adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
     """The start and length of each."""
     bounds = [(i * size // count, ((i + 1) * size + count - 1) // count) for i in range(count)]
     return [(start, end - start) for start, end in bounds]
@@ -20,7 +20,7 @@ def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
 
 def adaptive_avg_pool3d(x: Tensor, output_size: list[int]) -> Tensor:
     for dim, count in enumerate(output_size, x.dim() - 3):
-        windows = _adaptive_windows(x.shape[dim], count)
+        windows = adaptive_windows(x.shape[dim], count)
         x = torch.cat([x.narrow(dim, *window).mean(dim, keepdim=True) for window in windows], dim)
     return x
 
@@ -30,7 +30,7 @@ def _adaptive_max_pool(x: Tensor, output_size: list[int]) -> tuple[Tensor, Tenso
     first = x.dim() - len(output_size)
     positions = torch.arange(x.shape[first:].numel()).view(x.shape[first:]).expand(x.shape)
     for dim, count in reversed(list(enumerate(output_size, first))):
-        windows = _adaptive_windows(x.shape[dim], count)
+        windows = adaptive_windows(x.shape[dim], count)
         chosen = torch.cat([x.narrow(dim, *window).argmax(dim, keepdim=True) + window[0] for window in windows], dim)
         x, positions = x.gather(dim, chosen), positions.gather(dim, chosen)
     return x, positions

@@ -45,6 +45,7 @@ ANNOTATION = (
     ReduceHtpRank,
     FoldConstants,  # A rule would turn one constant op into several.
     AnnotationRules,
+    FoldWeights,  # What the rules have done to weights.
     stock.DecomposeHardsigmoid, stock.DecomposeReciprocal, stock.RecomposeHadamard, stock.RemoveRedundancy,
     stock.RecomposePixelUnshuffle, stock.RecomposeRmsNorm, stock.ReplaceArangeArgs, stock.DecomposeAcos,
     stock.DecomposeAddmm, stock.DecomposeAtan2, stock.DecomposeBinaryAlpha, stock.DecomposeCDist, stock.DecomposePDist,

@@ -9,6 +9,14 @@ FAMILIES = {
     "composite": "Composite elementwise ops",
     "statistics": "Statistics",
     "lookups": "Lookups",
+    "transcendental": "Transcendental functions",
+    "piecewise": "Functions with steps",
+    "scans": "Products and running values",
+    "order": "Order statistics, searches and counts",
+    "windows": "Max pools of any windows",
+    "products": "Bilinear layers, bags and experts",
+    "recurrent": "Recurrent layers",
+    "spectral": "Fourier transforms and complex numbers",
 }
 for _family in FAMILIES:
     importlib.import_module(f"{__name__}.{_family}")

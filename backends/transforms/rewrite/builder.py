@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class Builder:
             name += "_"
         module.register_buffer(name, tensor)
         with self.graph.inserting_before(self._before):
-            return self._keep(self.graph.get_attr(name), self._fake(tensor))
+            return self._keep(self.graph.get_attr(name), self.fake(tensor))
 
     def tensor(self, value: Any, dtype: torch.dtype) -> Node:
         return value if isinstance(value, Node) else self.constant(torch.tensor(value, dtype=dtype))
@@ -148,11 +148,16 @@ class Builder:
     def discard(self) -> None:
         """Leaves the graph as it was."""
         self.original.args, self.original.kwargs = self._arguments
-        while self.made:
-            node = self.made.pop()
-            self.graph.erase_node(node)
-            if node.op == "get_attr":
-                delattr(self.graph.owning_module, str(node.target))
+        self.keep_only(())
+
+    def keep_only(self, results: Collection[Node]) -> None:
+        """Erases what was built and is not needed for `results`."""
+        for node in reversed(self.made):
+            if not node.users and node not in results:
+                self.graph.erase_node(node)
+                if node.op == "get_attr":
+                    delattr(self.graph.owning_module, str(node.target))
+        self.made = [node for node in self.made if not node._erased]
 
     def _before_its_encoding(self, result: Node) -> Node:
         """The original's own Q follows, so one of ours would be a second."""
@@ -200,9 +205,9 @@ class Builder:
 
     def _value(self, node: Node) -> Any:
         value = node.meta["val"]
-        return self._fake(value) if isinstance(value, torch.Tensor) else value
+        return self.fake(value) if isinstance(value, torch.Tensor) else value
 
-    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._fake_mode is None or isinstance(tensor, torch._subclasses.FakeTensor):
             return tensor
         return self._fake_mode.from_tensor(tensor, static_shapes=True)

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases, stored_values
-from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
 from etnpu.backends.transforms.rewrite.op import Op, is_tensor
 from etnpu.backends.transforms.rewrite.refresh_strides import refresh_strides
 from etnpu.backends.transforms.rewrite.rule import Rule, RuleSet
@@ -108,7 +108,7 @@ class _Driver:
         waiting, changed = list(reversed(self.module.graph.nodes)), False
         while waiting:
             op = Op(waiting.pop(), self.stored)
-            for rule in fixes(op, self.rules, also_pinned=also_pinned):
+            for rule in () if op.node._erased else fixes(op, self.rules, also_pinned=also_pinned):
                 if (pieces := self._try(rule, op)) is not None:
                     waiting += reversed(pieces)
                     changed = True
@@ -134,17 +134,26 @@ class _Driver:
         if isinstance(result, Reason):
             pin_to_cpu(node, result)
             return []
-        if not build.is_edge and is_tensor(node) and _strides(node) != _strides(result):
-            self.aliases = self.aliases or Aliases(node.graph)
-            self.restrided.append(result)
-        fired = [*fired_rules(node), rule.name]
+        for old, new in () if build.is_edge else _replacements(node, result):
+            if _strides(old) != _strides(new):
+                self.aliases = self.aliases or Aliases(node.graph)
+                self.restrided.append(new)
+        fired, operands = [*fired_rules(node), rule.name], node.all_input_nodes
         build.replace_with(result)
+        erase_unused(node.graph, operands)
         pieces = [*build.made, node] if result is node else build.made
         for piece in pieces:
             set_note(piece, _FIRED, fired)
         if node in self.restrided and isinstance(result, Node):
             self.restrided.append(result)
         return pieces
+
+
+def _replacements(node: Node, result: Any) -> list[tuple[Node, Node]]:
+    """Each tensor that `node` gives, with the one that takes its place."""
+    if isinstance(result, Node):
+        return [(node, result)] if is_tensor(node) else []
+    return [(item, result[item.args[1]]) for item in node.users if item.users]
 
 
 def _strides(node: Node) -> str:

@@ -4,7 +4,11 @@ from etnpu.backends.arm._passes.ops import arithmetic, types, windows
 from etnpu.backends.arm._passes.ops.registry import RULES, rules_for
 from etnpu.backends.transforms.ops import SHARED
 
-NATIVE = ("softplus", "lower_triangle", "repeat_interleave")  # Stock lowers these as well or better.
+# Stock lowers these as well or better.
+NATIVE = (
+    *("softplus", "lower_triangle", "repeat_interleave"),
+    *("arcsine", "inverse_hyperbolic", "logit", "max_pool_by_lookups"),
+)
 RULES.include(SHARED, but=NATIVE)
 
 __all__ = ["RULES", "arithmetic", "rules_for", "types", "windows"]

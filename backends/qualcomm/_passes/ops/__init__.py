@@ -21,10 +21,13 @@ FAMILIES = {
     "dynamic": "Dynamic shapes",
     "scatter": "Scatter",
     "scatter_reduction": "Scatter with a reduction",
+    "sorting": "Sorting",
+    "nonfinite": "NaN and infinity",
 }
 for _family in FAMILIES:
     importlib.import_module(f"{__name__}.{_family}")
 RULES.include(shared.SHARED)
-FAMILIES |= shared.FAMILIES
+importlib.import_module(f"{__name__}.decomposition")  # It gets what no other rule has taken.
+FAMILIES |= {**shared.FAMILIES, "decomposition": "Any other op"}
 
 __all__ = ["FAMILIES", "RULES"]

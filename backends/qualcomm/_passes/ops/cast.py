@@ -65,16 +65,16 @@ def float_to_integer(op: Op, build: Builder) -> Node:
 
 @rule(
     *CASTS,
-    when=lambda op: op.is_quantized and not op.source.is_quantized and is_integer(op.source.dtype),
+    when=lambda op: op.is_quantized and not op.source.dtype.is_floating_point and not op.source.is_quantized,
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast takes integers for quantized codes"),
-    samples=[sample(lambda i, x: i.float() * x, integers(8), (8,), modes="8a8w 16a8w")],
+    samples=[sample(lambda i, x: (i.float() * x, (i > 0).float().exp()), integers(8), (8,), modes="8a8w 16a8w")],
 )
 def integer_to_quantized(op: Op, qnn: OpSequence) -> Any:
     """HTP's cast takes the integers for quantized codes, so they go through float."""
     whole = qnn.tensor(op["self"])
-    if op.source.dtype == torch.int64:  # HTP casts this only to int32.
+    if op.source.dtype in (torch.int64, torch.bool):  # HTP casts these only to int32.
         whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
     return qnn.quantized(qnn.step(qnn_ops.OpCast, whole))
 

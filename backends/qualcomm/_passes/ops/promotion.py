@@ -95,6 +95,22 @@ def mixed_kinds(op: Op, build: Builder) -> Node:
 
 
 @rule(
+    *(aten.sin, aten.cos, aten.tan, aten.asin, aten.acos, aten.atan, aten.atan2, aten.sinc, aten.deg2rad, aten.rad2deg),
+    *(aten.sinh, aten.cosh, aten.tanh, aten.asinh, aten.acosh, aten.atanh, aten.sigmoid, aten.logit, aten.erf),
+    *(aten.erfc, aten.exp, aten.exp2, aten.expm1, aten.log, aten.log2, aten.log10, aten.log1p, aten.xlogy, aten.sqrt),
+    *(aten.rsqrt, aten.reciprocal, aten.true_divide, aten.copysign, aten.ldexp, aten.logsumexp, aten.mean),
+    *(aten.softmax, aten.log_softmax, aten.sum, aten.cumsum),
+    when=lambda op: op.dtype in (torch.float32, torch.float16) and narrower_operands(op),
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda m, i: (m.exp(), i.sin(), i.atan2(m), i.softmax(0, torch.float32)), masks(8), integers(8))],
+)
+def function_of_integers(op: Op, build: Builder) -> Node:
+    """Masks and integers that a function takes as floats, as in `i.sin()`, are cast."""
+    return promote(op, build)
+
+
+@rule(
     aten.to,
     aten._to_copy,
     aten.type_as,
