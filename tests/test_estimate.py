@@ -9,7 +9,6 @@ from torch import nn
 import etnpu
 from etnpu.backends.qualcomm.cost import profile
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles, nearest_estimated_soc
-from etnpu.exir.program import options
 from etnpu.exir.tests.toy import Net
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -34,7 +33,7 @@ X = torch.ones(32, 64)
 
 
 def test_each_method_gets_its_own_estimate_from_the_one_compile():
-    with options.changed(estimate=True), profile.listening() as compiles:
+    with etnpu.installed(estimate=True), profile.listening() as compiles:
         edge = lower({"narrow": linear(), "wide": linear(4096)}, X)
     narrow, wide = etnpu.report(edge).delegates
     assert len(compiles) == 2
@@ -45,7 +44,7 @@ def test_each_method_gets_its_own_estimate_from_the_one_compile():
 
 def test_a_phone_borrows_the_nearest_estimate_and_says_so(tmp_path):
     plain = lower({"forward": linear()}, X, soc="SM8650")
-    with options.changed(estimate=True):
+    with etnpu.installed(estimate=True):
         edge = lower({"forward": linear()}, X, soc="SM8650")
     report = etnpu.report(edge.to_executorch())
     assert len(binary(edge)) == len(binary(plain)) and etnpu.report(plain).estimated_cycles is None
@@ -85,6 +84,6 @@ def test_the_op_to_blame_is_named_with_its_line(tmp_path):
 @pytest.mark.parametrize("lacking", [("_API_MAJOR", 1), ("_CYCLES", -1), ("_is_writable", lambda address: False)])
 def test_a_qnn_without_estimates_lowers_as_ever(lacking, monkeypatch):
     monkeypatch.setattr(profile, *lacking)
-    with options.changed(estimate=True):
+    with etnpu.installed(estimate=True):
         report = etnpu.report(lower({"forward": linear()}, X))
     assert report.fully_delegated and report.delegates[0].estimated_cycles is None and "estimate" not in str(report)

@@ -48,6 +48,7 @@ class Target:
     options: Options = dataclasses.field(default_factory=install_options.current)
     dumps_tensors: bool = False
     is_trained: bool = False
+    splits_all_heads: bool = False
 
     @classmethod
     def of(cls, compile_specs: list[Any]) -> Target:
@@ -59,6 +60,7 @@ class Target:
             tuple(QcomChipset(each.soc_info.soc_model) for each in compiled_for),
             get_sdk_build_id().removeprefix("v"),
             dumps_tensors=given.dump_intermediate_outputs,
+            splits_all_heads=given.use_mha2sha,
         )
 
     @functools.cached_property

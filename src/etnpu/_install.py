@@ -29,6 +29,7 @@ def install(
     *,
     fold_constants: bool | None = None,
     bfloat16_as_float16: bool | None = None,
+    estimate: bool | None = None,
     max_delegate_ops: int | None = None,
     speedups: bool | Mapping[str, bool] | None = None,
 ) -> None:
@@ -36,6 +37,7 @@ def install(
 
     Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
     With `bfloat16_as_float16`, HTP runs bfloat16 ops in fp16 or quantized, where nothing checks their range.
+    With `estimate`, each HTP delegate keeps the compiler's estimate of its cycles, for `report`.
     `speedups` turns all of them, or those that it names, on or off. A second call changes only the options it names.
     """
     global _undo
@@ -44,6 +46,7 @@ def install(
         changes = {
             **_switch("fold_constants", fold_constants),
             **_switch("bfloat16_as_float16", bfloat16_as_float16),
+            **_switch("estimate", estimate),
             **_size_limit(max_delegate_ops),
             **_speedups(speedups),
         }

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
-from etnpu.backends.arm._passes.split_heads import SplitHeadsPass
+from etnpu.backends.arm._passes.split_heads import SplitTosaHeadsPass
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEW
 
 _LOCAL_MOVERS = (
@@ -45,7 +45,7 @@ def _global_passes(spec: TosaSpecification, program: ExportedProgram) -> list[An
     propagation = PropagateTosaViewCopyPermutePass(spec, program)
     # The pass manager is told the TOSA profile and its extensions, but not the NPU.
     is_u85 = repr(spec) == repr(EthosUCompileSpec("ethos-u85-256").tosa_spec)
-    return [propagation, SplitHeadsPass(propagation)] if is_u85 else [propagation]
+    return [propagation, SplitTosaHeadsPass(propagation)] if is_u85 else [propagation]
 
 
 def only_where_sound(sink: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:

@@ -9,7 +9,7 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.transforms.layout.crossings import POINTWISE, POINTWISE_IN_FIRST, Crossing
+from etnpu.backends.transforms.layout.crossings import MATRICES, POINTWISE, POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
 from etnpu.backends.transforms.rewrite.arguments import arguments
@@ -37,6 +37,14 @@ class PropagateTosaViewCopyPermutePass(PropagateViewCopyPermuteUpPass):
         if node.target == _tosa.RESCALE.default:
             return POINTWISE if _is_plain_rescale(node) else None
         return super().crossing(node)
+
+    def batching(self, node: Node) -> Crossing | None:
+        """An accumulator's rescale cannot change layout, but it can split together with its matmul."""
+        if node.target == _tosa.MATMUL.default:
+            return MATRICES if self.is_movable(node) else None
+        if node.target == _tosa.RESCALE.default and node.all_input_nodes[0].target == _tosa.MATMUL.default:
+            return POINTWISE
+        return self.crossing(node)
 
     def accepts(self, node: Node, old: Frame, new: Frame) -> bool:
         if not super().accepts(node, old, new) or _longest(new) > max(_longest(old), _MAX_SIZE):

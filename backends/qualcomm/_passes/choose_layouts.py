@@ -1,4 +1,4 @@
-"""Chooses the memory order of every tensor in a delegate, so that HTP transposes the fewest bytes.
+"""Chooses the memory order of every tensor in a delegate, so that its transposes cost HTP the fewest cycles.
 
 QNN's builders want an op that runs channels-last to keep its NCHW fake values, under an axis order. Each such op
 is fenced in by relabels: identity permutes that only switch between that bookkeeping and the true shape, and
@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu.backends.qualcomm._passes.leave_rank_five import leave_rank_five
 from etnpu.backends.qualcomm._passes.order_outputs import order_outputs
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     SOFTMAXES,
@@ -72,7 +73,10 @@ class ChooseLayouts(PassBase):
             node.meta = {key: value for key, value in node.meta.items() if key != QCOM_AXIS_ORDER}
         for node, order in orders.items():
             near_channels_last.update(_fence(node, order))
-        PropagateHtpViewCopyPermutePass(self.edge_program, near_channels_last)(graph_module)
+        propagation = PropagateHtpViewCopyPermutePass(self.edge_program, near_channels_last)
+        propagation(graph_module)
+        if leave_rank_five(graph_module, propagation, near_channels_last):
+            propagation(graph_module)
         order_outputs(graph_module.graph, self.edge_program)
         graph_module.recompile()
         return PassResult(graph_module, True)

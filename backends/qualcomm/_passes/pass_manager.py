@@ -60,7 +60,7 @@ class PassManager(QnnPassManager):
 
     @classmethod
     def get_preprocess_passes(cls, use_mha2sha: bool = False) -> list[type]:
-        done = pass_order.DONE_BY_CHOOSE_LAYOUTS if cls.backend == HTP else ()
+        done = pass_order.DONE_IN_HTP_DELEGATES if cls.backend == HTP else ()
         chosen = [each for each in super().get_preprocess_passes(use_mha2sha) if each not in done]
         return cls._in_effect(chosen, pass_order.PREPROCESS)
 

@@ -11,6 +11,7 @@ from etnpu.backends.qualcomm._passes import annotate_parts, fusion_checks
 from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
+from etnpu.backends.qualcomm._passes.fold_scales import FoldScales
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
 from etnpu.backends.qualcomm._passes.i64_to_i32 import I64toI32
 from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperandEncodings
@@ -29,6 +30,8 @@ from etnpu.backends.qualcomm._passes.rule_passes import (
 )
 from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuantizedSums
 from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
+from etnpu.backends.qualcomm._passes.split_heads import SplitHtpHeads
+from etnpu.backends.qualcomm._passes.unpack_projections import UnpackProjections
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
 from etnpu.backends.transforms.rewrite.regions import InlineRegions
@@ -102,6 +105,9 @@ PREPROCESS = (
     stock.FoldQDQ, stock.ConvertMhaToSha,
     MatchOperandEncodings,
     stock.InsertRequantize, stock.InsertIOQDQ,
+    UnpackProjections,
+    FoldScales,  # While all heads still share each product.
+    SplitHtpHeads,
     DelegateRules,
     ChooseLayouts,
     stock.LayoutTransform, stock.FuseConsecutiveCast,
@@ -128,10 +134,12 @@ REPLACED: dict[type, type | None] = {
     stock.RecomposePixelUnshuffle: RecomposePixelUnshuffle,
     stock.RecomposeRmsNorm: RecomposeRmsNorm,
 }
-DONE_BY_CHOOSE_LAYOUTS = stock.LayoutTransform, stock.FuseConsecutiveTranspose
+# In an HTP delegate, SplitHtpHeads and ChooseLayouts do the job of these.
+DONE_IN_HTP_DELEGATES = stock.ConvertMhaToSha, stock.LayoutTransform, stock.FuseConsecutiveTranspose
 
 # GPU and LPAI get the rest, which are about soundness.
 FOR_HTP_ONLY = {
     *(FoldWeights, FoldConstants, LiftFoldedConstants, ReduceHtpRank, SeparateQuantizedSums),
     *(WidenBfloat16, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
+    *(UnpackProjections, FoldScales, SplitHtpHeads),
 }

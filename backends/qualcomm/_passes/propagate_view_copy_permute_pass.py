@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 import torch
@@ -11,10 +12,17 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes, encoding_of, keeps_encoding
+from etnpu.backends.qualcomm.cost.model import FAST_RANK, transpose_cycles
+from etnpu.backends.transforms.layout.cheapest_stages import MOST_DIMS, Price
 from etnpu.backends.transforms.layout.crossings import POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PERMUTE, PropagateViewCopyPermuteDownPass
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import (
+    MATMULS,
+    PERMUTE,
+    PropagateViewCopyPermuteDownPass,
+)
+from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import inherit
 
@@ -22,7 +30,11 @@ _aten = exir_ops.edge.aten
 SOFTMAXES = (_aten._softmax.default, _aten._log_softmax.default, _aten._safe_softmax.default)
 # HTP computes these wrongly along some axes, so no move may put them on another.
 _AXIS_BOUND = (_aten.cumsum.default, _aten.expand_copy.default, _aten.repeat.default)
-_MAX_RANK = 5
+_LAST_DIM_NORM = Crossing(
+    lambda args, frame: frame._replace(dims=(frame.rank - 1,)) if len(args["normalized_shape"]) == 1 else None,
+    only_first=True,
+)
+_PRICES = {size: functools.partial(transpose_cycles, bytes_each=size) for size in (1, 2, 4)}
 
 
 class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
@@ -33,6 +45,7 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
     """
 
     moves_views = False
+    max_written_rank = FAST_RANK
 
     def __init__(self, exported_program: ExportedProgram | None, near_channels_last: Collection[Node] = ()) -> None:
         super().__init__(exported_program)
@@ -47,6 +60,11 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
             return None
         return crossing if all(map(_has_no_axis, (node, *node.all_input_nodes))) else None
 
+    def batching(self, node: Node) -> Crossing | None:
+        crossing = _LAST_DIM_NORM if node.target == _aten.rms_norm.default else super().batching(node)
+        tensors = (node, *node.all_input_nodes[: 1 if crossing is _LAST_DIM_NORM else None])
+        return crossing if crossing and all(map(_has_no_axis, tensors)) and not _lends_encoding(node) else None
+
     def accepts(self, node: Node, old: Frame, new: Frame) -> bool:
         if node.target in SOFTMAXES and new.dims != (new.rank - 1,):
             return False
@@ -54,7 +72,9 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
         return new.rank == old.rank or (not old.dims and super().accepts(node, old, new))
 
     def is_movable(self, node: Node) -> bool:
-        source = node.all_input_nodes[0]
+        return self.only_moves(node, node.all_input_nodes[0])
+
+    def only_moves(self, node: Node, source: Node) -> bool:
         return QCOM_INSERTED_PERMUTE not in node.meta and _has_no_axis(source) and keeps_encoding(node, source)
 
     def is_foldable(self, constant: Node) -> bool:
@@ -67,7 +87,17 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
         return element_bytes(tensor)
 
     def max_transpose_rank(self, tensor: Node) -> int:
-        return 0 if tensor.meta["val"].dtype == torch.int64 else _MAX_RANK
+        return 0 if tensor.meta["val"].dtype == torch.int64 else MOST_DIMS
+
+    def price(self, tensor: Node) -> Price | None:
+        return _PRICES.get(element_bytes(tensor))
+
+    def free_transposition(self, reader: Node, operand: Node) -> Transposition | None:
+        shape = tuple(operand.meta["val"].shape)
+        if reader.target not in MATMULS or operand is not reader.args[1] or len(shape) < 2:
+            return None
+        undone = Transposition.of(shape, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+        return undone and undone.inverse()
 
     def annotate(self, node: Node, source: Node) -> None:
         _copy_encoding(node, source)

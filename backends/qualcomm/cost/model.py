@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from executorch.exir.sym_util import eval_upper_bound
@@ -11,16 +11,49 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes
+from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.exir.passes.cpu_kernels import aten_op
 
 aten = torch.ops.aten
 
+FAST_RANK = 4
+_TILE = (8, 8, 32)
+_SWAPS = ((1, 0), (1, 0, 2), (0, 2, 1), (0, 2, 1, 3))
+_REVERSALS = ((2, 1, 0), (0, 3, 2, 1))
+_SLOW_KERNEL = 60  # times the cost of a fast one
+_TRANSPOSED_BYTES_PER_CYCLE = 3
+_OP_CYCLES = 4000
+_BATCH_CYCLES = 400
 _START_CYCLES = 10_000
 _BOUNDARY_ELEMENTS_PER_CYCLE = 2
 _BYTES_PER_CYCLE = 64
 _PRODUCTS_PER_CYCLE = 8192  # of one-byte operands
 _MATRIX_PRODUCTS = (aten.linear.default, aten.mm.default, aten.bmm.default, aten.matmul.default)
 _GATHERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+
+
+def tiled_elements(shape: Sequence[int]) -> int:
+    """How many elements HTP visits for a tensor: it stores the last three dims in whole tiles."""
+    padded = (1,) * (len(_TILE) - len(shape)) + tuple(shape)
+    tiles = (-(-size // side) * side for size, side in zip(padded[-len(_TILE) :], _TILE))
+    return math.prod(padded[: -len(_TILE)]) * math.prod(tiles)
+
+
+def transpose_cycles(stage: Transposition, bytes_each: int = 2) -> int:
+    """Only a swap of two neighbouring stretches of dims has a fast kernel for every shape."""
+    sizes, order = stage
+    if len(sizes) > FAST_RANK or (order not in _SWAPS and min(sizes) <= 3):
+        factor = _SLOW_KERNEL
+    elif order in _SWAPS:
+        factor = 2 if min(sizes[-1], sizes[order[-1]]) < 8 else 1
+    else:
+        factor = 2 if order in _REVERSALS else 5
+    batch = sizes[0] if len(sizes) == FAST_RANK else 1
+    return (
+        _OP_CYCLES
+        + _BATCH_CYCLES * (batch // 16 * 16)
+        + math.prod(sizes) * bytes_each * factor // _TRANSPOSED_BYTES_PER_CYCLE
+    )
 
 
 def explained_cycles(node: Node) -> int:

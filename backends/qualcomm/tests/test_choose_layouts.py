@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from executorch.backends.qualcomm.utils import utils as qnn
 from torch import nn
 
@@ -9,21 +8,6 @@ from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.transforms.tests import layout_models
 from etnpu.backends.transforms.tests.layout_models import between_convs, conv, image
 from etnpu.exir.tests.toy import Fn, Net, param
-
-
-@pytest.fixture
-def qnn_ops(installed, monkeypatch):
-    """The types of the ops handed to QNN, in order."""
-    build, types = QnnBackend._build_op_wrappers, []
-
-    def recording(*args, **kwargs):
-        ops = build(*args, **kwargs)
-        types.extend(op.GetOpWrapper().GetOpConfig()["typeName"] for op in ops)
-        return ops
-
-    with monkeypatch.context() as patch:
-        patch.setattr(QnnBackend, "_build_op_wrappers", staticmethod(recording))
-        yield types
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def _read_copy(args: Arguments, frame: Frame) -> Frame | None:
 
 POINTWISE = Crossing()
 POINTWISE_IN_FIRST = Crossing(only_first=True)
+MATRICES = Crossing(lambda args, frame: frame._replace(dims=(frame.rank - 2, frame.rank - 1)))
 _COPY = Crossing(_read_copy, lambda args, old, new: {"dim_order": [*range(new.rank)]} if args.get("dim_order") else {})
 _ALONG = Crossing(lambda args, frame: _acting_on(frame, args["dim"]), _write_dim)
 _CAT = Crossing(lambda args, frame: _acting_on(frame, args["dim"], Kind.CUT), _write_dim)

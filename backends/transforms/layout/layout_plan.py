@@ -20,13 +20,13 @@ from typing import NamedTuple
 from etnpu.backends.transforms.layout.dim_maps import Shape
 from etnpu.backends.transforms.layout.min_cut import MOVES, STAYS, Choice
 from etnpu.backends.transforms.layout.op_frame import Frame, Move, transposed_to, viewed_to
-from etnpu.backends.transforms.layout.rearrangement import Rearrangement
+from etnpu.backends.transforms.layout.rearrangement import Rearrangement, Transposition
 
 _ROUNDS = 3
 _FLOODS_PER_TENSOR = 12
 _FREE_REACH = 32  # A flood may always take this many tensors, so that a late seed still gets a local try.
 
-# Costs are compared in this order: refused transposes, bytes, transposes, views, and then position.
+# Costs are compared in this order: refused transposes, bytes or price, transposes, views, and then position.
 _VIEW, _TRANSPOSE, _BYTE, _REFUSED = 1 << 48, 1 << 80, 1 << 112, 1 << 176
 
 
@@ -48,6 +48,7 @@ class Tensor:
     element_bytes: int
     max_rank: int  # Of a transpose that the backend takes on this tensor: 0 if it takes none.
     position: int  # Of two equally cheap places for a permute or a view, the lower position wins.
+    price: Callable[[Transposition], int] | None = None  # Of a transpose. Without it, the bytes.
     is_constant: bool = False
     writer: Op | None = None
     port: int = 0
@@ -64,6 +65,7 @@ class Use:
     path: Rearrangement
     reader: Op | None = None
     port: int = 0
+    free: Transposition | None = None  # The reader does this one by itself, if it comes last.
 
 
 class _Bill(NamedTuple):
@@ -126,7 +128,7 @@ def _bill(tensors: Iterable[Tensor], taken: Offer) -> _Bill:
         charges: dict[Hashable, int] = {}
         for use in tensor.uses:
             path = _path(use, taken.get(tensor.writer), taken.get(use.reader))  # type: ignore[arg-type]
-            charges.update(_charges(tensor, path))
+            charges.update(_charges(use, path))
         cost += sum(charges.values())
         moved_bytes += tensor.bytes * sum(charge >= _TRANSPOSE for charge in charges.values())
     return _Bill(cost, moved_bytes)
@@ -159,9 +161,9 @@ def _demands(tensor: Tensor, written: Move | None, offer: Offer) -> dict[Hashabl
     demands: dict[Hashable, _Demand] = {}
     for use in tensor.uses:
         move = offer.get(use.reader)  # type: ignore[arg-type]
-        for charge, cost in _charges(tensor, _path(use, written, None)):
+        for charge, cost in _charges(use, _path(use, written, None)):
             demands.setdefault(charge, _Demand(cost)).staying[use.reader if move else None] = None
-        for charge, cost in _charges(tensor, _path(use, written, move)) if move else ():
+        for charge, cost in _charges(use, _path(use, written, move)) if move else ():
             demands.setdefault(charge, _Demand(cost)).moving[use.reader] = None
     return demands
 
@@ -180,13 +182,13 @@ def _add_demand(choice: Choice, demand: _Demand, writer: Op | None, when: str | 
             choice.pay_if_any_leaves(STAYS, demand.moving, demand.cost)
 
 
-def _charges(tensor: Tensor, path: Rearrangement) -> list[tuple[Hashable, int]]:
+def _charges(use: Use, path: Rearrangement) -> list[tuple[Hashable, int]]:
     """What one use costs, under names that are equal where two uses can share a node."""
     if path.is_identity:
         return []
-    charges: list[tuple[Hashable, int]] = []
-    for count, stage in enumerate(path.stages, 1):
-        cost = tensor.bytes * _BYTE + _TRANSPOSE + tensor.position
+    tensor, charges = use.tensor, list[tuple[Hashable, int]]()
+    for count, stage in enumerate(path.stages[:-1] if path.stages[-1:] == (use.free,) else path.stages, 1):
+        cost = (tensor.price(stage) if tensor.price else tensor.bytes) * _BYTE + _TRANSPOSE + tensor.position
         charges.append((path.stages[:count], cost + _REFUSED * (len(stage.sizes) > tensor.max_rank)))
     if views := len(path.steps(tensor.max_rank)) - len(path.stages):
         # A view of a wide type usually stands between ops that the vendor's compiler would fuse.

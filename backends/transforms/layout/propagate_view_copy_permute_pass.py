@@ -15,17 +15,19 @@ from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.layout import crossings
+from etnpu.backends.transforms.layout.cheapest_stages import Price, cheapest_stages
 from etnpu.backends.transforms.layout.crossings import Crossing, static_shape
 from etnpu.backends.transforms.layout.layout_plan import LayoutPlan, Op, Tensor, Use
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
-from etnpu.backends.transforms.layout.rearrangement import ANY_RANK, Rearrangement, Step
+from etnpu.backends.transforms.layout.rearrangement import ANY_RANK, CACHE_SIZE, Rearrangement, Step, Transposition
 from etnpu.exir.program.provenance import inherit
 from etnpu.exir.speed.fake_values import new_empty
 
 _aten = exir_ops.edge.aten
 PERMUTE, VIEW = _aten.permute_copy.default, _aten.view_copy.default
 VIEWS = (VIEW, _aten.unsqueeze_copy.default, _aten.squeeze_copy.dim, _aten.squeeze_copy.dims)
+MATMULS = (_aten.bmm.default, _aten.matmul.default)
 
 
 class PropagateViewCopyPermutePass(PassBase):
@@ -37,6 +39,7 @@ class PropagateViewCopyPermutePass(PassBase):
 
     direction = 0
     moves_views = True
+    max_written_rank = ANY_RANK  # Above it, a permute is written in the fewest dims that it can have.
 
     def __init__(self, exported_program: ExportedProgram | None = None) -> None:
         self.exported_program = exported_program
@@ -61,6 +64,12 @@ class PropagateViewCopyPermutePass(PassBase):
         """How permutes and views cross this op, or None if they must not."""
         return crossings.crossing_of(node)
 
+    def batching(self, node: Node) -> Crossing | None:
+        """Which dims the op acts along. It can be split or merged along the others, even if no permute crosses it."""
+        if node.target in MATMULS and all(each.meta["val"].dim() >= 2 for each in node.all_input_nodes):
+            return crossings.MATRICES
+        return self.crossing(node)
+
     def accepts(self, node: Node, old: Frame, new: Frame) -> bool:
         """Whether the op, which runs in the old frame, also runs in the new one."""
         return new.rank <= max(old.rank, 4)
@@ -68,6 +77,10 @@ class PropagateViewCopyPermutePass(PassBase):
     def is_movable(self, node: Node) -> bool:
         """Whether this permute or view does nothing but rearrange its input."""
         return True
+
+    def only_moves(self, node: Node, source: Node) -> bool:
+        """The same of a slice, an expand or one result of a split, whose input is `source`."""
+        return self.is_movable(node)
 
     def is_foldable(self, constant: Node) -> bool:
         return True
@@ -82,6 +95,14 @@ class PropagateViewCopyPermutePass(PassBase):
     def max_transpose_rank(self, tensor: Node) -> int:
         """0 if the backend cannot transpose this tensor at all."""
         return ANY_RANK
+
+    def price(self, tensor: Node) -> Price | None:
+        """What each transposition of this tensor costs. With a price, one may be written as several cheaper ones."""
+        return None
+
+    def free_transposition(self, reader: Node, operand: Node) -> Transposition | None:
+        """One that costs nothing where it makes this operand, since the backend fuses it into the op."""
+        return None
 
     def annotate(self, node: Node, source: Node) -> None:
         """Adds the backend's metadata to a new permute or view of `source`."""
@@ -153,7 +174,7 @@ class _Dataflow:
             if self._is_chain_node(node):
                 self._extend_chain(node)
                 continue
-            self.uses[node] = {read: self._use(read) for read in node.all_input_nodes if self._is_known(read)}
+            self.uses[node] = {read: self._use(read, node) for read in node.all_input_nodes if self._is_known(read)}
             self._add_op(node)
             self._add_tensor(node, rules.position(node, index, count))
 
@@ -182,9 +203,9 @@ class _Dataflow:
         self.transposed_bytes += 0 if tensor.is_constant else tensor.bytes * len(link.stages)
         self.chain_nodes[node] = _Reading(source, path.then(link, tensor.max_rank))
 
-    def _use(self, node: Node) -> Use:
+    def _use(self, node: Node, reader: Node) -> Use:
         source, path = self._reading(node)
-        use = Use(self.tensors[source], path)
+        use = Use(self.tensors[source], path, free=self._rules.free_transposition(reader, node))
         use.tensor.uses.append(use)
         return use
 
@@ -210,6 +231,8 @@ class _Dataflow:
         tensor = Tensor(
             Rearrangement.view(shape, shape), rules.element_bytes(node), rules.max_transpose_rank(node), position
         )
+        if price := rules.price(node):
+            tensor.price = functools.partial(_total_price, price)
         tensor.is_constant = node in self._constants and rules.is_foldable(node)
         writer, index = node.args if node.target is operator.getitem else (node, 0)
         if writer in self.ops:
@@ -276,11 +299,13 @@ class _Writer:
                 value = functools.reduce(apply_step, path.steps(), self._constants.read(source))
                 self._folded[source, path] = self._constants.add(value, source, reader)
             return self._folded[source, path]
+        if price := self._rules.price(source):
+            path = path._replace(stages=tuple(part for stage in path.stages for part in cheapest_stages(stage, price)))
         # Readers that want one memory order in different shapes share the transpose.
         done = next((n for n in range(len(path.stages), 0, -1) if (source, path.stages[:n]) in self._transposed), 0)
         node = self._transposed[source, path.stages[:done]] if done else source
         for step in Rearrangement(tuple(node.meta["val"].shape), path.stages[done:], path.target).steps(
-            use.tensor.max_rank
+            min(use.tensor.max_rank, self._rules.max_written_rank)
         ):
             if (node, step) not in self._steps:
                 self._steps[node, step] = self._add_step(node, step, old, reader)
@@ -298,6 +323,11 @@ class _Writer:
         node.meta["val"] = new_empty(source.meta["val"], step.shape)
         self._rules.annotate(node, source)
         return node
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _total_price(price: Price, stage: Transposition) -> int:
+    return sum(map(price, cheapest_stages(stage, price)))
 
 
 def _has_moved(tensor: Tensor) -> bool:

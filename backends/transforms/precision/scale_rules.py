@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
+from etnpu.exir.encoding import FOLDED
 
 Place = tuple[str, int | None]  # An argument's name, and a position if it is a list.
 Needs = dict[Place, Tensor]  # An operand that is left out must be unscaled.
@@ -45,7 +46,7 @@ _POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "var":
 _PRODUCTS = {"mul", "div", "matmul", "mm", "bmm"}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
-_WEIGHTED = {"linear", *_CONVOLUTIONS, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
+_WEIGHTED = {"linear", "convolution", *_CONVOLUTIONS, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
 _READ_NO_VALUES = {
     "_assert_tensor_metadata",
     "sym_size",
@@ -154,7 +155,7 @@ def _uniform(scale: Tensor) -> Tensor:
 def _is_fixed(op: Op, value: Any) -> bool:
     """Whether `value` is a number or a float weight, which takes a scale for free."""
     if isinstance(value, Node):
-        return is_tensor(value) and dtype_of(value).is_floating_point and op.stored.is_weight(value)
+        return is_tensor(value) and _is_float(Op(value)) and op.stored.is_weight(value)
     return isinstance(value, int | float)
 
 
@@ -172,7 +173,8 @@ def _can_take(op: Op, place: Place, value: Any, scale: Tensor | None) -> bool:
 
 
 def _is_float(op: Op) -> bool:
-    return isinstance(op.value, Tensor) and op.dtype.is_floating_point
+    """Codes count where they carry their encoding, whose scale then takes the factor."""
+    return isinstance(op.value, Tensor) and (op.dtype.is_floating_point or FOLDED in op.node.meta)
 
 
 def _carried(op: Op) -> Iterator[tuple[Place, Any]]:

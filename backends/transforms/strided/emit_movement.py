@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.strided.movement import Step, source, steps
+from etnpu.backends.transforms.strided.movement import Step, reshape, source, steps
+from etnpu.backends.transforms.strided.strided_plan import Limits, plan_read
+from etnpu.backends.transforms.strided.strided_view import View, merge_dims
 from etnpu.exir.encoding import Encoding, is_dequantize
 
 aten = torch.ops.aten
@@ -36,6 +38,16 @@ def run_step(step: Step, inputs: list[Any], call: Callable[..., Any], constant: 
 
 def source_of(node: Node) -> Step:
     return source(node.meta["val"].shape, node)
+
+
+def read_view(node: Node, view: View, shape: Sequence[int], call: Callable[..., Node], max_rank: int) -> Node:
+    """A view of `node` that neither repeats nor interleaves, in this shape, by nodes that `call` adds."""
+    merged = View.of_dims(merge_dims(view.dims), view.offset)
+    plan = reshape(plan_read(source_of(node), merged, Limits(max_rank, max_table=0)), shape)
+    nodes: dict[Step, Node] = {}
+    for step in steps(plan):
+        nodes[step] = run_step(step, [nodes.get(each, node) for each in step.inputs], call, lambda table: table)
+    return nodes.get(plan, node)
 
 
 class PlanEmitter:

@@ -90,6 +90,10 @@ def with_axis(x: Step, rows: int, unit: int, max_rank: int, *, exact: bool = Tru
     return reshape(x, (*leading, x.numel // rows // math.prod(trailing), *trailing)), len(leading)
 
 
+def slice_along(x: Step, axis: int, chosen: range) -> Step:
+    return Step("slice", _resized(x.shape, axis, len(chosen)), (x,), (axis, chosen[0], chosen[-1] + 1, chosen.step))
+
+
 def cut(x: Step, rows: int, start: int, stop: int, max_rank: int) -> Step:
     """Elements `start:stop` of each row."""
     length = x.numel // rows
@@ -97,14 +101,14 @@ def cut(x: Step, rows: int, start: int, stop: int, max_rank: int) -> Step:
         return x
     x, axis = with_axis(x, rows, math.gcd(length, start, stop), max_rank, exact=False)
     unit = math.prod(x.shape[axis + 1 :])
-    return _slice(x, axis, range(start // unit, stop // unit))
+    return slice_along(x, axis, range(start // unit, stop // unit))
 
 
 def pick(x: Step, rows: int, unit: int, chosen: range, max_rank: int) -> Step:
     """Of each row, the `chosen` blocks of `unit` elements."""
     if chosen.step == 1 or len(chosen) == 1:
         return cut(x, rows, chosen[0] * unit, (chosen[-1] + 1) * unit, max_rank)
-    return _slice(*with_axis(x, rows, unit, max_rank), chosen)
+    return slice_along(*with_axis(x, rows, unit, max_rank), chosen)
 
 
 def gather(x: Step, rows: int, unit: int, table: Any, count: int, max_rank: int) -> Step:
@@ -188,10 +192,6 @@ def _consecutive(blocks: list[int]) -> list[list[int]]:
 
 def _permute(x: Step, order: Sequence[int]) -> Step:
     return Step("permute", tuple(x.shape[dim] for dim in order), (x,), (list(order),))
-
-
-def _slice(x: Step, axis: int, chosen: range) -> Step:
-    return Step("slice", _resized(x.shape, axis, len(chosen)), (x,), (axis, chosen[0], chosen[-1] + 1, chosen.step))
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -23,6 +23,7 @@ from etnpu.backends.transforms.strided.movement import (
     join,
     pick,
     reshape,
+    slice_along,
     steps,
     transpose,
     with_axis,
@@ -55,7 +56,7 @@ def plan_read(storage: Step, view: View, limits: Limits) -> Step:
     _check(storage, view)
     moving = view.moving_dims
     budget = limits.max_growth * max(storage.numel, view.packed.numel)
-    x = _read_runs(storage, view.runs, view.offset, budget, limits)
+    x = _read_box(storage, view, limits.max_rank) or _read_runs(storage, view.runs, view.offset, budget, limits)
     x = transpose(x, [view.size[dim] for dim in moving], [moving.index(dim) for dim in sorted(moving)], limits.max_rank)
     unexpanded = [size if dim in moving else 1 for dim, size in enumerate(view.size)]
     plan = reshape(broadcast(x, unexpanded, view.size, limits.max_rank), view.size)
@@ -101,6 +102,19 @@ def _check_table(count: int, bound: int, limits: Limits) -> None:
         raise TableTooLarge(f"it needs a table of {count:,} indices, and the limit is {limits.max_table:,}")
     if bound - 1 > _INT32_MAX:
         raise TableTooLarge(f"it needs indices up to {bound - 1:,}, which is past int32")
+
+
+def _read_box(x: Step, view: View, max_rank: int) -> Step | None:
+    """The view by one slice of each dim that `x` already has, if it is that. An NPU pays for long, flat tensors."""
+    if not 0 < len(x.shape) <= max_rank:
+        return None
+    corners = (np.unravel_index(address, x.shape) for address in (view.offset, view.offset + view.extent - 1))
+    spans = [range(first, last + 1) for first, last in zip(*corners)]
+    if not all(spans) or View(tuple(map(len, spans)), View.contiguous(x.shape).stride).runs != view.runs:
+        return None
+    for axis, span in enumerate(spans):
+        x = x if len(span) == x.shape[axis] else slice_along(x, axis, span)
+    return x
 
 
 def _read_runs(x: Step, runs: list[Dim], offset: int, budget: int, limits: Limits) -> Step:

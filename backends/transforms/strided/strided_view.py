@@ -116,6 +116,23 @@ class View:
         """This view over a contiguous copy of `other`, or None if a dim of it crosses between two of theirs."""
         radix = [other.dims[dim] for dim in other.moving_dims]
         weights = [View.contiguous(other.size).stride[dim] for dim in other.moving_dims]
+        return self.shifted(-other.offset)._reweighted(radix, weights)
+
+    def through(self, inner: View) -> View | None:
+        """This view of a contiguous copy of `inner`, over the storage of `inner`. Its dims split where they must."""
+        merged = View.of_dims(merge_dims(inner.dims))
+        radix, dims = View.contiguous(merged.size).dims, []
+        for size, stride in self.dims:
+            for _, bound in radix:
+                if stride < bound < size * stride and bound % stride == 0 and size * stride % bound == 0:
+                    dims.append((size * stride // bound, bound))
+                    size = bound // stride
+            dims.append((size, stride))
+        found = View.of_dims(dims, self.offset)._reweighted(radix, merged.stride)
+        return found and found.shifted(inner.offset)
+
+    def _reweighted(self, radix: Sequence[Dim], weights: Sequence[int]) -> View | None:
+        """Writes each address in the digits of `radix`, and gives those new weights. None if a step would carry."""
 
         def digits(distance: int) -> list[int] | None:
             found = []
@@ -127,7 +144,7 @@ class View:
         def pack(number: list[int]) -> int:
             return sum(digit * weight for digit, weight in zip(number, weights))
 
-        start = digits(self.offset - other.offset) if self.offset >= other.offset else None
+        start = digits(self.offset) if self.offset >= 0 else None
         if start is None:
             return None
         highest, strides = start, []

@@ -137,3 +137,24 @@ def test_dynamic_shapes_are_left_alone():
     exported = torch.export.export(Fn(lambda x: x.t().relu().t()), (torch.randn(4, 5),), dynamic_shapes=shapes)
     program = exir.to_edge(exported).exported_program()
     assert not PropagateViewCopyPermutePass(program)(program.graph_module).modified
+
+
+def rank_five_is_dear(stage):
+    return 1000 if len(stage.sizes) > 4 else len(stage.sizes)
+
+
+@settings(max_examples=40)
+@given(st.integers(2, 6).flatmap(lambda rank: st.permutations(range(rank))))
+def test_a_permute_with_a_price_is_written_as_cheaper_ones(order):
+    class Priced(PropagateViewCopyPermutePass):
+        max_written_rank = 4
+
+        def price(self, tensor):
+            return rank_five_is_dear
+
+    build = Builder()
+    module, inputs = build.finish(build.fixed(build.permute(build.input(*(2, 3, 2, 4, 3, 2)[: len(order)]), *order)))
+    wanted = module(*inputs)
+    Priced()(module)
+    assert torch.equal(ShapeChecker(module).run(*inputs)[0], wanted[0])
+    assert all(len(shape_of(permute)) <= 4 for permute in nodes_of(module, PERMUTE))

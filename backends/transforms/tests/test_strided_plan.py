@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from etnpu.backends.transforms.strided.movement import broadcast, source, steps, transpose
 from etnpu.backends.transforms.strided.strided_plan import Limits, TableTooLarge, plan_read, plan_write
 from etnpu.backends.transforms.strided.strided_view import View
-from etnpu.backends.transforms.tests.strided_strategies import evaluate, numbered, shapes, take, views
+from etnpu.backends.transforms.tests.strided_strategies import evaluate, numbered, ordinary_views, shapes, take, views
 
 LIMITS = st.builds(
     Limits,
@@ -141,3 +141,25 @@ def test_an_index_past_int32_is_refused():
 def test_a_view_that_does_not_fit_is_refused(view):
     with pytest.raises(ValueError, match="outside a storage of 32"):
         plan_read(source((32,)), view, Limits())
+
+
+def test_a_box_is_cut_in_the_dims_of_its_storage():
+    x = numbered((2, 9, 12))
+    plan = plan_read(of(x), View((1, 1, 4), x.stride(), 4), Limits())
+    assert torch.equal(evaluate(plan), x[:1, :1, 4:8])
+    assert [step.shape for step in steps(plan)] == [(1, 9, 12), (1, 1, 12), (1, 1, 4)]
+
+
+@settings(max_examples=300)
+@given(st.data(), shapes())
+def test_a_view_through_another_reads_the_same_elements(data, shape):
+    x = numbered(shape)
+    inner = data.draw(ordinary_views(shape))(x)
+    outer = data.draw(ordinary_views(inner.shape))(inner.contiguous())
+    described = [View(tuple(each.shape), each.stride(), each.storage_offset()) for each in (inner, outer)]
+    start = inner.contiguous().storage_offset()
+    both = described[1].shifted(-start).through(described[0])
+    assert torch.equal(take(x, both).flatten(), outer.flatten())
+    anyhow = data.draw(views(inner.numel()))
+    if both := anyhow.through(described[0]):
+        assert torch.equal(take(x, both).flatten(), take(inner.flatten().clone(), anyhow).flatten())

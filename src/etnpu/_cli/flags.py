@@ -15,6 +15,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--soc", required=True, help="a Qualcomm SoC such as SM8650, or ethos-u85-256, TOSA-1.0+INT and the like")
     add("-o", "--output", required=True, metavar="FILE.pte", help="replaced only if every step and check succeeds")
     add("--report", metavar="FILE.json|.html", help="save what was delegated, what was not, and why")
+    add("--estimate", action="store_true", help="add Qualcomm's estimate of the cycles, and the ops to blame for them")
     add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
 
     add = parser.add_argument_group("quantization").add_argument

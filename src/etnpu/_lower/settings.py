@@ -30,6 +30,7 @@ class Settings:
     reproductions: str | os.PathLike[str] | None = None
 
     fold_constants: bool | None = None
+    estimate: bool | None = None
     max_delegate_ops: int | None = None
     verbose: bool = False
 

@@ -1,0 +1,62 @@
+"""Runs in four dims the ops that HTP takes in five, where it has only slow kernels for most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from etnpu.backends.qualcomm.cost.model import tiled_elements
+from etnpu.backends.transforms.layout import crossings
+from etnpu.backends.transforms.layout.op_frame import Frame
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import shape_of
+
+
+def leave_rank_five(module: GraphModule, rules: PropagateViewCopyPermutePass, volumes: Collection[Node]) -> bool:
+    """Puts views around each such op, for propagation to merge. Pointwise ops on `volumes` stay as they are."""
+    changed = False
+    for node in list(module.graph.nodes):
+        value = node.meta.get("val")
+        if node.op != "call_function" or not isinstance(value, torch.Tensor):
+            continue
+        is_high = any(getattr(each.meta.get("val"), "ndim", 0) == 5 for each in (node, *node.all_input_nodes))
+        crossing = rules.batching(node) if is_high else None
+        frame = crossings.read_frame(node, crossing) if crossing else None
+        if crossing is None or frame is None or (node in volumes and not frame.dims and value.shape[0] == 1):
+            continue
+        if merged := min(_in_four_dims(frame), key=lambda each: sum(map(tiled_elements, each.shapes)), default=None):
+            _reframe(node, crossing, frame, merged, rules)
+            changed = True
+    return changed
+
+
+def _in_four_dims(frame: Frame) -> Iterator[Frame]:
+    """Each way to merge two neighbouring dims that the op does not tell apart."""
+    for dim in range(frame.rank - 1):
+        pairs = {shape[dim : dim + 2] for shape in frame.shapes}
+        acted_on = [at for at in (0, 1) if dim + at in frame.dims]
+        has_unit = any(at not in acted_on and all(pair[at] == 1 for pair in pairs) for at in (0, 1))
+        if has_unit or (not acted_on and len(pairs - {(1, 1)}) == 1):
+            shapes = tuple((*shape[:dim], math.prod(shape[dim : dim + 2]), *shape[dim + 2 :]) for shape in frame.shapes)
+            yield frame._replace(shapes=shapes, dims=tuple(each - (each > dim) for each in frame.dims))
+
+
+def _reframe(
+    node: Node, crossing: crossings.Crossing, old: Frame, new: Frame, rules: PropagateViewCopyPermutePass
+) -> None:
+    build = Builder(node)
+
+    def viewed(source: Node, shape: Sequence[int]) -> Node:
+        view = build.reshape(source, shape)
+        rules.annotate(view, source)
+        return view
+
+    operands = {each: viewed(each, shape) for each, shape in zip(crossings.operands_of(node, crossing), new.shapes)}
+    with node.graph.inserting_before(node):
+        copy = node.graph.node_copy(node, lambda operand: operands.get(operand, operand))
+    crossings.write_frame(copy, crossing, old, new)
+    build.replace_with(viewed(copy, shape_of(node)))

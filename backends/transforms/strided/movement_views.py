@@ -1,0 +1,48 @@
+"""Reads an edge op that only moves elements as a strided view of its input."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static, shape_of
+from etnpu.backends.transforms.strided.strided_view import View
+
+aten = torch.ops.aten
+
+_COPIES = (aten.alias_copy, aten.clone, torch.ops.dim_order_ops._clone_dim_order)
+_SAME_ORDER = (aten.view_copy.default, aten.unsqueeze_copy, aten.squeeze_copy, *_COPIES)
+_SPLITS = (aten.split_with_sizes_copy, aten.split_with_sizes)
+
+
+def moved_from(node: Node) -> tuple[Node, View] | None:
+    """The input, and the view of its contiguous memory that `node` is. None for any other op."""
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if len(call.all_input_nodes) != 1:
+        return None
+    source = call.all_input_nodes[0]
+    values = source.meta.get("val"), node.meta.get("val")
+    if not all(is_static(value) and value.numel() for value in values) or values[0].dtype != values[1].dtype:
+        return None
+    op, whole, size = Op(call), View.contiguous(shape_of(source)), tuple(shape_of(node))
+    if is_op(call, *_SAME_ORDER):
+        return source, View.contiguous(size)
+    if is_op(call, aten.permute_copy):
+        return source, View(size, tuple(whole.stride[dim] for dim in op["dims"]))
+    if is_op(call, aten.expand_copy):
+        kept = [stride if length > 1 else 0 for length, stride in whole.dims]
+        return source, View(size, (*[0] * (len(size) - len(kept)), *kept))
+    if not is_op(call, aten.slice_copy, aten.select_copy, *_SPLITS):
+        return None
+    dim, strides = op["dim"] % len(whole.size), list(whole.stride)
+    if is_op(call, aten.select_copy):
+        start = op["index"] % whole.size[dim]
+        del strides[dim]
+    elif is_op(call, aten.slice_copy):
+        start = range(whole.size[dim])[op["start"] :][0]
+        strides[dim] *= op["step"]
+    else:
+        start = sum(op["split_sizes"][: node.args[1]])
+    return source, View(size, tuple(strides), start * whole.stride[dim])
