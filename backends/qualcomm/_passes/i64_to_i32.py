@@ -34,16 +34,17 @@ class I64toI32(stock.I64toI32):
             self.I64_OPS, self._depth = narrowed, self._depth - 1
 
     def _cast_constant_to_int32(self, graph_module: GraphModule) -> None:
-        """Stock takes every `get_attr` for a tensor."""
+        """Stock takes every `get_attr` for a tensor, and narrows an input that is returned as it came."""
         for node in graph_module.graph.nodes:
             if isinstance(node.target, HigherOrderOperator):
                 self._widen_operands(node)
-        skipped = self.skip_node
+        skipped, output = self.skip_node, graph_module.graph.output_node()
+        returned = output.args
         self.skip_node = {*skipped, *(name for name, _ in graph_module.named_children())}
         try:
             super()._cast_constant_to_int32(graph_module)
         finally:
-            self.skip_node = skipped
+            self.skip_node, output.args = skipped, returned
 
     def _cast_op_args_to_i64(self, graph_module: GraphModule) -> None:
         """The cast of an index goes where its scatter goes. Between two skipped ops, it would be a delegate."""

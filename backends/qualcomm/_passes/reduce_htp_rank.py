@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
 from etnpu.backends.transforms.strided.reduce_rank import ReduceRank
+from etnpu.exir.encoding import is_dequantize
 
 _REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w
     "tanh gelu log sqrt sin cos neg floor ceil round sign atan elu hardswish hardsigmoid maximum minimum bitwise_or"
@@ -18,17 +19,26 @@ _LOWERED_TO_THE_LIKE = (
     " log10 log1p tan asin acos atan2 trunc remainder fmod floor_divide"
 )
 _ADDS_A_DIM = "repeat_interleave"
-_WRONG_IN_FIVE = "where masked_fill"  # when an operand is broadcast
+_WRONG_IN_FIVE = "where masked_fill expand expand_as broadcast_to index_put embedding"  # in some shapes
 _AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_WRONG_IN_FIVE} {_LOWERED_TO_THE_LIKE} {_ADDS_A_DIM}".split())
-_CASTS = frozenset({"to", "_to_copy", "_to_dim_order_copy", "type_as"})
 
 
 class ReduceHtpRank(ReduceRank):
     def max_rank_of(self, node: Node) -> int:
-        to_integer = rule_name(node) in _CASTS and node.meta["val"].dtype in (torch.int32, torch.int64)
-        if rule_name(node) in _AT_MOST_FOUR or to_integer or _is_scaled_then_reshaped(node):
+        if rule_name(node) in _AT_MOST_FOUR or _computes_integers(node) or _is_scaled_then_reshaped(node):
             return 4
         return super().max_rank_of(node)
+
+
+def _computes_integers(node: Node) -> bool:
+    """In five dims, HTP's integer sums are wrong and its casts crash. Quantized codes are another matter."""
+    if node.op != "call_function" or rule_name(node) in RESHAPES or "quantize" in rule_name(node):
+        return False
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64) and not _holds_codes(node)
+
+
+def _holds_codes(node: Node) -> bool:
+    return any(map(is_dequantize, node.users))
 
 
 def _is_scaled_then_reshaped(node: Node) -> bool:

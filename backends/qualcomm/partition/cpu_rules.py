@@ -12,8 +12,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.passes.cpu_kernels import aten_op
+
+MOST_BYTES = 2**32 - 1
 
 DYNAMIC = Reason(
     Cause.SHAPE, "a size is dynamic, and HTP compiles only static ones: lower one static method for each length"
@@ -39,6 +42,17 @@ def must_stay_on_cpu(node: Node) -> Reason | None:
         return Reason(Cause.SHAPE, "an argument is known only at run time")
     if any(not is_concrete_int(size) for n in (node, *node.all_input_nodes) for t in _tensors(n) for size in t.shape):
         return DYNAMIC
+    return _has_unfit_size(node)
+
+
+def _has_unfit_size(node: Node) -> Reason | None:
+    # A batch norm returns empty statistics, which its builder leaves out.
+    values = (_tensors(n)[: 1 if "batch_norm" in Op(n).name else None] for n in (node, *node.all_input_nodes))
+    tensors = [tensor for value in values for tensor in value if is_static(tensor)]
+    if not all(t.numel() for t in tensors):
+        return Reason(Cause.SHAPE, "an empty tensor crashes HTP's compiler")
+    if any(t.numel() * t.itemsize > MOST_BYTES for t in tensors):
+        return Reason(Cause.SHAPE, "a tensor has more bytes than QNN can count in 32 bits: work on it in parts")
     return None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
 from etnpu.backends.qualcomm.target import Target
 from etnpu.backends.transforms.precision.mask_annotation import prepare_masks
@@ -51,6 +52,7 @@ def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Gra
     @functools.wraps(stock)
     def annotate(quantizer: Any, model: GraphModule) -> GraphModule:
         def replace_inf(module: GraphModule) -> None:
+            audit_annotations(module)
             prepare_masks(module)
             quantizer._replace_inf(module)
 

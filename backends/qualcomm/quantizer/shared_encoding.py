@@ -1,4 +1,4 @@
-"""Annotates ops that copy or accumulate raw codes: the scatter family, `index_put` and a constant pad.
+"""Annotates ops that copy or accumulate raw codes: the scatter family, `index_put`, joins and a constant pad.
 
 Their operands and result need one encoding that covers them all. An operand that anything else reads keeps
 its own, and reaches the op through a `clone`, which lowers to a conversion:
@@ -21,7 +21,7 @@ import torch
 from executorch.backends.qualcomm.quantizer.rules import _is_annotated, _is_float_tensor
 from executorch.backends.qualcomm.utils.constants import DEFAULT_EPS_16BIT
 from torch.fx import Node
-from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase
+from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -62,6 +62,20 @@ def annotate_index_put(node: Node, config: Any) -> None:
 
 def annotate_pad(node: Node, config: Any) -> None:
     _share_encoding(node, config, [0], None)
+
+
+def annotate_slice_scatter(node: Node, config: Any) -> None:
+    _share_encoding(node, config, [0, 1], None)
+
+
+def annotate_join(node: Node, config: Any) -> None:
+    """HTP converts the parts of a `cat` itself, so one that anything else reads keeps its encoding."""
+    spec = _covering_spec(config.output_activation, None, MinMaxObserver)
+    inputs: dict[Node, Any] = dict.fromkeys(node.all_input_nodes, config.input_activation)
+    private = [part for part in inputs if _takes_encoding(part, config, spec)]
+    shared = SharedQuantizationSpec((private[0], node)) if private else spec
+    inputs |= {part: shared if at else spec for at, part in enumerate(private)}
+    _annotate(node, inputs, shared)
 
 
 def annotate_mean_division(node: Node, config: Any) -> None:
@@ -107,6 +121,8 @@ RULES: dict[Any, Callable[[Any], Any]] = {
         (aten.index_put.default, aten.index_copy.default),
         _rule(annotate_index_put),
     ),
+    aten.slice_scatter.default: _rule(annotate_slice_scatter),
+    **dict.fromkeys((aten.cat.default, aten.concat.default), _rule(annotate_join)),
     aten.pad.default: _rule(annotate_pad, _pads_with_a_value),
     aten.div.Tensor: _rule(
         annotate_mean_division, lambda n: _divides_for_mean(n) and all(_is_annotated([a]) for a in n.all_input_nodes)
@@ -139,18 +155,23 @@ def _private_operand(node: Node, position: int, config: Any, spec: QuantizationS
 
     if operand.op != "call_function" and is_written_back(operand):
         return operand  # It will hold earlier results, which an observer of its own may never see.
-    annotation = operand.meta.get(Q_ANNOTATION_KEY)
-    if len(operand.users) == 1:
-        if operand.op != "call_function" and annotation is None:
-            return operand
-        is_ordinary = annotation and annotation.output_qspec == config.output_activation
-        if is_ordinary and annotation.output_qspec.dtype == spec.dtype:
-            annotation.output_qspec = spec
-            return operand
-    converted = build(aten.clone.default, operand)
+    if _takes_encoding(operand, config, spec):
+        return operand
+    converted, annotation = build(aten.clone.default, operand), operand.meta.get(Q_ANNOTATION_KEY)
     own = SharedQuantizationSpec(operand) if annotation and annotation.output_qspec else config.input_activation
     _annotate(converted, {operand: own}, spec)
     return converted
+
+
+def _takes_encoding(operand: Node, config: Any, spec: QuantizationSpec) -> bool:
+    """Has the operand produced in `spec`, if it has one reader and nothing else depends on its encoding."""
+    annotation = operand.meta.get(Q_ANNOTATION_KEY)
+    if len(operand.users) != 1 or annotation is None:
+        return len(operand.users) == 1 and operand.op != "call_function"
+    if annotation.output_qspec != config.output_activation or annotation.output_qspec.dtype != spec.dtype:
+        return False
+    annotation.output_qspec = spec
+    return True
 
 
 def _uniform_value(node: Node) -> float | None:
@@ -180,14 +201,14 @@ def _ends_in_softmax(node: Node, reach: int) -> bool:
     return reach > 0 and bool(users) and all(_ends_in_softmax(user, reach - 1) for user in users)
 
 
-def _covering_spec(activation: QuantizationSpec, reduce: str | None) -> QuantizationSpec:
+def _covering_spec(activation: QuantizationSpec, reduce: str | None, kind: Any = CoveringObserver) -> QuantizationSpec:
     usual = activation.observer_or_fake_quant_ctr()
     is_qat = isinstance(usual, FakeQuantizeBase)
     eps = float((usual.activation_post_process if is_qat else usual).eps)
     if reduce and activation.dtype.itemsize == 1:
         activation = dataclasses.replace(activation, dtype=torch.int32, quant_min=0, quant_max=2**16 - 1, ch_axis=None)
         eps = DEFAULT_EPS_16BIT
-    observer = CoveringObserver.with_args(eps=eps, exact_integers=reduce == "sum")
+    observer = kind.with_args(eps=eps, **({"exact_integers": True} if reduce == "sum" else {}))
     make = FakeQuantize.with_args(observer=observer) if is_qat else observer
     return dataclasses.replace(activation, observer_or_fake_quant_ctr=make)
 

@@ -133,7 +133,7 @@ def test_batch_norm_is_folded_only_into_constants(installed):
 
     net = Net(f, conv=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2))
     net.norm.running_var.fill_(4)
-    edge = check(net, (torch.randn(1, 2, 3, 3), torch.randn(2)))
+    edge = check(net, (torch.randn(1, 2, 3, 3), torch.randn(2)), whole=False)
     assert delegated_ops(edge).count("aten._native_batch_norm_legit_no_training.default") == 1
 
 

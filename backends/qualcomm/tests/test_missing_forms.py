@@ -41,5 +41,7 @@ def test_masks_and_integers_meet_quantized_floats():
 def test_indices_that_cannot_be_merged_stay_on_the_cpu():
     length = torch.export.Dim("length", max=4)
     inputs = torch.randn(4, 4), torch.randperm(4), torch.randperm(4)
-    edge = check(Fn(lambda x, r, c: x.tanh()[r, c]), inputs, dynamic_shapes=((None, {0: length}, {0: length}),))
+    edge = check(
+        Fn(lambda x, r, c: x.tanh()[r, c]), inputs, dynamic_shapes=((None, {0: length}, {0: length}),), whole=False
+    )
     assert any("cannot be merged" in op.detail for op in etnpu.report(edge).cpu_ops)

@@ -70,7 +70,7 @@ KEPT_WHOLE = {
 def test_every_kept_whole_op_runs_when_skipped(op, mode):
     parts = {"fc": nn.Linear(4, 4), "gain": param(4), "scales": torch.full((16,), 0.008), "window": torch.rand(16)}
     net = Net(lambda m, x: KEPT_WHOLE[op](m, x.tanh()).neg(), index=INDEX, **parts)
-    edge = check(net, (torch.randn(1, 4, 4, 4),), mode, skip_node_op_set={op})
+    edge = check(net, (torch.randn(1, 4, 4, 4),), mode, skip_node_op_set={op}, whole=False)
     assert delegates(edge) and str(op) not in delegated_ops(edge)
 
 
@@ -95,13 +95,13 @@ def pixel_unshuffle(x):
     ],
 )
 def test_what_qnn_refuses_runs_on_the_cpu(f):
-    check(Net(f, gain=param(4)), (torch.randn(1, 4, 4, 4),), tolerance=0.03)
+    check(Net(f, gain=param(4)), (torch.randn(1, 4, 4, 4),), tolerance=0.03, whole=False)
 
 
 def test_a_skip_can_cut_off_a_constant_linear():
     net = Net(lambda m, x: (m.fc(m.c) + x).relu(), fc=nn.Linear(8, 8), c=param(2, 8))
     with etnpu.installed(fold_constants=False):
-        edge = check(net, (torch.rand(2, 8),), skip_node_op_set={"aten.add.Tensor"})
+        edge = check(net, (torch.rand(2, 8),), skip_node_op_set={"aten.add.Tensor"}, whole=False)
     assert "aten.addmm.default" in cpu_ops(edge)
 
 
@@ -125,14 +125,16 @@ def test_identical_leftovers_are_traced_once(monkeypatch):
     traced, trace = [], repair._trace
     monkeypatch.setattr(repair, "_trace", lambda *args: traced.append(args) or trace(*args))
     net = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)), nn.Linear(8, 4), nn.Tanh())
-    check(net, (torch.randn(2, 8),), **SKIP_LINEAR)
+    check(net, (torch.randn(2, 8),), **SKIP_LINEAR, whole=False)
     assert len(traced) == 2
 
 
 def test_dynamic_shapes():
     net = nn.Sequential(nn.Linear(8, 8), nn.Hardswish(), nn.Linear(8, 4))
     more = [(torch.randn(2, 3, 8),), (torch.randn(7, 3, 8),)]
-    check(net, (torch.randn(4, 3, 8),), dynamic_shapes=({0: torch.export.Dim("n", max=8)},), more_inputs=more)
+    check(
+        net, (torch.randn(4, 3, 8),), dynamic_shapes=({0: torch.export.Dim("n", max=8)},), more_inputs=more, whole=False
+    )
 
 
 def test_control_flow():
@@ -144,7 +146,7 @@ def test_control_flow():
         return torch.cond(x.sum() > 0, *branches, (x.tanh(),)).neg()
 
     x, index = torch.rand(2, 4), torch.randint(4, (2, 4))
-    check(Net(f, fc=nn.Linear(4, 4)), (x, index), more_inputs=[(-x, index)])
+    check(Net(f, fc=nn.Linear(4, 4)), (x, index), more_inputs=[(-x, index)], whole=False)
 
 
 @torch.no_grad()

@@ -133,14 +133,14 @@ def test_an_infinite_scale_from_stock_is_refused():
     ids=["mean", "in_place_legacy"],
 )
 def test_a_skip_of_the_original_op_keeps_it_on_the_cpu(f, op):
-    edge = check(Fn(f), repeated(), skip_node_op_set={op})
+    edge = check(Fn(f), repeated(), skip_node_op_set={op}, whole=False)
     assert "aten.scatter_add.default" in cpu_ops(edge) and len(delegates(edge)) == 2
 
 
 def test_a_reduction_over_the_dense_limit_says_why_it_is_on_the_cpu(monkeypatch):
     monkeypatch.setattr(scatter_reduction, "DENSE_LIMIT", 10)
     inputs = torch.randn(4), torch.randint(4, (4,)), torch.randn(4)
-    edge = check(Fn(lambda x, i, s: x.scatter_reduce(0, i, s, "amax") + 1), inputs)
+    edge = check(Fn(lambda x, i, s: x.scatter_reduce(0, i, s, "amax") + 1), inputs, whole=False)
     assert {cpu_reason(node).cause for node in cpu_nodes(edge)} == {Cause.SIZE_LIMIT}
 
 

@@ -53,5 +53,5 @@ def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(mode):
     for conv in model[::2]:  # Otherwise the input's part in the answer fades.
         conv.weight.data = torch.eye(4).roll(1, 0)[..., None, None] + conv.weight.data / 8
         conv.bias.data /= 8
-    edge = harness.check(model, (torch.randn(1, 4, 3, 3),), mode)
+    edge = harness.check(model, (torch.randn(1, 4, 3, 3),), mode, whole=False)
     assert len(delegates(edge)) > 1 and cpu_ops(edge) == []

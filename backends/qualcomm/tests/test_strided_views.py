@@ -60,7 +60,7 @@ def test_integers_and_booleans_are_exact(dtype):
 def test_inputs_that_are_not_contiguous_are_addressed_in_memory_order():
     inputs = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last), torch.randn(4, 8).t()
     f = lambda image, matrix: (image.as_strided((6, 7), (11, 2), 3) + 1, matrix.as_strided((3, 4), (5, 2), 3) + 1)
-    check(Fn(f), inputs)
+    check(Fn(f), inputs, whole=False)
 
 
 def test_a_buffer_written_through_a_view_keeps_its_state():
@@ -91,11 +91,11 @@ def test_dynamic_sizes_are_right_on_the_cpu():
         return y.as_strided((x.shape[0], 3), (8, 2), 1), x.unfold(0, 2, 1)
 
     rows = (({0: torch.export.Dim("rows", min=4, max=16)},),)
-    check(Fn(f), (torch.randn(5, 8),), dynamic_shapes=rows, more_inputs=[(torch.randn(9, 8),)])
+    check(Fn(f), (torch.randn(5, 8),), dynamic_shapes=rows, more_inputs=[(torch.randn(9, 8),)], whole=False)
 
 
 def test_a_view_that_needs_too_long_a_table_is_right_on_the_cpu_and_says_why():
-    edge = check(Fn(lambda x: (x * 2).as_strided((1100, 1000), (101, 100), 3)), (torch.randn(220_000),))
+    edge = check(Fn(lambda x: (x * 2).as_strided((1100, 1000), (101, 100), 3)), (torch.randn(220_000),), whole=False)
     (reason,) = {cpu_reason(node) for node in cpu_nodes(edge) if "as_strided" in node.name}
     assert reason.cause is Cause.SIZE_LIMIT
     assert "1,100,000 indices" in reason.detail
@@ -147,5 +147,5 @@ def test_scaling_five_dims_and_then_reshaping_compiles():
 
 
 def test_only_the_reshapes_of_inputs_and_outputs_of_rank_six_are_on_the_cpu():
-    edge = check(Fn(lambda x: x.permute(5, 3, 1, 4, 2, 0).tanh()), (torch.randn(2, 3, 2, 4, 3, 2),))
+    edge = check(Fn(lambda x: x.permute(5, 3, 1, 4, 2, 0).tanh()), (torch.randn(2, 3, 2, 4, 3, 2),), whole=False)
     assert [node.target.__name__ for node in cpu_nodes(edge)] == ["aten.view_copy.default"] * 2

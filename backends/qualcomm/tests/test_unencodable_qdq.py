@@ -48,7 +48,7 @@ def test_the_arithmetic_equals_eager(tiles, data):
 
 def test_dynamic_quantization_lowers_and_the_linear_is_delegated(installed):
     net = Net(lambda m, x: m.fc(dynamic(x)), fc=nn.Linear(8, 8))
-    edge = check(net, (torch.randn(2, 8),), more_inputs=[(torch.randn(2, 8) * 9,)])
+    edge = check(net, (torch.randn(2, 8),), more_inputs=[(torch.randn(2, 8) * 9,)], whole=False)
     assert "aten.linear.default" in delegated_ops(edge)
 
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, is_tensor
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 
 aten = torch.ops.aten
@@ -65,6 +65,7 @@ def exp2(op: Op, build: Builder) -> Node:
     *(aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max),
     when=lambda op: is_tensor(op.get("min")) or is_tensor(op.get("max")),
     needs=[floats],
+    at=Stage.ATEN | Stage.EDGE,
     otherwise=as_usual(),
     samples=[sample(lambda x, y: (x.clamp(y, y + 1), x.clamp_max(y)), (3, 4), (4,))],
 )

@@ -7,17 +7,15 @@ quantization step of the attention scores about 1.0.
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import torch
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FixedQParamsObserver
-from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
 from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores
 from etnpu.backends.transforms.precision.masks import MOVES, RESHAPES, carriers, mask_gains, softmax_inputs
 from etnpu.backends.transforms.rewrite.op import Op, same_shape, shape_of
@@ -48,17 +46,22 @@ def observe_masks(module: GraphModule) -> set[Node]:
     for group in related.to_sets():
         # A fixed range, such as that of the tanh in soft-capped scores, is not set by what it observes.
         places = [
-            (n, owner, spec) for n in group for owner, spec in _specs(n) if _observer(spec) is not FixedQParamsObserver
+            (n, owner, spec)
+            for n in group
+            for owner, spec in specs_of(n)
+            if observer_class(spec) is not FixedQParamsObserver
         ]
         lengths = [shape_of(node)[inputs[node]] for node in group if node in inputs]
-        if not lengths or not places or not all(_observer(spec) in MASK_OBSERVERS for *_, spec in places):
+        if not lengths or not places or not all(observer_class(spec) in MASK_OBSERVERS for *_, spec in places):
             continue  # Training, or an observer that the user chose.
         scores = MaskedScores(max(n if isinstance(n, int) else n.node.hint or 1 for n in lengths))
         for node, owner, spec in places:
-            options = getattr(spec.observer_or_fake_quant_ctr, "p", functools.partial(int)).keywords
+            options = observer_options(spec)
             role = {"feeds_softmax": bool(_input_behind(node, inputs, MOVES)), "sees_rows": _has_rows(node, inputs)}
-            observer = MASK_OBSERVERS[_observer(spec)].with_args(**options, **role, scores=scores, gain=gains[node])
-            _set_spec(node, owner, dataclasses.replace(spec, observer_or_fake_quant_ctr=observer))
+            observer = MASK_OBSERVERS[observer_class(spec)].with_args(
+                **options, **role, scores=scores, gain=gains[node]
+            )
+            set_spec(node, owner, dataclasses.replace(spec, observer_or_fake_quant_ctr=observer))
         observed |= group
     return observed
 
@@ -83,28 +86,3 @@ def _has_rows(node: Node, inputs: Mapping[Node, int]) -> bool:
         return False
     is_private = len(scores.users) == 1 + any(user in inputs for user in scores.users)
     return is_private and same_shape(shape_of(node)[-1:], shape_of(scores)[-1:])
-
-
-def _specs(node: Node) -> Iterator[tuple[Node, QuantizationSpec]]:
-    """Each spec that observes `node`, with the node whose annotation holds it. Shared specs follow these."""
-    for owner in (node, *node.users):
-        if (annotation := owner.meta.get(Q_ANNOTATION_KEY)) is not None:
-            spec = annotation.output_qspec if owner is node else annotation.input_qspec_map.get(node)
-            if isinstance(spec, QuantizationSpec):
-                yield owner, spec
-
-
-def _set_spec(node: Node, owner: Node, spec: QuantizationSpec) -> None:
-    annotation = owner.meta[Q_ANNOTATION_KEY]
-    if owner is node:
-        annotation.output_qspec = spec
-    else:
-        annotation.input_qspec_map[node] = spec
-
-
-def _observer(spec: QuantizationSpec) -> Any:
-    """The class behind any number of `with_args`."""
-    constructor = spec.observer_or_fake_quant_ctr
-    while hasattr(constructor, "p"):
-        constructor = constructor.p.func
-    return constructor

@@ -109,7 +109,7 @@ class Builder:
 
     def encode(self, node: Node, encoding: Encoding | None) -> Node:
         """A float `node` in `encoding`: by a Q and a DQ, or by the same notes where those have been folded."""
-        if encoding is None or not is_tensor(node) or not dtype_of(node).is_floating_point:
+        if encoding is None or not is_tensor(node) or not (dtype_of(node).is_floating_point or _moves_codes(node)):
             return node
         if encoding.folded is not None:
             node.meta[FOLDED] = encoding.folded
@@ -211,6 +211,12 @@ class Builder:
         if self._fake_mode is None or isinstance(tensor, torch._subclasses.FakeTensor):
             return tensor
         return self._fake_mode.from_tensor(tensor, static_shapes=True)
+
+
+def _moves_codes(node: Node) -> bool:
+    """Inside a delegate, a quantized input or weight has the type of its codes."""
+    source = node.args[0] if node.args else None
+    return is_tensor(source) and FOLDED in source.meta and dtype_of(source) == dtype_of(node)
 
 
 def erase_unused(graph: Graph, nodes: Iterable[Node]) -> None:

@@ -122,6 +122,19 @@ class Op:
         """The tensor, if the node is a weight."""
         return self.stored.tensor(self.node) if self.is_weight else None
 
+    def number(self, name: str) -> float | None:
+        """An argument that is one known number: given as such, or as a weight of one element."""
+        given = self.get(name)
+        while is_op(given, torch.ops.aten.view_copy):
+            given = given.args[0]
+        if is_op(given, torch.ops.aten.scalar_tensor):
+            given = given.args[0]
+        if isinstance(given, Node):
+            is_single = is_tensor(given) and statically_known_true(given.meta["val"].numel() == 1)
+            tensor = Op(given, self._stored).constant if is_single else None
+            return None if tensor is None else tensor.item()
+        return given if isinstance(given, int | float) else None
+
     @property
     def stored(self) -> Stored:
         if self._stored is None:

@@ -254,6 +254,25 @@ def _index(site: Site) -> Result:
     return site.again_on(reshape(site.x, (rows, site.shape[dim], unit)), indices=[None, flat])
 
 
+def _index_put(site: Site) -> Result:
+    (dim, index), *others = ((at, x) for at, x in enumerate(site.given["indices"]) if x is not None)
+    if others or index.meta["val"].dtype in (torch.bool, torch.uint8):
+        return None
+    (rows, unit), values, count = site.around(dim), site.given["values"], index.meta["val"].numel()
+    written = (*site.shape[:dim], *shape_of(index), *site.shape[dim + 1 :])
+    if len(shape_of(values)) > len(written):
+        return None
+    spread = broadcast(site.elements(values), _aligned(shape_of(values), len(written)), written, site.max_rank)
+    flat = site.plans(reshape(site.elements(index), [count]), site.build)
+    data = reshape(site.x, (rows, site.shape[dim], unit))
+    return site.again_on(data, indices=[None, flat], values=reshape(spread, (rows, count, unit)))
+
+
+def _embedding(site: Site) -> Result:
+    indices = site.elements(site.given["indices"])
+    return site.again(indices=reshape(indices, [indices.numel]))
+
+
 def _on_images(site: Site) -> Result:
     return site.again_on(reshape(site.x, (math.prod(site.shape[:-3]), *site.shape[-3:])))
 
@@ -374,6 +393,8 @@ _NAMES: dict[Callable[[Site], Result], str] = {
     _along_one_dim: "softmax _softmax _safe_softmax log_softmax _log_softmax cumsum index_select glu topk sort",
     _gather: "gather",
     _index: "index",
+    _index_put: "index_put",
+    _embedding: "embedding",
     _on_images: "pixel_shuffle pixel_unshuffle",
     _reduction: "sum mean amax amin max min argmax argmin prod any all var std var_mean logsumexp linalg_vector_norm",
     _on_last_dims: "linear layer_norm native_layer_norm rms_norm",

@@ -14,6 +14,7 @@ FAMILIES = {
     "integer": "Masks and integers",
     "cast": "Casts",
     "conv": "Convolutions and linear layers",
+    "norm": "Norms",
     "pooling": "Pooling",
     "resize": "Resizing",
     "pad": "Padding",

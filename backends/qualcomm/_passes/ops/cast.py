@@ -107,13 +107,12 @@ def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
 
 
 @unfixable(
-    *CASTS,
-    otherwise=cpu("a cast to int64 of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    otherwise=cpu("an int64 tensor of rank 5 crashes HTP's compiler", Cause.SHAPE),
     samples=[sample(lambda i: i.flip(0), integers(2, 2, 2, 2, 2), modes="fp16", whole=False)],
 )
-def wide_cast_of_rank_5(op: Op) -> bool:
-    """A cast to int64 of rank 5 crashes HTP's compiler."""
-    return op.dtype == torch.int64 and op.rank >= 5
+def int64_of_rank_5(op: Op) -> bool:
+    """A cast to int64 of rank 5, or a view of such a tensor, crashes HTP's compiler."""
+    return any(tensor.dtype == torch.int64 and tensor.dim() >= 5 for tensor in op.tensors)
 
 
 def _converts(clone: Op) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,7 @@ from etnpu.backends.transforms.rewrite.op import (
     Op,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
-from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.samples import Sample, sample
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.program.provenance import get_note
 
@@ -27,10 +29,11 @@ aten = torch.ops.aten
 
 MOST_GROUPS = 32  # Without its groups, the weight and the work grow by this factor.
 IN_BLOCKS = "etnpu_weight_in_blocks"  # The note on a layer whose weight the quantizer will cut into blocks.
-_LAYERS = (
+LAYERS = (
     *(aten.linear, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
+_stored_weight = Need("a stored weight", lambda op: op.operand("weight").is_weight)
 
 
 def _grouped_transposed(dims: int, groups: int) -> Callable[[], nn.Module]:
@@ -48,7 +51,7 @@ def _grouped_transposed(dims: int, groups: int) -> Callable[[], nn.Module]:
     when=lambda op: op["groups"] > 1,
     needs=[
         Need(f"at most {MOST_GROUPS} groups", lambda op: op["groups"] <= MOST_GROUPS),
-        Need("a stored weight", lambda op: op.operand("weight").is_weight),
+        _stored_weight,
     ],
     at=Stage.ANNOTATION,
     on=Trait.FINAL_WEIGHTS,
@@ -60,11 +63,80 @@ def _grouped_transposed(dims: int, groups: int) -> Callable[[], nn.Module]:
 )
 def ungrouped_transposed_conv(op: Op, build: Builder) -> Node:
     """Before it is quantized, one with groups gets a block-diagonal weight and one group."""
+    return _ungrouped(op, build)
+
+
+def _ungrouped(op: Op, build: Builder) -> Node:
     groups, weight = op["groups"], op.stored.tensor(op["weight"])
     blocks = torch.as_tensor(weight).detach().unflatten(0, (groups, -1))
     dense = blocks.new_zeros(groups, blocks.shape[1], groups, *blocks.shape[2:])
     dense[range(groups), :, range(groups)] = blocks
     return build.update(weight=build.constant(dense.flatten(2, 3).flatten(0, 1), "weight"), groups=1)
+
+
+def _is_shallow_2x2(op: Op) -> bool:
+    return op["groups"] in (3, 4) and not op.get("transposed") and op.operand("weight").shape[1:] == [1, 2, 2]
+
+
+def _shallow_2x2(channels: int, **options: Any) -> Sample:
+    layer = functools.partial(nn.Conv2d, channels, channels, 2, 2, groups=channels)
+    return sample(operator.call, (1, channels, 8, 8), layer=layer, modes="8a8w", **options)
+
+
+@rule(
+    aten.conv2d,
+    when=_is_shallow_2x2,
+    needs=[_stored_weight],
+    at=Stage.ANNOTATION,
+    on=Trait.FINAL_WEIGHTS,
+    otherwise=as_usual(),
+    samples=[_shallow_2x2(3), _shallow_2x2(4)],
+)
+def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
+    """In 8 bits, a 2 by 2 depthwise one on 3 or 4 channels is wrong. It gets a diagonal weight and one group."""
+    return _ungrouped(op, build)
+
+
+@unfixable(
+    aten.convolution,
+    otherwise=cpu("in 8 bits, HTP computes this depthwise convolution wrongly: use one group"),
+    samples=[_shallow_2x2(3, quantized_by_stock=True, tolerance=0.04)],
+)
+def quantized_shallow_depthwise_conv(op: Op) -> bool:
+    """The same fault, where the weight is trained, computed or already quantized."""
+    return _is_shallow_2x2(op) and op.encoding is not None and op.encoding.bits <= 8
+
+
+@rule(
+    *LAYERS[2:],
+    when=lambda op: op.rank < op.operand("weight").rank,
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(operator.call, (3, 9, 8), layer=lambda: nn.Conv2d(3, 4, 3, dilation=2), modes="fp16 8a8w")],
+)
+def conv_without_batch(op: Op, build: Builder) -> Node:
+    """exir adds the batch dim after the quantizer has run, which leaves the op without encodings. It is added first."""
+    return build(aten.squeeze.dim, build.again(input=build(aten.unsqueeze.default, op["input"], 0)), 0)
+
+
+def _views_linear_in_five_dims(op: Op) -> bool:
+    source = op.source
+    while source.is_(aten.view_copy):
+        source = source.source
+    return op.rank == 5 and source.is_(aten.linear) and source.shape[-1] == op.shape[-1]
+
+
+@rule(
+    aten.view_copy,
+    when=_views_linear_in_five_dims,
+    at=Stage.LAID_OUT,
+    otherwise=cpu("HTP fuses a linear layer and this view of it wrongly"),
+    samples=[sample(operator.call, (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), tolerance=0.01)],
+)
+def linear_of_rank_5(op: Op, build: Builder) -> Node:
+    """HTP fuses a linear layer with a view of rank 5, and then crashes or is wrong. An op is put between them."""
+    with build.encoded(op.encoding):
+        return build.update(self=build(aten.maximum.default, op["self"], op["self"]))
 
 
 @unfixable(
@@ -116,7 +188,7 @@ def bias_beside_blocks(op: Op, build: Builder) -> Node:
 
 
 @rule(
-    *_LAYERS,
+    *LAYERS,
     when=lambda op: isinstance(op["bias"], Node) and op["bias"].op == "get_attr" and len(op["bias"].users) > 1,
     at=Stage.ANNOTATION,
     otherwise=as_usual(),

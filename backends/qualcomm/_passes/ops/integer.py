@@ -181,7 +181,9 @@ def _compares_two_types(op: Op) -> bool:
 @_edge_rule(
     *_COMPARISONS,
     when=_compares_two_types,
-    samples=[sample(lambda i, j: i < j, integers(8, dtype=torch.int8), integers(8, dtype=torch.int32), modes="fp16")],
+    samples=[
+        sample(lambda i, j: i < j, integers(8, low=0, dtype=torch.uint8), integers(8, dtype=torch.int32), modes="fp16")
+    ],
 )
 def comparison_of_two_types(op: Op, build: Builder) -> Node:
     """Integers of two widths are cast to the wider."""

@@ -18,6 +18,7 @@ from etnpu.backends.transforms.rewrite.op import (
     Op,
     is_op,
     is_static,
+    per_dim,
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
@@ -27,14 +28,52 @@ from etnpu.exir.backend.reasons import Cause
 aten = torch.ops.aten
 
 
-@unfixable(
-    aten.repeat,
-    otherwise=cpu("an empty repeat crashes HTP's compiler", Cause.SHAPE),
-    samples=[sample(lambda x: (x.repeat(0, 1, 1, 1), x.tanh()), (1, 2, 5, 7), modes="fp16", whole=False)],
+def _filled_parts(op: Op) -> list[Node]:
+    return [part for part in op["tensors"] if not (is_static(part.meta["val"]) and part.meta["val"].numel() == 0)]
+
+
+@rule(
+    *(aten.cat, aten.concat, aten.concatenate),
+    when=lambda op: 0 < len(_filled_parts(op)) < len(op["tensors"]),
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda x: torch.cat([x[:, :0], x, torch.empty(0), x.tanh()], 1), (3, 4))],
 )
-def empty_repeat(op: Op) -> bool:
-    """An empty result crashes HTP's compiler."""
-    return any(tensor.numel() == 0 for tensor in op.tensors)
+def join_with_empty_part(op: Op, build: Builder) -> Node:
+    """An empty tensor would keep the op on the CPU. It is left out."""
+    return build.update(tensors=[build.cast(part, op.dtype) for part in _filled_parts(op)])
+
+
+@rule(
+    aten.stack,
+    when=lambda op: op.dtype.is_floating_point,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: torch.stack([x.sigmoid(), y * 5 + 3, x], -1), (2, 6), (2, 6), modes="8a8w 16a8w")],
+)
+def stack_before_quantizing(op: Op, build: Builder) -> Node:
+    """Stock gives all parts the range of the first, and HTP's Pack does not convert. It becomes a `cat`."""
+    dim = op["dim"] % op.rank
+    return build(aten.cat.default, [build(aten.unsqueeze.default, part, dim) for part in op["tensors"]], dim)
+
+
+@rule(
+    aten.roll,
+    needs=[static_shapes],
+    otherwise=as_usual(hidden_from=[stock.DecomposeRoll]),
+    on=Trait.QNN,
+    samples=[sample(lambda x: (x.roll(2, -1), x.roll(-5), x.roll((3, 1), (0, -1)), x.roll(4, 1).tanh()), (3, 4))],
+)
+def roll(op: Op, build: Builder) -> Node:
+    """Stock misreads a negative dim, and makes an empty part of a whole turn. Each dim is two slices, joined."""
+    result = op["self"] if op["dims"] else build.reshape(op["self"], [op.value.numel()])
+    shape = shape_of(result)
+    for shift, dim in zip(per_dim(op["shifts"], len(op["dims"]) or 1), op["dims"] or [0]):
+        if shape and (edge := -shift % shape[dim]):
+            dim %= len(shape)
+            parts = [build.cut(result, dim, edge, shape[dim]), build.cut(result, dim, 0, edge)]
+            result = build(aten.cat.default, parts, dim)
+    return build.reshape(result, op.shape) if result in build.made else build(aten.clone.default, result)
 
 
 def _window(op: Op) -> list[Any]:
@@ -145,6 +184,36 @@ def overwriting_copy(op: Op, build: Builder) -> Node:
 def select_of_rank_5(op: Op) -> bool:
     """One of rank 5 that broadcasts, and whose dims do not merge into four, crashes HTP's compiler."""
     return op.rank >= 5 and any(1 < tensor.numel() < op.value.numel() for tensor in op.tensors)
+
+
+@unfixable(
+    aten.index_put,
+    otherwise=cpu("an indexed write of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    samples=[
+        sample(
+            lambda x, i, v: aten.index_put(x, [None, i, i], v),
+            *((2, 3, 3, 2, 4), lambda: torch.tensor([0, 2]), (2, 2, 2, 4)),
+            modes="fp16",
+            whole=False,
+            intermittent=True,
+        )
+    ],
+)
+def indexed_write_of_rank_5(op: Op) -> bool:
+    """One of rank 5, by several indices, can crash HTP's compiler."""
+    return op.rank >= 5
+
+
+@rule(
+    torch.ops.prims.copy_strided,
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x + 1).mT.index_fill(2, torch.tensor([0]), 1).mT * 2, (2, 5, 6), modes="fp16")],
+)
+def restored_strides(op: Op, build: Builder) -> Node:
+    """torch's decompositions restore a transposed operand's strides with an op that has no kernel. It is dropped."""
+    return op["a"]
 
 
 def _source_of_pair(cat: Node) -> Node | None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.target import Trait
@@ -25,7 +28,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats
-from etnpu.backends.transforms.rewrite.samples import between, sample
+from etnpu.backends.transforms.rewrite.samples import between, integers, sample
 
 aten = torch.ops.aten
 
@@ -71,16 +74,56 @@ def scaled_elu(op: Op, build: Builder) -> Node:
     return build.times(build(aten.add.Tensor, build(aten.relu.default, x), below), scale)
 
 
-@unfixable(
-    aten.add,
-    aten.sub,
-    otherwise=cpu("QNN's builder ignores alpha: multiply the operand instead"),
+@rule(
+    *(aten.add, aten.sub, aten.subtract, aten.rsub),
+    when=lambda op: op.get("alpha", 1) != 1,
+    needs=[Need("numbers, not masks", lambda op: isinstance(op["alpha"], int | float) and op.dtype != torch.bool)],
+    otherwise=cpu("QNN's builder ignores alpha", hidden_from=[stock.DecomposeBinaryAlpha]),
     on=Trait.QNN,
-    samples=[sample(lambda x, y: torch.rsub(x, y, alpha=2), (3, 4), (3, 4), modes="fp16", whole=False)],
+    samples=[sample(lambda x, y: (x.add(x, alpha=2), torch.rsub(x, y, alpha=2), x.sub(3, alpha=0.5)), (3, 4), (4,))],
 )
-def alpha(op: Op) -> bool:
-    """Stock drops the `alpha` of `rsub`."""
-    return op.get("alpha", 1) != 1
+def alpha(op: Op, build: Builder) -> Node:
+    """Stock drops the `alpha` of `rsub`, and applies that of `x.add(x)` twice. The operand is multiplied first."""
+    name = "self" if op.is_(aten.rsub) else "other"
+    operand, factor = op[name], op["alpha"]
+    scaled = build.times(build.cast(operand, op.dtype), factor) if is_tensor(operand) else operand * factor
+    return build.update(**{name: scaled}, alpha=1)
+
+
+def _bounds(op: Op) -> list[Any]:
+    return op.args[1:3]
+
+
+@rule(
+    *(aten.clamp.default, aten.clip.default, aten.hardtanh),
+    when=lambda op: all(isinstance(n, int | float) for n in _bounds(op)) and operator.ge(*_bounds(op)),
+    otherwise=cpu("HTP fails on a clamp whose bounds leave no range"),
+    samples=[sample(lambda i, x: (i.clamp(0, 0) + i, x.clamp(2, 1) + x), integers(4), (4,), modes="fp16")],
+)
+def clamp_to_a_point(op: Op, build: Builder) -> Node:
+    """Where the bounds leave no range, HTP fails when it runs. It becomes `maximum` and `minimum`."""
+    low, high = _bounds(op)
+    return build(aten.minimum.default, build(aten.maximum.default, build.cast(op["self"], op.dtype), low), high)
+
+
+def _whole_exponent(op: Op) -> int | None:
+    exponent = op.number("exponent")
+    return int(exponent) if exponent in range(1, LARGEST_EXPONENT + 1) else None
+
+
+@rule(
+    aten.pow,
+    when=lambda op: op.is_float and _whole_exponent(op) and not _broadcasts_base(op),
+    at=Stage.ENCODED,
+    otherwise=cpu("HTP's fp16 power of -0.0 is wrong"),
+    samples=[sample(lambda x: [(x * (x > 0)) ** n for n in (2, 3)], (4, 8), modes="fp16")],
+)
+def whole_power(op: Op, build: Builder) -> Node:
+    """In fp16, HTP's power of -0.0 is not zero. A small whole power becomes products."""
+    result = op["self"]
+    for _ in range((_whole_exponent(op) or 1) - 1):
+        result = build(aten.mul.Tensor, result, op["self"])
+    return result if build.made else build(aten.mul.Tensor, result, 1)
 
 
 def _scaled_tile(op: Op) -> Node | None:
@@ -183,7 +226,7 @@ def log_of_stretched(op: Op, build: Builder) -> Node:
     low, high = (end + math.log(factor) for end in result.range)
 
     def number(value: float) -> Node:
-        return build.encode(build.tensor(value, op.dtype), source.spanning(0, value))
+        return build.encode(build(aten.full.default, [1] * op.rank, value, dtype=op.dtype), source.spanning(0, value))
 
     stretched = build(aten.mul.Tensor, op["self"], number(factor))
     logs = build(aten.log.default, build.encode(stretched, replace(source, scale=source.scale * factor)))

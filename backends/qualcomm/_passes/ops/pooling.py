@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from executorch.backends.qualcomm import _passes as stock
 from torch import Tensor
 from torch.fx import Node
 
@@ -27,7 +28,9 @@ from etnpu.backends.transforms.rewrite.samples import between, sample
 aten = torch.ops.aten
 
 _MAX_POOL = aten.max_pool2d_with_indices
+_UNIT_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
 _NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
+_no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
 
 
 def _pooled_sizes(pool: Op) -> list[int]:
@@ -113,11 +116,33 @@ def _convolve(build: Builder, source: Node, kernel: list[int], stride: list[int]
 )
 def max_pool1d(op: Op, build: Builder) -> Node:
     """A 2-d pool of one row."""
-    units = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
     *batch, channels, length = op.source.shape
     image = build.reshape(op["self"], [math.prod(batch), channels, 1, length])
-    window = [[unit, *_window(op, name)] for name, unit in units.items()]
+    window = [[unit, *_window(op, name)] for name, unit in _UNIT_WINDOW.items()]
     return build.reshape(build(aten.max_pool2d.default, image, *window, op["ceil_mode"]), op.shape)
+
+
+@rule(
+    aten.max_pool3d,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(hidden_from=[stock.DecomposeMaxPool3d]),
+    samples=[
+        sample(
+            lambda x: (F.max_pool3d(x, 2), F.max_pool3d(x[0], (3, 3, 1), 2, (1, 1, 0), ceil_mode=True)), (2, 3, 4, 6, 5)
+        )
+    ],
+)
+def max_pool3d(op: Op, build: Builder) -> Node:
+    """Two 2-d pools: one of each frame, and one across the frames."""
+    *batch, channels, depth, height, width = op.source.shape
+    window = {name: _window(op, name) for name in _UNIT_WINDOW}
+    frames = build.reshape(op["self"], [math.prod(batch), channels * depth, height, width])
+    frames = build(aten.max_pool2d.default, frames, *(sizes[1:] for sizes in window.values()), op["ceil_mode"])
+    rows = build.reshape(frames, [math.prod(batch), channels, depth, math.prod(op.shape[-2:])])
+    across = [[window[name][0], unit] for name, unit in _UNIT_WINDOW.items()]
+    if across != [[unit] * 2 for unit in _UNIT_WINDOW.values()]:
+        rows = build(aten.max_pool2d.default, rows, *across, op["ceil_mode"])
+    return build.reshape(rows, op.shape)
 
 
 @rule(
@@ -131,6 +156,28 @@ def max_pool1d(op: Op, build: Builder) -> Node:
 def max_pool_without_stride(op: Op, build: Builder) -> Node:
     """Stock's builder needs the stride, so it is spelled out."""
     return build.update(stride=op["kernel_size"])
+
+
+def _skipped_dims(pool: Op) -> list[int]:
+    """Of the two pooled dims, those along which it only picks elements."""
+    kernel, stride = _window(pool, "kernel_size"), _window(pool, "stride")
+    return [dim for dim in (0, 1) if kernel[dim] == 1 < stride[dim]]
+
+
+@rule(
+    _MAX_POOL,
+    when=lambda op: op.is_float and _skipped_dims(op),
+    at=Stage.ENCODED,
+    otherwise=cpu("an fp16 max pool with a stride along a kernel of 1 crashes HTP's compiler"),
+    needs=[_no_indices],
+    samples=[sample(lambda x: (F.max_pool2d(x, (3, 1), 2), F.max_pool2d(x, 1, 2)), (1, 12, 7, 5), modes="fp16")],
+)
+def max_pool_that_skips(op: Op, build: Builder) -> Node:
+    """In fp16, a stride along a kernel of 1 crashes HTP's compiler. It becomes a slice."""
+    x, stride = op["self"], _window(op, "stride")
+    for dim in _skipped_dims(op):
+        x, stride[dim] = build(aten.slice.Tensor, x, op.rank - 2 + dim, 0, op.source.shape[dim - 2], stride[dim]), 1
+    return build.update(self=x, stride=stride)
 
 
 def _misses_end_padding(pool: Op, starts: Sequence[int]) -> bool:
@@ -159,7 +206,6 @@ def _repeat_edges(op: Op, build: Builder) -> Node:
     return _pool_unpadded(build, x)
 
 
-_no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
 _edges_can_repeat = [_no_indices, static_shapes, Need("no dilation", lambda op: _window(op, "dilation") == [1, 1])]
 _LOSES_PADDING = cpu("HTP loses the value of the padding in this fp16 max pool")
 

@@ -21,7 +21,7 @@ from etnpu.backends.transforms.rewrite.op import (
     is_integer,
     is_tensor,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
 
@@ -121,3 +121,52 @@ def function_of_integers(op: Op, build: Builder) -> Node:
 def float_to_mask(op: Op, build: Builder) -> Node:
     """HTP casts a float to bool by rounding it. It is compared with zero, which is quantized along with it."""
     return build(aten.ne.Tensor, op["self"], 0)
+
+
+@rule(
+    *(aten.cat, aten.concat, aten.concatenate, aten.stack, aten.hstack, aten.vstack),
+    when=lambda op: any(dtype_of(part) != op.dtype for part in op["tensors"]),
+    otherwise=cpu("QNN joins tensors of one type only"),
+    on=Trait.QNN,
+    samples=[
+        sample(lambda x, i: (torch.stack([x, i]), torch.cat([i, x, i > 0])), (4,), integers(4, dtype=torch.int32))
+    ],
+)
+def join_of_mixed_types(op: Op, build: Builder) -> Node:
+    """The parts of a `cat` or a `stack` are cast to its type."""
+    return build.update(tensors=[build.cast(part, op.dtype) for part in op["tensors"]])
+
+
+def _wrapped_number(op: Op) -> int | None:
+    """What the op's number becomes in the type of its tensor, if that is another number."""
+    tensor, number = op.args[:2]
+    if not (is_tensor(tensor) and type(number) is int and is_integer(dtype_of(tensor))) or op.dtype.is_floating_point:
+        return None
+    wrapped = int(torch.tensor(number).to(dtype_of(tensor)))
+    return None if wrapped == number else wrapped
+
+
+@rule(
+    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
+    *(aten.__and__, aten.__or__, aten.__xor__, *COMPARISONS),
+    when=lambda op: _wrapped_number(op) is not None,
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda i: (i & 255, i + 200), integers(8, dtype=torch.int8), modes="fp16", whole=False)],
+)
+def number_beyond_the_type(op: Op, build: Builder) -> Node:
+    """Stock aborts on `int8 & 255`. The number wraps around, as it does in PyTorch."""
+    return build.update(other=_wrapped_number(op))
+
+
+@rule(
+    aten.copy,
+    when=lambda op: op.operand("src").dtype != op.dtype,
+    at=Stage.ATEN | Stage.EDGE,
+    otherwise=cpu("QNN's builder copies without converting"),
+    on=Trait.QNN,
+    samples=[sample(lambda i, x: aten.copy(i, x * 3) + 1, integers(8, dtype=torch.int32), distinct(8), modes="fp16")],
+)
+def copy_across_types(op: Op, build: Builder) -> Node:
+    """The source is cast first."""
+    return build.update(src=build.cast(op["src"], op.dtype))

@@ -130,7 +130,11 @@ def _ranks(op: Op) -> set[int]:
     when=lambda op: min(_ranks(op)) == 0 or max(_ranks(op)) > MAX_RANK,
     needs=[static_sizes, held_types],
     otherwise=cpu("a scatter of rank 5 crashes HTP's compiler", Cause.SHAPE),
-    samples=[sample(lambda x, i: x.scatter(4, i, 2.0), (2, 2, 2, 2, 3), positions(2, 2, 2, 2, 1, below=3))],
+    samples=[
+        sample(
+            lambda x, i: x.scatter(4, i.long(), 2.0), (2, 2, 2, 2, 3), lambda: torch.randint(3, (2, 2, 2, 2, 1)).int()
+        )
+    ],
 )
 def scatter_rank(op: Op, build: Builder) -> Node:
     """One of rank 0, or of 5 and more, runs in one dim or in three."""

@@ -1,0 +1,97 @@
+"""Mends what stock's annotators, a recipe's or a user's leave behind, whichever op it is on."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver, MovingAverageMinMaxObserver, ObserverBase
+from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec, QuantizationSpec, SharedQuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from etnpu.backends.qualcomm._passes.ops.conv import LAYERS
+from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
+from etnpu.backends.transforms.rewrite.op import Op, is_op
+from etnpu.exir.program.weights import Stored
+
+aten = torch.ops.aten
+
+# Q clamps in float32, where int32's own limit rounds up to 2**31 and then wraps to the negative end.
+LARGEST_CODE = 2**31 - 2**12
+_SELECTING = aten.gather, aten.index, aten.index_select, aten.embedding, aten.topk
+
+
+def audit_annotations(module: GraphModule) -> None:
+    annotated = [node for node in module.graph.nodes if Q_ANNOTATION_KEY in node.meta]
+    stored, covered = Stored(module), set[Node]()
+    for node in annotated:
+        annotation = node.meta[Q_ANNOTATION_KEY]
+        operands = (annotation.input_qspec_map or {}).items()
+        annotation.input_qspec_map = {x: _within_int32(spec, x, stored) for x, spec in operands if _is_float(x)}
+        if not _is_float(node):
+            annotation.output_qspec = None
+    for node in annotated:
+        if node.target is operator.getitem or is_op(node, *_SELECTING):
+            _cover_source(node, covered)
+        elif is_op(node, *LAYERS):
+            _floor_channel_scales(node, stored)
+
+
+def _is_float(node: Any) -> bool:
+    """Integers and masks have no encoding. A node without a value is given the benefit of the doubt."""
+    value = Op(node).value if isinstance(node, Node) and "val" in node.meta else None
+    return not isinstance(value, torch.Tensor) or value.is_floating_point()
+
+
+def _within_int32(spec: Any, tensor: Node, stored: Stored) -> Any:
+    if not isinstance(spec, QuantizationSpec | DerivedQuantizationSpec) or spec.dtype != torch.int32:
+        return spec
+    if spec.quant_max is not None and spec.quant_max <= LARGEST_CODE:
+        return spec
+    spec = dataclasses.replace(spec, quant_min=-LARGEST_CODE, quant_max=LARGEST_CODE)
+    if isinstance(spec, DerivedQuantizationSpec) and (bias := stored.tensor(tensor)) is not None:
+        return dataclasses.replace(spec, derive_qparams_fn=functools.partial(_holding, spec.derive_qparams_fn, bias))
+    return spec
+
+
+def _holding(derive: Any, bias: torch.Tensor, observers: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The product of two 16-bit and 8-bit scales can be too fine for the bias of a channel with small weights."""
+    scale, zero_point = derive(observers)
+    needed = bias.detach().abs().to(scale) / LARGEST_CODE
+    return scale.maximum(needed if needed.shape == scale.shape else needed.max()), zero_point
+
+
+def _floor_channel_scales(layer: Node, stored: Stored) -> None:
+    """In 8 bits, HTP garbles a channel whose weights are next to nothing. Its result would hide finer steps anyway."""
+    annotation, weight = layer.meta[Q_ANNOTATION_KEY], Op(layer)["weight"]
+    spec, result, values = annotation.input_qspec_map.get(weight), annotation.output_qspec, stored.tensor(weight)
+    if not isinstance(spec, QuantizationSpec) or not isinstance(result, QuantizationSpec) or values is None:
+        return
+    if (
+        result.dtype.itemsize == 1
+        and spec.qscheme == torch.per_channel_symmetric
+        and issubclass(observer_class(spec), ObserverBase)
+    ):
+        floor = max(
+            float(spec.observer_or_fake_quant_ctr().eps),
+            float(values.detach().abs().max()) / (spec.quant_max or 127) / 256,
+        )
+        floored = observer_class(spec).with_args(**{**observer_options(spec), "eps": floor})
+        set_spec(weight, layer, dataclasses.replace(spec, observer_or_fake_quant_ctr=floored))
+
+
+def _cover_source(part: Node, covered: set[Node]) -> None:
+    """A moving average that also sees parts of a tensor shrinks toward their ranges, and then clips the whole."""
+    while isinstance(shared := getattr(part.meta.get(Q_ANNOTATION_KEY), "output_qspec", None), SharedQuantizationSpec):
+        part = shared.edge_or_node[0] if isinstance(shared.edge_or_node, tuple) else shared.edge_or_node
+        if part in covered:
+            return
+        covered.add(part)
+        for owner, spec in specs_of(part):
+            if observer_class(spec) is MovingAverageMinMaxObserver and not spec.is_dynamic:
+                observer = MinMaxObserver.with_args(eps=float(spec.observer_or_fake_quant_ctr().eps))
+                set_spec(part, owner, dataclasses.replace(spec, observer_or_fake_quant_ctr=observer))

@@ -1,0 +1,47 @@
+"""Tensors that HTP cannot hold, and ranks and types that it holds badly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import etnpu
+from etnpu.backends.qualcomm.tests.harness import check, lower
+from etnpu.exir.tests.toy import Fn, Net, cpu_ops
+
+pytestmark = pytest.mark.usefixtures("installed")
+
+
+@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
+def test_no_empty_tensor_reaches_the_compiler(mode):
+    f = lambda x: (x[:, :0].sum() + x, x.repeat(0, 1, 1, 1), x.split([0, 4], 1)[1].tanh(), x[:, :0].tanh())
+    edge = check(Fn(f), (torch.randn(1, 4, 3, 3),), mode, whole=False)
+    assert any("empty" in op.detail for op in etnpu.report(edge).cpu_ops)
+
+
+def test_a_tensor_whose_bytes_qnn_cannot_count_stays_on_the_cpu():
+    edge = lower(Fn(lambda x: (x[:, None] * x).amax(0)), (torch.randn(2**15),))
+    assert "aten.mul.Tensor" in cpu_ops(edge)
+    assert any("32 bits" in op.detail for op in etnpu.report(edge).cpu_ops)
+
+
+def test_an_int64_input_that_is_returned_keeps_its_type():
+    check(Fn(lambda i: (i + 1, i)), (torch.randint(9, (2, 2)),), whole=False)
+
+
+def test_integers_of_rank_5():
+    f = lambda i: (i.sum(0) > 0, F.pad(i, [1, 0], value=1))
+    check(Fn(f), (torch.randint(-4, 5, (2, 3, 5, 1, 1)),), whole=False)
+
+
+def test_a_lookup_and_an_indexed_write_of_rank_5():
+    def f(m, ids):
+        y = m.table(ids)
+        y[:, [0]] = 1
+        return y
+
+    check(Net(f, table=nn.Embedding(5, 4)), (torch.randint(5, (5, 3, 8, 1)),))
+
+
+def test_a_quantized_expansion_of_rank_5():
+    check(Fn(lambda x: x.expand(6, 6, 4, 3, 6) + 1), (torch.randn(6, 6, 4, 1, 6),), "16a8w")
