@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: faults setup demo test lint runner upstream conformance
+.PHONY: docs faults setup demo test lint runner upstream conformance
 
 setup: $(VENV)/.dev
 
@@ -31,6 +31,9 @@ test: $(VENV)/.dev
 # Turns each rule off, and shows that the fault which it is for is still there.
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends/qualcomm/tests/test_rules.py backends/arm/tests/test_rules.py
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m conformance.catalogue
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -32,10 +32,10 @@ def _as_image(build: Builder, x: Node) -> Node:
 
 
 @rule(
-    aten.group_norm,
+    *(aten.group_norm, aten.native_group_norm),
     when=lambda op: op.rank != 4,
-    needs=[static_shapes],
-    otherwise=as_usual(),
+    needs=[static_shapes, Need("a call of `F.group_norm`", lambda op: op.is_(aten.group_norm))],
+    otherwise=cpu("HTP's group norm is right in four dims only"),
     on=Trait.QNN,
     samples=[
         sample(
