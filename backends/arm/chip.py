@@ -33,6 +33,8 @@ def chip_names() -> list[str]:
 
 
 class ArmChip(Chip):
+    shares_weights = False
+
     def __init__(self, name: str) -> None:
         self.name, self._is_ethos = name, name.startswith("ethos")
         self._spec = EthosUCompileSpec(name) if self._is_ethos else TosaCompileSpec(name)
@@ -44,7 +46,9 @@ class ArmChip(Chip):
         quantizer.set_global(_CONFIGS[scheme]())
         return quantizer
 
-    def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> TOSAPartitioner:
+    def partitioner(
+        self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False
+    ) -> TOSAPartitioner:
         make = EthosUPartitioner if self._is_ethos else TOSAPartitioner
         return make(self._spec, additional_checks=[_NotSkipped(SkipSets(skipped_nodes, skipped_ops))])
 

@@ -11,6 +11,8 @@ from etnpu.exir.backend.backend import Chip
 
 
 class QualcommChip(Chip):
+    shares_weights = True
+
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]
         self.float_type = "fp16"  # Only the compiler knows the SoCs that lack it.
@@ -24,8 +26,9 @@ class QualcommChip(Chip):
         )
         return quantizer
 
-    def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> QnnPartitioner:
-        options = qnn.generate_htp_compiler_spec(use_fp16=not quantized)
+    def partitioner(
+        self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False
+    ) -> QnnPartitioner:
+        options = qnn.generate_htp_compiler_spec(use_fp16=not quantized, use_weight_sharing=share_weights)
         specs = qnn.generate_qnn_executorch_compiler_spec(self._soc, options)
-        # A buffer that a QNN delegate owns and writes to starts as uninitialized memory.
-        return QnnPartitioner(specs, skipped_nodes, skipped_ops, skip_mutable_buffer=True)
+        return QnnPartitioner(specs, skipped_nodes, skipped_ops)

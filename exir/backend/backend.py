@@ -22,10 +22,13 @@ class Chip(Protocol):
     name: str
     float_type: str | None  # None where it has only integers.
     schemes: tuple[str, ...]
+    shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
 
     def quantizer(self, scheme: str) -> Any: ...
 
-    def partitioner(self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str]) -> Partitioner: ...
+    def partitioner(
+        self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False
+    ) -> Partitioner: ...
 
 
 class Backend(Protocol):

@@ -24,8 +24,11 @@ class Buffer:
 
     def identity(self, by_name: bool = False) -> Hashable:
         """As in eager PyTorch, methods share a buffer if they were exported with the same tensor."""
-        value = self.first_value
-        return self.name if by_name else value.data_ptr(), value.shape, value.stride(), value.dtype
+        return (self.name, *identity_of(self.first_value)[1:]) if by_name else identity_of(self.first_value)
+
+
+def identity_of(tensor: Any) -> tuple[Hashable, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def buffers(program: ExportedProgram) -> list[Buffer]:

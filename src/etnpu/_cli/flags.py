@@ -31,6 +31,17 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--reproductions", metavar="FOLDER", help="save a script for each wrong op, with none of the model's weights")
     add("--require-full-delegation", action="store_true", help="fail if the CPU has to compute anything")
 
+    add = parser.add_argument_group("several methods, from a model with dynamic dims").add_argument
+    add(
+        "--shapes",
+        type=_shapes,
+        nargs="+",
+        action="extend",
+        metavar="[NAME=]SHAPES",
+        help="one static method for each, with a shape for each tensor input: prefill=1x32,32 decode=1x1,1",
+    )
+    add("--no-share-weights", dest="share_weights", action="store_false", help="a copy for each, as the emulator needs")
+
     add = parser.add_argument_group("lowering").add_argument
     for flag, dest, name, about in (
         ("--skip-op", "skip_ops", "OP", "leave these ops on the CPU, such as aten.add.Tensor or softmax"),
@@ -53,6 +64,16 @@ def with_flags(text: str) -> str:
         return flags[name].option_strings[-1] + (f" {value}" if value and flags[name].nargs != 0 else "")
 
     return _OPTION.sub(flag, text)
+
+
+def _shapes(text: str) -> tuple[str, list[tuple[int, ...]]]:
+    """A method's name and shapes."""
+    name, equals, listed = (part.strip() for part in text.rpartition("="))
+    shapes = [re.sub(r"\s", "", shape).lower().replace("\N{MULTIPLICATION SIGN}", "x") for shape in listed.split(",")]
+    if (equals and not name) or not all(re.fullmatch(r"([1-9][0-9]*(x[1-9][0-9]*)*)?", shape) for shape in shapes):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a list of shapes such as 1x32,32 or prefill=1x32,32")
+    sizes = [tuple(map(int, filter(None, shape.split("x")))) for shape in shapes]
+    return name or "_".join(["forward", *shapes]), sizes
 
 
 def _share(text: str) -> float:

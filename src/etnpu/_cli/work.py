@@ -8,6 +8,7 @@ from pathlib import Path
 from etnpu._cli.errors import CommandError, Exit
 from etnpu._cli.model_file import load_model
 from etnpu._cli.outcome import Outcome
+from etnpu._cli.shapes import examples_for
 from etnpu._errors import CheckError
 from etnpu._lower.pipeline import lower_with
 from etnpu._lower.progress import Announce
@@ -25,7 +26,8 @@ def work(options: Namespace, settings: Settings, folder: Path, announce: Announc
     with our_warnings(settings.verbose) as warnings:
         announce("Reading the model")
         try:
-            result = lower_with(settings, load_model(options.model), None, None, announce)
+            model = load_model(options.model)
+            result = lower_with(settings, model, options.shapes and examples_for(model, options.shapes), None, announce)
         except CheckError as error:
             report = error.report
             outcome.failure = CommandError(f"{error}\n{options.output} was not written.", Exit.CHECK_FAILED)

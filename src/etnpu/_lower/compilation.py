@@ -30,14 +30,17 @@ class Compiled:
         return copy_of_edge(self.edge).to_executorch()
 
 
-def compile_programs(job: Job, programs: Programs, left_on_cpu: Mapping[str, set[str]]) -> Compiled:
+def compile_programs(
+    job: Job, programs: Programs, left_on_cpu: Mapping[str, set[str]], *, share_weights: bool = False
+) -> Compiled:
     """`left_on_cpu` are node ids, by method, beside those that the caller skips."""
-    job.announce(f"Compiling for {job.chip.name}")
+    job.announce(f"Compiling for {job.chip.name}{', with shared weights' * share_weights}")
     partitioners = {
         name: job.chip.partitioner(
             quantized=is_quantized(program),
             skipped_nodes=job.skips.node_ids | left_on_cpu.get(name, set()),
             skipped_ops=job.skips.ops,
+            share_weights=share_weights,
         )
         for name, program in programs.items()
     }

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from etnpu._errors import InputError, brief
-from etnpu._inputs import Sample, flat_inputs
+from etnpu._inputs import Call, Sample, flat_inputs
+from etnpu._lower.constants import with_written_constants_as_buffers
 from etnpu._lower.job import Method
 from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
@@ -21,22 +23,26 @@ from etnpu._state import cloned, keeping
 from etnpu._verify.eager import Model
 from etnpu.backends.transforms.rewrite.arguments import arguments
 
+_SAMPLES = ("calibration", "evaluation")
+
 
 def methods_of(model: Model, inputs: Any, kwargs: Any, settings: Settings, announce: Announce) -> dict[str, Method]:
     if not isinstance(model, Model):
         raise TypeError(f"etnpu.lower takes a torch.nn.Module or an ExportedProgram, not a {type(model).__name__}.")
     examples = _examples(inputs, kwargs)
+    is_made_static = isinstance(model, ExportedProgram) and bool(model.range_constraints) and _names_methods(inputs)
+    data = {option: _SampleData(settings, option, examples, model if is_made_static else None) for option in _SAMPLES}
     methods = {}
     for name, example in examples.items():
         if isinstance(model, ExportedProgram):
             program, example = model, example or model.example_inputs
             if example:
                 flat_inputs(program, *example)
-        else:
+        if is_made_static or not isinstance(model, ExportedProgram):
             announce("Exporting" if name == "forward" else f"Exporting {name}")
-            program = _export(model, example)
-        calibration = samples_for(program, _of_method(settings, "calibration", name, examples), "calibration data")
-        evaluation = samples_for(program, _of_method(settings, "evaluation", name, examples), "evaluation data")
+            program = _export(model.module() if isinstance(model, ExportedProgram) else model, example)
+        program = with_written_constants_as_buffers(program)
+        calibration, evaluation = (data[option].of(name, program) for option in _SAMPLES)
         methods[name] = Method(program, model, example, calibration, evaluation)
         if settings.verify and not methods[name].samples:
             raise InputError("The exported program holds no example inputs to verify with. Add `evaluation`.")
@@ -63,23 +69,51 @@ def _examples(inputs: Any, kwargs: Any) -> dict[str, Sample | None]:
     if inputs is None:
         return {"forward": None if kwargs is None else ((), named)}
     if isinstance(inputs, Mapping):
-        if not inputs or not all(isinstance(each, tuple) for each in inputs.values()):
+        if not _names_methods(inputs):
             return {"forward": ((), {**inputs, **named})}
         if not all(isinstance(name, str) and name for name in inputs):
             raise TypeError(f"The names of methods must be strings, and these are {list(inputs)}.")
-        return {name: (args, named) for name, args in inputs.items()}
+        return {
+            name: (each.args, each.kwargs) if isinstance(each, Call) else (each, named) for name, each in inputs.items()
+        }
     if not isinstance(inputs, tuple | list | torch.Tensor):
         raise TypeError(f"inputs must be a tuple of the model's inputs, such as (x,), not a {type(inputs).__name__}.")
     return {"forward": ((inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs), named)}
 
 
-def _of_method(settings: Settings, option: str, method: str, methods: Mapping[str, Any]) -> Any:
-    data = getattr(settings, option)
-    if isinstance(data, Mapping) and data and set(data) <= set(methods):
-        return data.get(method)
-    if data is not None and len(methods) > 1:
-        raise InputError(f"With several methods, `{option}` must be a dict with the keys {', '.join(methods)}.")
-    return data
+def _names_methods(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping) and bool(inputs) and all(isinstance(each, tuple) for each in inputs.values())
+
+
+class _SampleData:
+    """One option's samples. Those for a `dynamic` program need not name their method: each goes where it fits."""
+
+    def __init__(self, settings: Settings, option: str, methods: Collection[str], dynamic: Any) -> None:
+        self._data, self._role = getattr(settings, option), f"{option} data"
+        self._is_by_method = isinstance(self._data, Mapping) and bool(self._data) and set(self._data) <= set(methods)
+        self._pool: Sequence[Sample] = []
+        if self._data is not None and not self._is_by_method:
+            if dynamic:
+                self._pool = samples_for(dynamic, self._data, self._role)
+            elif len(methods) > 1:
+                raise InputError(f"With several methods, `{option}` must be a dict with the keys {', '.join(methods)}.")
+
+    def of(self, method: str, program: ExportedProgram) -> Sequence[Sample]:
+        if fitting := [sample for sample in self._pool if _fits(program, sample)]:
+            return fitting
+        if self._pool:  # They may be batches of another size, which can be cut.
+            is_file = isinstance(self._data, str | os.PathLike)
+            again = self._data if is_file else [(*args, *kwargs.values()) for args, kwargs in self._pool]
+            return samples_for(program, again, f"{self._role} for '{method}'")
+        return samples_for(program, self._data.get(method) if self._is_by_method else self._data, self._role)
+
+
+def _fits(program: ExportedProgram, sample: Sample) -> bool:
+    try:
+        flat_inputs(program, *sample)
+    except InputError:
+        return False
+    return True
 
 
 def _export(model: torch.nn.Module, example: Sample | None) -> ExportedProgram:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ from etnpu._verify.result import Verification
 from etnpu.exir.speed.scope import turn
 
 MAX_ROUNDS = 8
+_HOW_TO_FIND_A_CRASH = "With `verify=True`, the op at fault is found and left on the CPU."
 
 
 def lower(
@@ -62,17 +64,24 @@ def lower_with(settings: Settings, model: Model, inputs: Any, kwargs: Any, annou
 
 def _lower(job: Job) -> LoweredModel:
     mender, settings = Mender(job), job.settings
+    shares = settings.share_weights and job.chip.shares_weights and len(job.methods) > 1
     prepared = prepare(job, programs := mender.programs)
     for rounds_left in reversed(range(MAX_ROUNDS)):
         if mender.programs is not programs:
             prepared = prepare(job, programs := mender.programs)
-        compiled = compile_programs(job, prepared.programs, mender.left_on_cpu)
+        compiled = compile_programs(
+            job, prepared.programs, mender.left_on_cpu, share_weights=shares and not settings.verify
+        )
         listing = report(compiled.edge)
         if settings.require_full_delegation and not listing.fully_delegated:
             raise _failure(job, prepared, mender, listing, not_fully_delegated(listing))
         if not settings.verify:
             return _result(job, prepared, mender, compiled, listing, None)
         finding = check_lowered(job, prepared, compiled)
+        if finding.verification and shares and listing.delegates:
+            compiled = compile_programs(job, prepared.programs, mender.left_on_cpu, share_weights=True)
+            of_twin = dataclasses.replace(finding.verification, is_of_twin=True)
+            return _result(job, prepared, mender, compiled, report(compiled.edge), of_twin)
         if finding.verification:
             return _result(job, prepared, mender, compiled, listing, finding.verification)
         mender.keep_evidence(finding)
@@ -88,7 +97,7 @@ def _result(
     if compiled.crash:
         raise CompilerCrashError(
             f"Native code crashed ({compiled.crash}) while compiling for {job.chip.name}. "
-            "With `verify=True`, the op at fault is found and left on the CPU."
+            + ("It did not with `share_weights=False`." if verification else _HOW_TO_FIND_A_CRASH)
         )
     _warn(job, mender, listing)
     if verification is None:

@@ -22,6 +22,7 @@ class Settings:
     skip_ops: Collection[Any] = ()
     skip_nodes: Collection[str] = ()
     require_full_delegation: bool = False
+    share_weights: bool = True
 
     verify: bool = True
     tolerance: float | None = None

@@ -31,6 +31,7 @@ class Verification:
     cause: Culprit | None = None
     op: Op | None = None
     explanation: str = ""
+    is_of_twin: bool = False  # What ran was compiled from the same graphs, without shared weights.
 
     def __bool__(self) -> bool:
         return self.error <= self.tolerance
@@ -41,7 +42,8 @@ class Verification:
         measured += "" if self.top1 is None else f", top-1 agreement {percent(self.top1)}"
         if self:
             calls = f" in {self.calls} calls" if self.calls > 1 else ""
-            return f"Matches eager PyTorch on {self.runner}{calls}: {measured}."
+            twin = f"\nWhat ran is a twin with `share_weights=False`, since {self.runner} cannot load shared weights."
+            return f"Matches eager PyTorch on {self.runner}{calls}: {measured}.{twin * self.is_of_twin}"
         if self.output is None:
             lines = [f"The program gave no result on {self.runner}."]
         else:
