@@ -40,7 +40,7 @@ def methods_of(model: Model, inputs: Any, kwargs: Any, settings: Settings, annou
                 flat_inputs(program, *example)
         if is_made_static or not isinstance(model, ExportedProgram):
             announce("Exporting" if name == "forward" else f"Exporting {name}")
-            program = _export(model.module() if isinstance(model, ExportedProgram) else model, example)
+            program = _export(model.module() if isinstance(model, ExportedProgram) else model, example, name)
         program = with_written_constants_as_buffers(program)
         calibration, evaluation = (data[option].of(name, program) for option in _SAMPLES)
         methods[name] = Method(program, model, example, calibration, evaluation)
@@ -116,7 +116,7 @@ def _fits(program: ExportedProgram, sample: Sample) -> bool:
     return True
 
 
-def _export(model: torch.nn.Module, example: Sample | None) -> ExportedProgram:
+def _export(model: torch.nn.Module, example: Sample | None, method: str) -> ExportedProgram:
     if example is None:
         raise TypeError("A module needs example inputs, as in etnpu.lower(model, (x,), soc=...).")
     errors = []
@@ -128,4 +128,5 @@ def _export(model: torch.nn.Module, example: Sample | None) -> ExportedProgram:
             raise
         except Exception as error:  # The model's own code raises every type.
             errors.append(error)
-    raise InputError(f"torch.export cannot export the model, with or without strict: {brief(errors[0])}") from errors[0]
+    what = "the model" if method == "forward" else f"the method '{method}'"
+    raise InputError(f"torch.export cannot export {what}, with or without strict: {brief(errors[0])}") from errors[0]

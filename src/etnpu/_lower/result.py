@@ -11,6 +11,12 @@ from etnpu._files import replacing
 from etnpu._report.result import Report
 from etnpu._report.summary import summarize
 from etnpu._verify.result import Verification
+from etnpu.exir.state.buffers import is_stateful
+
+_HOW_TO_SHARE_STATE = (
+    "The methods share their state under executorch.runtime, and under a C++ Module with share_memory_arenas. "
+    "Any other Module, the pybind one included, gives each method its own."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,4 +43,6 @@ class LoweredModel:
 
     def __repr__(self) -> str:
         summary = summarize(self.report, self.soc, self.precision)
+        if len(self.edge.methods) > 1 and any(is_stateful(self.edge.exported_program(m)) for m in self.edge.methods):
+            summary += f"\n{_HOW_TO_SHARE_STATE}"
         return summary if self.verification is None else f"{summary}\n{self.verification}"

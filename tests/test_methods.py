@@ -1,0 +1,104 @@
+"""Several methods of one model, from `etnpu.lower` and from the command line."""
+
+import argparse
+import copy
+
+import pytest
+import torch
+from executorch.runtime import Runtime
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import etnpu
+from etnpu._cli.flags import _shapes
+from etnpu._cli.main import main
+from etnpu._cli.shapes import examples_for, resized
+from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.exir.tests.toy import Net, assert_matches
+
+
+class Cache:
+    def __init__(self, rows):
+        self.rows = rows
+
+
+def decoder(width=8, registered=True):
+    """It reaches its cache through a plain object, as a transformers model does."""
+
+    def step(m, x, positions):
+        return m.cache.rows.index_copy_(0, positions, m.layer(x)).sum(0)
+
+    rows = torch.full((8, width), 0.25)
+    return Net(step, layer=nn.Linear(width, width), cache=Cache(rows), **{"rows": rows} if registered else {}).eval()
+
+
+def call(start, length, width=8, scale=1):
+    return torch.randn(length, width) * scale, torch.arange(length) + start
+
+
+@torch.no_grad()
+def assert_runs_as_eager(pte, model, calls, tolerance=0.01):
+    ensure_sdk()
+    program, eager = Runtime.get().load_program(pte), copy.deepcopy(model)
+    for name, inputs in calls:
+        assert_matches(program.load_method(name).execute(inputs), [eager(*inputs)], tolerance)
+
+
+@pytest.mark.parametrize("registered", [True, False])
+def test_decode_goes_on_from_prefill(registered):
+    model, methods = decoder(registered=registered), {"prefill": call(0, 4), "decode": call(4, 1)}
+    result = etnpu.lower(model, methods, soc="SM8650", share_weights=False)
+    assert result.report.fully_delegated and not result.verification.is_of_twin and "share their state" in str(result)
+    assert_runs_as_eager(result.buffer, model, [*methods.items(), ("decode", call(5, 1)), ("prefill", call(1, 4))])
+
+
+def test_weights_are_stored_once_and_a_twin_is_checked():
+    model = decoder(width=1024)
+    result = etnpu.lower(model, {"prefill": call(0, 4, 1024), "decode": call(4, 1, 1024)}, soc="SM8650")
+    assert len(result.buffer) < 1.2 * model.layer.weight.half().nbytes
+    assert result.verification and "twin" in str(result.verification)
+
+
+def dynamic(model):
+    length = torch.export.Dim("length", max=6)
+    return torch.export.export(model, call(0, 3), dynamic_shapes=(({0: length}, {0: length}),))
+
+
+def test_the_command_makes_a_static_method_of_each_list_of_shapes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = Net(lambda m, x, at: m.rows.index_copy_(0, at, x.tanh()).sum(0), rows=torch.ones(8, 8))
+    torch.export.save(dynamic(model), "model.pt2")
+    torch.save([call(0, 5), call(2, 2), call(5, 1), call(6, 1)], "samples.pt")
+    words = "--soc SM8650 -o model.pte --verify --evaluation samples.pt --no-share-weights --shapes prefill=5x8,5 1x8,1"
+    assert main(["lower", "model.pt2", *words.split()]) == 0
+    assert "in 3 calls" in capsys.readouterr().out
+    assert_runs_as_eager(tmp_path / "model.pte", model, [("prefill", call(0, 5)), ("forward_1x8_1", call(5, 1))])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [("a=7x8,7", "to 6"), ("a=2x8", "do not fit"), ("a=2x9,2", "do not fit"), ("a=1x8,1 a=2x8,2", "twice")],
+)
+def test_shapes_that_the_model_does_not_take_are_refused(shapes, message):
+    with pytest.raises(etnpu.InputError, match=message):
+        examples_for(dynamic(decoder()), list(map(_shapes, shapes.split())))
+
+
+def test_shapes_whose_dims_must_agree_are_refused():
+    program = dynamic(Net(lambda m, x, at: x + at[:, None]))
+    with pytest.raises(etnpu.InputError, match="'a'"):
+        etnpu.lower(program, examples_for(program, [_shapes("a=2x8,3")]), soc="SM8650")
+
+
+@pytest.mark.parametrize("text", ["=1x2", "1x", "0x2", "a=1x-2", "one"])
+def test_malformed_shapes_are_refused(text):
+    with pytest.raises(argparse.ArgumentTypeError):
+        _shapes(text)
+
+
+@given(st.integers(2, 5), st.integers(1, 9), st.integers(0, 3))
+def test_a_resized_example_keeps_its_values_and_its_positions_count_on(old, new, start):
+    assert resized(torch.arange(old)[None] + start, (2, new)).tolist() == [list(range(start, start + new))] * 2
+    tokens = torch.arange(old) * 3
+    assert resized(tokens, (new,)).tolist() == (tokens.tolist() * new)[:new]
