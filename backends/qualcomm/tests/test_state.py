@@ -26,16 +26,19 @@ def by_index_copy(m, x, position):
 
 
 def by_slice(m, x, position):
-    old = m.cache[:, 2:3] * 0.5
-    m.cache[:, 2:3] = old + x.tanh()
+    m.cache[:, 2:3] = x.tanh()
     return m.cache.sum(1)
 
 
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 @pytest.mark.parametrize("write", [by_index, by_index_copy, by_slice])
 def test_only_the_new_rows_of_a_cache_leave_its_delegate(write, mode):
-    model = Net(write, cache=torch.randn(2, 64, 4) / 8, length=torch.tensor(0))
-    first, *more = [(torch.randn(2, 1, 4), torch.tensor([at])) for at in (0, 5, 1, -2 if write is by_index else 5)]
+    # The quantizer's ranges follow the first sample, so that has the extremes, as do two columns of the cache.
+    cache, written = torch.randn(2, 64, 4) / 32 + torch.tensor([0, 0, 0.1, -0.1]), torch.tensor([1, 1, 0, 0])
+    model = Net(write, cache=cache, length=torch.tensor(0))
+    first = torch.tensor([3.0, -3, 0, 0]).repeat(2, 1, 1), torch.tensor([0])
+    later = (5, 1, -2 if write is by_index else 5)
+    more = [((torch.rand(2, 1, 4) - 0.5) * written, torch.tensor([at])) for at in later]
     edge = check(model, first, mode, whole=False, more_inputs=more, calibration=more, tolerance=0.01)
     report = etnpu.report(edge)
     assert report.fully_delegated

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from etnpu._inputs import Call, flat_inputs
-from etnpu._state import cloned, keeping
+from etnpu._state import cloned, keeping, restoring
 from etnpu._verify.simulation import State, simulate
 
 Model = torch.nn.Module | ExportedProgram
@@ -29,11 +29,15 @@ class Eager:
         self.is_stateful = False
 
     def outputs(self, calls: Iterable[Call]) -> Iterator[list[Any]]:
-        with keeping(self._modules.values()) as has_changed:
+        # A model may write to a tensor that none of its modules holds, such as a cache object's.
+        elsewhere = [
+            each for p in self._programs.values() if p for each in p.constants.values() if torch.is_tensor(each)
+        ]
+        with keeping(self._modules.values()) as has_changed, restoring(elsewhere) as is_written:
             for method, *arguments in calls:
                 args, kwargs = cloned(arguments)
                 outputs = tree_leaves(cloned(self._modules[method](*args, **kwargs)))
-                self.is_stateful = self.is_stateful or has_changed()
+                self.is_stateful = self.is_stateful or has_changed() or is_written()
                 yield outputs
 
     def run(self, calls: Sequence[Call]) -> tuple[list[Call], list[list[Any]]]:

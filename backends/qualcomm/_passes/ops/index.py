@@ -92,8 +92,12 @@ def _indexed_size(op: Op) -> Any:
 def _may_misread_positions(op: Op) -> bool:
     if not is_single_lookup(op) or (op.is_edge and op.dtype.is_floating_point):
         return False
-    stored = Op(op["indices"][-1], op.stored).constant
-    return stored is None or bool((stored < 0).any())
+    return _may_be_negative(op, op["indices"][-1])
+
+
+def _may_be_negative(op: Op, index: Node) -> bool:
+    stored = Op(index, op.stored).constant
+    return _holds_positions(index) and (stored is None or bool((stored < 0).any()))
 
 
 @rule(
@@ -113,6 +117,22 @@ def negative_positions(op: Op, build: Builder) -> Node:
     """Except in fp16, Gather misreads negative positions. They are counted from the start."""
     *leading, last = op["indices"]
     return build.update(indices=[*leading, _from_start(build, last, _indexed_size(op))])
+
+
+@rule(
+    aten.index_put.default,
+    when=lambda op: any(_may_be_negative(op, index) for index in _indices(op).values()),
+    needs=[static_shapes, Need("positions, not a mask", lambda op: all(map(_holds_positions, _indices(op).values())))],
+    at=Stage.EXPORT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, rows, new: aten.index_put(x, [None, rows], new), (2, 5), lambda: torch.tensor([-1, 2]), (2, 2))
+    ],
+)
+def negative_positions_written(op: Op, build: Builder) -> Node:
+    """ScatterND misplaces a write to a negative position. It is counted from the start."""
+    pairs = zip(op["indices"], op.shape)
+    return build.update(indices=[_from_start(build, i, n) if i and _may_be_negative(op, i) else i for i, n in pairs])
 
 
 @rule(
