@@ -12,7 +12,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from etnpu.backends.arm import chip
 from etnpu.backends.arm._passes.aten_pipeline import rewritten_program
@@ -31,6 +31,7 @@ _REFERENCE_MODEL = "etnpu.backends.arm.tosa.reference_model"  # Lowering works w
 class ArmBackend(Backend):
     speedups = SPEEDUPS
     builds_own_runtime = True
+    computes_in_fp16 = False
     runner = "the TOSA reference model"
     runs_in_pte = False
 
@@ -56,6 +57,9 @@ class ArmBackend(Backend):
 
     def finish(self, program: ExportedProgram) -> None:
         mend_cpu_ops(program)
+
+    def fuse_floats(self, module: GraphModule) -> None:
+        """Its floats keep their type."""
 
     def chip_names(self) -> list[str]:
         return chip.chip_names()

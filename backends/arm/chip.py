@@ -9,42 +9,44 @@ from executorch.backends.arm import quantizer as arm_quantizer
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
+from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
 from etnpu.exir.backend.backend import Chip
 from etnpu.exir.backend.reasons import pin_to_cpu
 from etnpu.exir.backend.skip_sets import SkipSets
 
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"
-_CONFIGS = {
-    "8a8w": arm_quantizer.get_symmetric_quantization_config,
-    "16a8w": arm_quantizer.get_symmetric_a16w8_quantization_config,
-}
+_PROFILES = {_INTEGER_PROFILE: SCHEMES[:1], f"{_INTEGER_PROFILE}+int16": SCHEMES, _FLOAT_PROFILE: ()}
 
 
 def chip_names() -> list[str]:
     if importlib.util.find_spec("ethosu") is None:
-        return [_INTEGER_PROFILE, _FLOAT_PROFILE]
+        return list(_PROFILES)
     from ethosu.vela.architecture_features import Accelerator
 
-    return [*(accelerator.value for accelerator in Accelerator), _INTEGER_PROFILE, _FLOAT_PROFILE]
+    return [*(accelerator.value for accelerator in Accelerator), *_PROFILES]
 
 
 class ArmChip(Chip):
     shares_weights = False
+    costs = ETHOS_COSTS
 
     def __init__(self, name: str) -> None:
         self.name, self._is_ethos = name, name.startswith("ethos")
         self._spec = EthosUCompileSpec(name) if self._is_ethos else TosaCompileSpec(name)
         self.float_type = "fp32" if name == _FLOAT_PROFILE else None
-        self.schemes = () if self.float_type else tuple(_CONFIGS) if self._is_ethos else ("8a8w",)
+        self.schemes = _PROFILES.get(name, SCHEMES)
 
     def quantizer(self, scheme: str) -> arm_quantizer.TOSAQuantizer:
         quantizer = (arm_quantizer.EthosUQuantizer if self._is_ethos else arm_quantizer.TOSAQuantizer)(self._spec)
-        quantizer.set_global(_CONFIGS[scheme]())
-        return quantizer
+        return planned_quantizer(quantizer, scheme)
+
+    def estimated_cycles(self, program: ExportedProgram) -> None:
+        """Vela's figures do not reach ExecuTorch."""
 
     def partitioner(
         self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False

@@ -12,9 +12,10 @@ from executorch.backends.qualcomm.utils.utils import get_soc_to_chipset_map
 from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from etnpu.backends.qualcomm import emulator, lowering, sdk
+from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm.chip import QualcommChip
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
@@ -32,6 +33,7 @@ from etnpu.exir.program.runtime import LoadedPte
 class QualcommBackend(Backend):
     speedups = QNN_SPEEDUPS
     builds_own_runtime = False
+    computes_in_fp16 = True
     runner = "the HTP emulator"
     runs_in_pte = True
 
@@ -55,6 +57,10 @@ class QualcommBackend(Backend):
     def finish(self, program: ExportedProgram) -> None:
         make_boundaries_contiguous(program)
         mend_cpu_ops(program)
+
+    def fuse_floats(self, module: GraphModule) -> None:
+        RecomposeRmsNorm()(module)
+        module.graph.eliminate_dead_code()
 
     def chip_names(self) -> list[str]:
         return sorted(get_soc_to_chipset_map())

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
-from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
 from executorch.backends.qualcomm.utils import utils as qnn
-from torchao.quantization.pt2e import MinMaxObserver
+from torch.export import ExportedProgram
 
+from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
+from etnpu.backends.qualcomm.cost.formats import HTP_COSTS
+from etnpu.backends.qualcomm.quantizer.planned import PlannedQuantizer
 from etnpu.exir.backend.backend import Chip
 
 
 class QualcommChip(Chip):
     shares_weights = True
+    costs = HTP_COSTS
 
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]
@@ -19,12 +23,10 @@ class QualcommChip(Chip):
         self.schemes = ("8a8w", "16a8w", "16a4w", "16a16w")
 
     def quantizer(self, scheme: str) -> QnnQuantizer:
-        quantizer = QnnQuantizer(soc_model=self._soc)
-        # The default observer is a moving average, in which the first sample outweighs the next fifty.
-        quantizer.set_default_quant_config(
-            QuantDtype[f"use_{scheme}"], is_conv_per_channel=True, act_observer=MinMaxObserver
-        )
-        return quantizer
+        return PlannedQuantizer(self._soc, scheme)
+
+    def estimated_cycles(self, program: ExportedProgram) -> int | None:
+        return estimated_cycles(program)
 
     def partitioner(
         self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False

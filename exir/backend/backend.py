@@ -10,7 +10,7 @@ from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.lowering import Lower, Lowering
@@ -23,8 +23,13 @@ class Chip(Protocol):
     float_type: str | None  # None where it has only integers.
     schemes: tuple[str, ...]
     shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
+    costs: Any  # The `CostModel` of its ops in each format, which ranks mixes before any is compiled.
 
-    def quantizer(self, scheme: str) -> Any: ...
+    def quantizer(self, scheme: str) -> Any:
+        """It gives each op the format that is noted on it, and `scheme` to the others."""
+
+    def estimated_cycles(self, program: ExportedProgram) -> int | None:
+        """Of a lowered method, by the vendor's compiler. None if that gives none."""
 
     def partitioner(
         self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False
@@ -36,6 +41,7 @@ class Backend(Protocol):
 
     speedups: Sequence[str]
     builds_own_runtime: bool  # Whether users choose their runtime's kernels, so that a missing one is only a warning.
+    computes_in_fp16: bool  # Whether its delegates hold fp32 tensors in fp16.
     runner: str  # What runs its delegates on the desktop, for messages.
     runs_in_pte: bool  # Whether ExecuTorch's desktop runtime can call that.
 
@@ -50,6 +56,9 @@ class Backend(Protocol):
 
     def finish(self, program: ExportedProgram) -> None:
         """Edits a lowered method, after its repair."""
+
+    def fuse_floats(self, module: GraphModule) -> None:
+        """Gives the ops whose inner values never meet fp16's range the form in which the NPU gets them."""
 
     def chip_names(self) -> Sequence[str]: ...
 

@@ -13,6 +13,7 @@ _ORIGINS = "etnpu_origins"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "debug_handle", "custom")
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*\n?(?P<code>(?! *File ").*)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PASSES = os.path.join("", "executorch", "backends", "")  # Arm's add their own frame to the nodes that they make.
 
 
 def op_name(target: Any) -> str:
@@ -27,6 +28,7 @@ def source_line(node: Node) -> str | None:
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
     if not frames:
         return None
+    frames = [f for f in frames if _PASSES not in f["file"]] or frames
     frame = next((f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER)), frames[-1])
     return f"{frame['file']}:{frame['line']}: {frame['code'].strip()}".removesuffix(": ")
 

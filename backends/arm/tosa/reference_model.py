@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 import torch
@@ -13,12 +14,16 @@ from torch.export import ExportedProgram
 from etnpu.backends.arm.tosa.compile_failures import to_tosa
 from etnpu.exir.program.runtime import RunError
 
+_STAND_INS: MutableMapping[LoweredBackendModule, bytes] = weakref.WeakKeyDictionary()
+
 
 def run_delegate(delegate: LoweredBackendModule, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """An Ethos-U or VGF binary runs only on its hardware, so the TOSA that it was compiled from stands in."""
     if delegate.backend_id == "TOSABackend":
         return _run(delegate.processed_bytes, delegate.original_module, inputs)
-    return run_as(delegate, delegate.original_module, inputs)
+    if delegate not in _STAND_INS:
+        _STAND_INS[delegate] = to_tosa(delegate.original_module, delegate.backend_id, delegate.compile_specs)
+    return _run(_STAND_INS[delegate], delegate.original_module, inputs)
 
 
 def run_as(

@@ -7,22 +7,27 @@ quantization step of the attention scores about 1.0.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import torch
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import FixedQParamsObserver
+from torchao.quantization.pt2e import FixedQParamsObserver, HistogramObserver
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
-from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores
+from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores, MaskMinMaxObserver
 from etnpu.backends.transforms.precision.masks import MOVES, RESHAPES, carriers, mask_gains, softmax_inputs
 from etnpu.backends.transforms.rewrite.op import Op, same_shape, shape_of
+from etnpu.exir.program.provenance import get_note
 from etnpu.exir.program.weights import Stored
 
 FINITE_MASK = 6e4  # Just under the values that stock replaces.
 _FP16_MAX = torch.finfo(torch.float16).max
+_ARMS_NOTE, _ARMS_INFINITY = "_arm_annotation_info", -256.0
+_ARMS_OBSERVERS = {**MASK_OBSERVERS, HistogramObserver: MaskMinMaxObserver}  # A histogram is its default.
 
 
 def prepare_masks(module: GraphModule) -> None:
@@ -35,7 +40,30 @@ def prepare_masks(module: GraphModule) -> None:
             stored.replace(node, own)
 
 
-def observe_masks(module: GraphModule) -> set[Node]:
+def with_arms_masks(prepare: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
+    """Extends torchao's `prepare`, which makes the observers, for a graph that Arm's quantizer has annotated."""
+
+    @functools.wraps(prepare)
+    def masks_first(model: GraphModule, *args: Any, **kwargs: Any) -> GraphModule:
+        if any(get_note(node, _ARMS_NOTE) for node in model.graph.nodes):
+            stored = Stored(model)
+            for node in observe_masks(model, _ARMS_OBSERVERS):
+                _make_huge(Op(node, stored))
+        return prepare(model, *args, **kwargs)
+
+    return masks_first
+
+
+def _make_huge(op: Op) -> None:
+    """Gives each mask in a constant one finite value, which an observer can tell from data."""
+    if op.node.op == "get_attr" and (tensor := op.constant) is not None:
+        values = tensor.detach().masked_fill(tensor == _ARMS_INFINITY, -FINITE_MASK)
+        op.stored.replace(op.node, values.clamp_(-FINITE_MASK, FINITE_MASK))
+    elif op.get("fill_value") == _ARMS_INFINITY:
+        op.node.args = tuple(-FINITE_MASK if arg is op["fill_value"] else arg for arg in op.node.args)
+
+
+def observe_masks(module: GraphModule, observers: Mapping[type, Any] = MASK_OBSERVERS) -> set[Node]:
     """Changes the annotations of the tensors that can carry a mask, and returns those tensors."""
     inputs = {node: dim for node, dim in softmax_inputs(module).items() if _is_read_quantized(node)}
     gains, related = mask_gains(module), UnionFind(inputs)
@@ -52,15 +80,13 @@ def observe_masks(module: GraphModule) -> set[Node]:
             if observer_class(spec) is not FixedQParamsObserver
         ]
         lengths = [shape_of(node)[inputs[node]] for node in group if node in inputs]
-        if not lengths or not places or not all(observer_class(spec) in MASK_OBSERVERS for *_, spec in places):
+        if not lengths or not places or not all(observer_class(spec) in observers for *_, spec in places):
             continue  # Training, or an observer that the user chose.
         scores = MaskedScores(max(n if isinstance(n, int) else n.node.hint or 1 for n in lengths))
         for node, owner, spec in places:
             options = observer_options(spec)
             role = {"feeds_softmax": bool(_input_behind(node, inputs, MOVES)), "sees_rows": _has_rows(node, inputs)}
-            observer = MASK_OBSERVERS[observer_class(spec)].with_args(
-                **options, **role, scores=scores, gain=gains[node]
-            )
+            observer = observers[observer_class(spec)].with_args(**options, **role, scores=scores, gain=gains[node])
             set_spec(node, owner, dataclasses.replace(spec, observer_or_fake_quant_ctr=observer))
         observed |= group
     return observed

@@ -61,6 +61,13 @@ class _Retyping:
         for node in ops:
             self._retype_op(Op(node, self.stored))
         self._restore_outputs()
+        for node in filter(self._converts_at_an_end, self.graph.nodes):
+            pin_to_cpu(node, Reason(Cause.BOUNDARY, "converts the method's input or output, which stays bfloat16"))
+
+    def _converts_at_an_end(self, node: Node) -> bool:
+        if kind(Op(node)) not in _CASTS or _is_bfloat16(node) == _is_bfloat16(source := node.all_input_nodes[0]):
+            return False
+        return all(user.op == "output" for user in node.users) if _is_bfloat16(node) else self.stored.is_input(source)
 
     def _pin_if_out_of_range(self, op: Op) -> None:
         if not is_pinned(op.node) and (culprit := next(self._unfit_operands(op), None)):

@@ -19,9 +19,17 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
 
     add = parser.add_argument_group("quantization").add_argument
-    add("--quantize", metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w")
+    add("--quantize", metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w, or auto to search")
     add("--calibration", metavar="PATH", help="real inputs: a .npy, .npz, .pt or .safetensors file, or a folder")
     add("--evaluation", metavar="PATH", help="other real inputs, by which the result is judged")
+    add(
+        "--min-sqnr", type=float, metavar="DB", help="what the cheapest mix of --quantize auto must reach (default: 25)"
+    )
+    add("--block-size", type=int, metavar="N", help="how many 4-bit weights share a scale (default: 32)")
+    for flag, bits in (("--keep-float", "in float"), ("--keep-16bit", "in 16 bits")):
+        add(flag, nargs="+", action="extend", metavar="NAME", help=f"keep these modules or ops {bits}")
+    add("--save-plan", metavar="FILE.json", help="save every choice of the quantization, to read, edit and pass back")
+    add("--plan", metavar="FILE.json", help="quantize as a saved plan says, in place of --quantize")
 
     add = parser.add_argument_group("checks").add_argument
     add("--verify", action="store_true", help="run the result on the desktop, compare it with PyTorch, and mend it")
@@ -49,6 +57,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, dest=dest, nargs="+", action="extend", metavar=name, help=about)
     add("--no-fold-constants", dest="fold_constants", action="store_false", help="compute constants at run time")
+    add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
 
 

@@ -21,13 +21,18 @@ from etnpu._files import check_readable, check_writable, replacing
 from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
 from etnpu._lower.targets import check_tools
+from etnpu._quantize.plan import Plan
 
 
 def lower(options: Namespace) -> None:
     given = {name: value for name in Settings.names() if (value := getattr(options, name, None)) is not None}
     settings = Settings(**given)
+    if options.save_plan is not None and not settings.quantizes:
+        raise CommandError("--save-plan has no effect without --quantize.")
     check_tools(settings.soc)
     _check_files(options)
+    if settings.plan is not None:
+        Plan.load(settings.plan)
     with stopped_by_signals(), tempfile.TemporaryDirectory(prefix="etnpu-", ignore_cleanup_errors=True) as folder:
         outcome = in_worker(partial(_work, options, settings, Path(folder)), Path(folder), verbose=settings.verbose)
         for warning in outcome.warnings:
@@ -52,7 +57,8 @@ def _check_files(options: Namespace) -> None:
         raise CommandError(f"--report takes a .json or .html file, and '{options.report}' is neither.")
     samples = _given({"the calibration data": options.calibration, "the evaluation data": options.evaluation})
     read = {"the model": options.model} | {role: path for role, path in samples.items() if not os.path.isdir(path)}
-    written = _given({"the output": options.output, "the report": options.report})
+    read |= _given({"the plan": options.plan})
+    written = _given({"the output": options.output, "the report": options.report, "the saved plan": options.save_plan})
     for role, path in read.items():
         check_readable(path, role)
     for (role, path), (later_role, later) in itertools.combinations((read | written).items(), 2):

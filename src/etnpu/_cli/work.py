@@ -34,6 +34,9 @@ def work(options: Namespace, settings: Settings, folder: Path, announce: Announc
         else:
             report = result.report
             outcome.summary = str(result) if options.report or report.fully_delegated else f"{result}\n{_HINT}"
+            if options.save_plan and result.plan:
+                result.plan.save(path := folder / "plan.json")
+                outcome.files.append((path, options.save_plan))
             result.save(path := folder / "model.pte")
             outcome.files.append((path, options.output))
     if options.report and report:

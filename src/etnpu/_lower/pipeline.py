@@ -17,7 +17,8 @@ from etnpu._lower.compilation import Compiled, compile_programs
 from etnpu._lower.job import Job
 from etnpu._lower.mending import Mender
 from etnpu._lower.methods import methods_of
-from etnpu._lower.preparation import Prepared, prepare
+from etnpu._lower.preparation import prepare
+from etnpu._lower.prepared import Prepared
 from etnpu._lower.progress import Announce, shown_stages
 from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import Settings
@@ -69,10 +70,11 @@ def _lower(job: Job) -> LoweredModel:
     for rounds_left in reversed(range(MAX_ROUNDS)):
         if mender.programs is not programs:
             prepared = prepare(job, programs := mender.programs)
-        compiled = compile_programs(
+        compiled = None if mender.left_on_cpu else prepared.compiled
+        compiled = compiled or compile_programs(
             job, prepared.programs, mender.left_on_cpu, share_weights=shares and not settings.verify
         )
-        listing = report(compiled.edge)
+        listing = _report(compiled, prepared)
         if settings.require_full_delegation and not listing.fully_delegated:
             raise _failure(job, prepared, mender, listing, not_fully_delegated(listing))
         if not settings.verify:
@@ -81,7 +83,7 @@ def _lower(job: Job) -> LoweredModel:
         if finding.verification and shares and listing.delegates:
             compiled = compile_programs(job, prepared.programs, mender.left_on_cpu, share_weights=True)
             of_twin = dataclasses.replace(finding.verification, is_of_twin=True)
-            return _result(job, prepared, mender, compiled, report(compiled.edge), of_twin)
+            return _result(job, prepared, mender, compiled, _report(compiled, prepared), of_twin)
         if finding.verification:
             return _result(job, prepared, mender, compiled, listing, finding.verification)
         mender.keep_evidence(finding)
@@ -89,6 +91,10 @@ def _lower(job: Job) -> LoweredModel:
             break
     tried = f"\nThe model was lowered {MAX_ROUNDS - rounds_left} times, and is still wrong." * bool(mender.done)
     raise _failure(job, prepared, mender, listing, f"{finding.verification}{tried}", finding.verification)
+
+
+def _report(compiled: Compiled, prepared: Prepared) -> Report:
+    return dataclasses.replace(report(compiled.edge), quantization=prepared.analyses)
 
 
 def _result(
@@ -99,22 +105,30 @@ def _result(
             f"Native code crashed ({compiled.crash}) while compiling for {job.chip.name}. "
             + ("It did not with `share_weights=False`." if verification else _HOW_TO_FIND_A_CRASH)
         )
-    _warn(job, mender, listing)
+    _warn(job, prepared, mender, listing)
     if verification is None:
         job.announce("Serializing")
     return LoweredModel(
-        job.chip.name, prepared.precision, compiled.edge, compiled.serialized, listing, verification, tuple(mender.done)
+        job.chip.name,
+        prepared.precision,
+        compiled.edge,
+        compiled.serialized,
+        listing,
+        verification,
+        (*prepared.notes, *mender.done),
+        prepared.plan,
+        prepared.reached if compiled is prepared.compiled else "",
     )
 
 
 def _failure(
     job: Job, prepared: Prepared, mender: Mender, listing: Report, why: str, verification: Verification | None = None
 ) -> CheckError:
-    _warn(job, mender, listing)
+    _warn(job, prepared, mender, listing)
     return CheckError(f"{why}\n{summarize(listing, job.chip.name, prepared.precision)}", listing, verification)
 
 
-def _warn(job: Job, mender: Mender, listing: Report) -> None:
+def _warn(job: Job, prepared: Prepared, mender: Mender, listing: Report) -> None:
     nothing = [] if listing.delegates else [nothing_delegated(listing, job.chip.name)]
-    for text in (*mender.done, *job.skips.unmatched(listing), *nothing):
+    for text in (*prepared.notes, *mender.done, *job.skips.unmatched(listing), *nothing):
         warnings.warn(text, stacklevel=1)

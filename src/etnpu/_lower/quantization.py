@@ -1,45 +1,65 @@
-"""Post-training quantization of an exported program."""
+"""Quantizes the job's methods by a scheme or by a plan."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable
-from typing import Any
+import dataclasses
+from collections.abc import Mapping, Sequence
 
-import torch
-from torch.export import Dim, ExportedProgram
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torch.export import ExportedProgram
 
-from etnpu._inputs import Sample, flat_inputs
-from etnpu._state import cloned, restoring
-from etnpu.exir.program.weights import user_inputs
+from etnpu._lower.float_range import fit_method
+from etnpu._lower.job import Job, Programs
+from etnpu._lower.prepared import Prepared, export_like
+from etnpu._quantize.calibrated import Calibrated, by_defaults, by_plan
+from etnpu._quantize.graph import plain_graph
+from etnpu._quantize.held_out import split
+from etnpu._quantize.plan import Plan
+from etnpu._quantize.workbench import Workbench
+from etnpu._runner import Inputs, as_inputs
+from etnpu._verify.check import QUANTIZED_TOLERANCE
 
-
-def quantize(program: ExportedProgram, quantizer: Any, samples: Iterable[Sample]) -> torch.nn.Module:
-    """Leaves `program` as it is, to be the reference: quantizers edit weights in place."""
-    module = copy.deepcopy(program).module(check_guards=False)
-    buffers = list(module.buffers())  # Before the observers add theirs.
-    observed = prepare_pt2e(module, quantizer)
-    with restoring(buffers):
-        for sample in samples:
-            args, kwargs = cloned(sample)
-            observed(*args, **kwargs)
-    return convert_pt2e(observed)
+_CREST = 3  # How many times the usual error the largest may be, each as a share of the signal.
 
 
-def export_like(module: torch.nn.Module, program: ExportedProgram, sample: Sample) -> ExportedProgram:
-    """Exports `module` with the dynamic sizes of `program`."""
-    args, kwargs = cloned(sample)
-    shapes = torch.export.ShapesCollection()
-    for slot, value in zip(user_inputs(program), flat_inputs(program, args, kwargs)):
-        if isinstance(value, torch.Tensor):
-            sizes = enumerate(slot.meta["val"].shape)
-            shapes[value] = {dim: _dim(program, size) for dim, size in sizes if isinstance(size, torch.SymInt)}
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes if program.range_constraints else None)
+def quantize(job: Job, programs: Programs) -> Prepared:
+    given = job.settings.plan
+    start = first_plan(job) if given is None else given if isinstance(given, Plan) else Plan.load(given)
+    calibrated = {}
+    for name, program in programs.items():
+        bench, unseen = workbench(job, name, program, start)
+        calibrated[name] = (by_defaults if given is None else by_plan)(bench, start, unseen)
+    return converted(job, programs, calibrated)
 
 
-def _dim(program: ExportedProgram, size: torch.SymInt) -> Any:
-    allowed = program.range_constraints.get(size.node.expr)
-    if allowed is None:
-        return Dim.AUTO
-    return Dim.AUTO(min=int(allowed.lower), max=int(allowed.upper) if allowed.upper.is_Integer else None)
+def first_plan(job: Job) -> Plan:
+    """What the options say, before the model has been looked at."""
+    settings = job.settings
+    plan = Plan(str(settings.scheme), keep_float=tuple(settings.keep_float))
+    return plan if settings.block_size is None else dataclasses.replace(plan, block_size=settings.block_size)
+
+
+def workbench(job: Job, name: str, program: ExportedProgram, start: Plan) -> tuple[Workbench, Sequence[Inputs]]:
+    """Also the samples that its calibration does not see. The ops that stay in float may need rescaling."""
+    method = job.methods[name]
+    seen, held_out = split(as_inputs(program, method.calibration), start.held_out)
+    fit = fit_method(job, program, method.calibration, pins=False) if job.chip.float_type == "fp16" else None
+    module = fit.module if fit else plain_graph(program)
+    bench = Workbench(
+        module, job.chip, seen, job.announce, keep_float=start.keep_float, keep_16bit=job.settings.keep_16bit
+    )
+    return bench, as_inputs(program, method.evaluation) or held_out
+
+
+def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]) -> Prepared:
+    modules = {name: each.convert() for name, each in calibrated.items()}
+    exported = {
+        name: export_like(modules[name], programs[name], method.example or method.calibration[0])
+        for name, method in job.methods.items()
+    }
+    analyses = tuple(dataclasses.replace(each.analysis, method=name) for name, each in calibrated.items())
+    plan, *others = (each.plan for each in calibrated.values())
+    if job.settings.scheme in job.chip.schemes:
+        return Prepared(exported, str(job.settings.scheme), modules, None if others else plan, analyses)
+    noise = 0 if analyses[0].sqnr is None else 10 ** (-analyses[0].sqnr / 20)
+    mix = " and ".join(dict.fromkeys([plan.scheme, *sorted(plan.ops.values())]))
+    return Prepared(exported, mix, modules, plan, analyses, tolerance=max(QUANTIZED_TOLERANCE, _CREST * noise))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
 from etnpu._files import replacing
+from etnpu._quantize.plan import Plan
+from etnpu._report import wording
 from etnpu._report.result import Report
 from etnpu._report.summary import summarize
 from etnpu._verify.result import Verification
@@ -30,6 +32,8 @@ class LoweredModel:
     report: Report
     verification: Verification | None  # None if it was not checked.
     mended: tuple[str, ...] = ()  # What was wrong in earlier rounds, and what was done about it.
+    plan: Plan | None = None  # How it was quantized, if it has one method.
+    _reached: str = ""
 
     @property
     def buffer(self) -> bytes:
@@ -45,4 +49,6 @@ class LoweredModel:
         summary = summarize(self.report, self.soc, self.precision)
         if len(self.edge.methods) > 1 and any(is_stateful(self.edge.exported_program(m)) for m in self.edge.methods):
             summary += f"\n{_HOW_TO_SHARE_STATE}"
-        return summary if self.verification is None else f"{summary}\n{self.verification}"
+        accuracy = [self._reached] if self._reached else [f"{wording.accuracy(q)}." for q in self.report.quantization]
+        checked = [] if self.verification is None else [str(self.verification)]
+        return "\n".join([summary, *accuracy, *checked])

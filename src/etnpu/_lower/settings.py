@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from numbers import Real
 from typing import Any
 
 from etnpu._errors import InputError, suggestion
+from etnpu._quantize.plan import BLOCK_SIZES, Plan, is_block_size
+
+AUTO = "auto"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +27,15 @@ class Settings:
     skip_nodes: Collection[str] = ()
     require_full_delegation: bool = False
     share_weights: bool = True
+
+    min_sqnr: float | None = None
+    metric: Callable[[list[Any], list[Any]], float] | None = None
+    min_metric: float | None = None
+    block_size: int | None = None
+    keep_float: Collection[str] = ()
+    keep_16bit: Collection[str] = ()
+    plan: Any = None  # A path, or the `plan` of an earlier result.
+    bfloat16_as_float16: bool = True
 
     verify: bool = True
     tolerance: float | None = None
@@ -45,16 +58,56 @@ class Settings:
             raise TypeError(f"etnpu.lower has no option '{unknown[0]}'.{suggestion(unknown[0], cls.names())}")
         return cls(**options)
 
+    @property
+    def scheme(self) -> str | None:
+        return None if self.quantize is None else str(self.quantize).lower()
+
+    @property
+    def quantizes(self) -> bool:
+        return self.quantize is not None or self.plan is not None
+
     def __post_init__(self) -> None:
         self._check_values()
-        if self.quantize is not None and self.calibration is None:
-            raise InputError("`quantize` needs `calibration`, with real inputs from which to learn value ranges.")
-        for name in ("calibration", "evaluation"):
-            if getattr(self, name) is not None and self.quantize is None and not self.verify:
-                raise InputError(f"`{name}` has no effect without `quantize` or `verify`.")
+        self._check_quantization_values()
+        self._check_quantization()
         for name in ("tolerance", "reproductions"):
             if getattr(self, name) is not None and not self.verify:
                 raise InputError(f"`{name}` has no effect without `verify`.")
+
+    def _check_quantization(self) -> None:
+        if self.quantizes and self.calibration is None:
+            option = "quantize" if self.scheme else "plan"
+            raise InputError(f"`{option}` needs `calibration`, with real inputs from which to learn value ranges.")
+        if self.plan is not None and (self.scheme or self.keep_float or self.keep_16bit):
+            raise InputError(
+                "A plan holds every choice. Edit it, and leave out `quantize`, `keep_float` and `keep_16bit`."
+            )
+        for name, scheme in (("min_sqnr", AUTO), ("metric", AUTO), ("block_size", "16a4w")):
+            if getattr(self, name) is not None and self.scheme != scheme:
+                raise InputError(f'`{name}` has no effect without `quantize="{scheme}"`.')
+        for name in ("keep_float", "keep_16bit"):
+            if getattr(self, name) and not self.scheme:
+                raise InputError(f"`{name}` has no effect without `quantize`.")
+        if (self.metric is None) != (self.min_metric is None):
+            raise InputError("`metric` and `min_metric` go together: a function, and the least that it must return.")
+
+    def _check_quantization_values(self) -> None:
+        for name in ("min_sqnr", "min_metric"):
+            value = getattr(self, name)
+            if value is not None and (
+                isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value)
+            ):
+                raise InputError(f"`{name}` must be a finite number, not {value!r}.")
+        if self.metric is not None and not callable(self.metric):
+            raise InputError(f"`metric` must be a function of the outputs and the float ones, not {self.metric!r}.")
+        if self.block_size is not None and not is_block_size(self.block_size):
+            raise InputError(f"`block_size` must be {BLOCK_SIZES}, not {self.block_size!r}.")
+        if not (self.plan is None or isinstance(self.plan, str | os.PathLike | Plan)):
+            raise InputError(f"`plan` must be a path or an earlier result's plan, not a {type(self.plan).__name__}.")
+        for name in ("keep_float", "keep_16bit"):
+            given = getattr(self, name)
+            names = [given] if isinstance(given, str) or not isinstance(given, Collection) else given
+            object.__setattr__(self, name, tuple(_name_of(each, name) for each in names))
 
     def _check_values(self) -> None:
         if not isinstance(self.soc, str):
@@ -66,6 +119,15 @@ class Settings:
             if field.name.startswith("max_") and value is not field.default and (type(value) is not int or value < 1):
                 raise InputError(f"`{field.name}` must be a whole number from 1 up, not {value!r}.")
         check_tolerance(self.tolerance)
+
+
+def _name_of(chosen: Any, option: str) -> str:
+    """A module's class and an op stand for their names."""
+    if isinstance(chosen, type):
+        return chosen.__name__
+    if isinstance(chosen, str) or type(chosen).__name__ in ("OpOverload", "OpOverloadPacket"):
+        return str(chosen)
+    raise InputError(f"`{option}` takes modules' paths and classes, and ops, not a {type(chosen).__name__}.")
 
 
 def check_tolerance(tolerance: float | None) -> None:

@@ -16,12 +16,14 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu._report.records import UNRECORDED, CostlyOp, CpuOp, Delegate, Op
+from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
+from etnpu._report.records import UNRECORDED, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
 from etnpu.exir.backend.estimate import kept_estimate
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason
 from etnpu.exir.program.out_variants import functional_variant
 from etnpu.exir.program.provenance import get_note, op_name, origins, source_line
+from etnpu.exir.program.weights import Stored
 
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
 
@@ -89,6 +91,7 @@ def _attribute(node: Any) -> Any:
 def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) -> Delegate:
     handle, *inputs = call.all_input_nodes
     lowered = _attribute(handle)
+    stored = Stored.of(lowered.original_module)
     return Delegate(
         name=f"{scope}{handle.target}",
         backend=lowered.backend_id,
@@ -97,9 +100,14 @@ def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) ->
         input_bytes=_bytes(inputs),
         output_bytes=_bytes([call]),
         compiled_bytes=len(lowered.processed_bytes),
-        ops=tuple(describe_op(node) for _, node in _ops(lowered.original_module.graph_module)),
+        ops=tuple(_delegated_op(node, stored) for _, node in _ops(lowered.original_module.graph_module)),
         **_estimate_fields(lowered, estimate),
     )
+
+
+def _delegated_op(node: Node, stored: Stored) -> Op:
+    op, bits = describe_op(node), (activation_bits(node), weight_bits(node, stored))
+    return IntegerOp(op.node_id, op.op, op.module, op.source, *bits) if any(bits) and not is_conversion(node) else op
 
 
 def _estimate_fields(lowered: Any, may_compile: bool) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import jinja2
 
-from etnpu._report import wording
+from etnpu._report import sqnr_plot, wording
 from etnpu._report.causes import by_cause
-from etnpu._report.records import CpuOp, Delegate
+from etnpu._report.records import CpuOp, Delegate, Quantization
 
 _ROW_WIDTH = 1040
 _GAP = 16
@@ -31,7 +31,7 @@ class _Block:
     first: Delegate | CpuOp
 
 
-def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
+def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantization: Sequence[Quantization]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -47,6 +47,8 @@ def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
         cpu_ops=cpu_ops,
         groups=by_cause(cpu_ops),
         pictures=pictures,
+        quantization=quantization,
+        sqnr_plot=sqnr_plot,
         anchor=lambda item: anchors[item.method, item.step],
         row_width=_ROW_WIDTH,
         gap=_GAP,

@@ -28,6 +28,14 @@ class CpuOp(Op):
 
 
 @dataclass(frozen=True)
+class IntegerOp(Op):
+    """A delegate's op whose result or weights are quantized."""
+
+    activation_bits: int | None
+    weight_bits: int | None
+
+
+@dataclass(frozen=True)
 class CostlyOp(Op):
     """The first of `count` equal calls that cost far more than their arithmetic and bytes explain."""
 
@@ -50,3 +58,29 @@ class Delegate:
     estimated_on: str | None = None  # The SoC that the estimate is for.
     estimate_stands_in_for: str | None = None  # The SoC that was lowered for, if that is another.
     costly_ops: tuple[CostlyOp, ...] = ()
+
+
+@dataclass(frozen=True)
+class QuantizedOp:
+    """An input or an op of the float graph that a quantization plan speaks of."""
+
+    name: str
+    op: str
+    module: str
+    source: str | None
+    activation_bits: int | None  # None is a float.
+    weight_bits: int | None
+    sqnr: float | None  # Of its result against the float model's, in dB.
+    noise: float  # The share of the outputs' noise that comes from rounding its result,
+    weight_noise: float  # and its weights.
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What PyTorch's simulation of one quantized method shows."""
+
+    sqnr: float | None  # Of its worst float output, in dB.
+    samples: int
+    are_unseen: bool  # Whether calibration was without these samples.
+    ops: tuple[QuantizedOp, ...]
+    method: str = "forward"

@@ -10,7 +10,7 @@ from pathlib import Path
 from etnpu._files import replacing
 from etnpu._report.causes import by_cause
 from etnpu._report.page import render_page
-from etnpu._report.records import FORMAT, VERSION, CpuOp, Delegate
+from etnpu._report.records import FORMAT, VERSION, CpuOp, Delegate, Quantization
 from etnpu._report.text import render_text
 from etnpu.exir.backend.reasons import Cause
 
@@ -21,6 +21,7 @@ class Report:
 
     delegates: tuple[Delegate, ...]
     cpu_ops: tuple[CpuOp, ...]
+    quantization: tuple[Quantization, ...] = ()  # For each method that `etnpu.lower` has quantized.
 
     @property
     def fully_delegated(self) -> bool:
@@ -40,16 +41,18 @@ class Report:
         if suffix == ".json":
             text = self._json()
         elif suffix in (".html", ".htm"):
-            text = render_page(self.delegates, self.cpu_ops)
+            text = render_page(self.delegates, self.cpu_ops, self.quantization)
         else:
             raise ValueError(f"A report is saved as .json or .html, and '{path}' is neither.")
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return render_text(self.delegates, self.cpu_ops)
+        return render_text(self.delegates, self.cpu_ops, self.quantization)
 
     def _json(self) -> str:
         advice = {group.cause: group.advice for group in by_cause(self.cpu_ops)}
         document = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self), "advice": advice}
+        if not self.quantization:
+            del document["quantization"]
         return json.dumps(document, indent=1) + "\n"

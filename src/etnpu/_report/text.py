@@ -12,15 +12,16 @@ from rich.table import Column, Table
 
 from etnpu._report import wording
 from etnpu._report.causes import CauseGroup, by_cause
-from etnpu._report.records import CpuOp, Delegate
+from etnpu._report.records import CpuOp, Delegate, Quantization
 
 # A terminal shows this much. The saved forms hold everything.
 _MOST_ROWS = 25
 _MOST_NODES_IN_A_ROW = 4
 _MOST_OP_KINDS = 12
+_MOST_SENSITIVE = 5
 
 
-def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
+def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantization: Sequence[Quantization]) -> str:
     file = io.StringIO()
     width = max(shutil.get_terminal_size((120, 0)).columns, 100)
     console = Console(
@@ -34,6 +35,11 @@ def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
         if own_delegates:
             _print_delegates(console, own_delegates)
             _print_estimates(console, [delegate for delegate in own_delegates if wording.estimate(delegate)])
+        if widths := wording.widths(op for delegate in own_delegates for op in delegate.ops):
+            console.print(f"Bits of activations and weights: {widths}\n")
+        for each in quantization:
+            if each.method == method:
+                _print_quantization(console, each)
         for group in by_cause(own_ops):
             _print_group(console, group)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).rstrip()
@@ -63,6 +69,15 @@ def _print_estimates(console: Console, delegates: Sequence[Delegate]) -> None:
         console.print(wording.printable("\n".join(lines)))
     if delegates:
         console.print(f"{wording.NOT_MEASURED}\n")
+
+
+def _print_quantization(console: Console, quantization: Quantization) -> None:
+    lines = [
+        f"  - {wording.noise_source(op)}\n    {wording.short_source(op.source)}".rstrip()
+        for op in wording.most_sensitive(quantization, _MOST_SENSITIVE)
+    ]
+    head = f"{wording.accuracy(quantization)}.{' Of the noise:' * bool(lines)}"
+    console.print(wording.printable("\n".join([head, *lines, ""])))
 
 
 def _print_group(console: Console, group: CauseGroup) -> None:

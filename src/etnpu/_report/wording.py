@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from etnpu._report.records import CostlyOp, CpuOp, Delegate, Op
+from etnpu._report.records import CostlyOp, CpuOp, Delegate, Op, Quantization, QuantizedOp
 
 NOT_MEASURED = "Estimates come from Qualcomm's compiler and are not measurements. They leave out CPU ops and hand-offs."
 COSTLY = "These ops cost far more than their arithmetic and bytes explain:"
@@ -45,6 +45,35 @@ def estimate(delegate: Delegate) -> str:
 def blame(op: CostlyOp) -> str:
     others = f" and {op.count - 1:,} more like it" if op.count > 1 else ""
     return f"{op.node_id} ({op.op}){others}: about {op.estimated_cycles:,} cycles"
+
+
+def bits(op: Op | QuantizedOp) -> str:
+    """Such as `16a8w`. Empty for an op in float, or on indices."""
+    widths = ((getattr(op, f"{part}_bits", None), part[0]) for part in ("activation", "weight"))
+    return "".join(f"{width}{letter}" for width, letter in widths if width)
+
+
+def widths(ops: Iterable[Op]) -> str:
+    return ", ".join(f"{name}: {count(n, 'op')}" for name, n in Counter(filter(None, map(bits, ops))).most_common())
+
+
+def accuracy(quantization: Quantization) -> str:
+    if quantization.sqnr is None:
+        return "It has no float output to measure an SQNR on"
+    samples = count(quantization.samples, "sample")
+    seen = "that calibration did not see" if quantization.are_unseen else "of the calibration"
+    return f"Simulated SQNR {quantization.sqnr:.1f} dB, on {samples} {seen}"
+
+
+def most_sensitive(quantization: Quantization, most: int) -> list[QuantizedOp]:
+    noisy = (op for op in quantization.ops if op.noise + op.weight_noise >= 0.005)
+    return sorted(noisy, key=lambda op: -op.noise - op.weight_noise)[:most]
+
+
+def noise_source(op: QuantizedOp) -> str:
+    part = "weights" if op.weight_noise > op.noise else "result"
+    module = f" in {op.module}" if op.module else ""
+    return f"{op.noise + op.weight_noise:.0%} from the {part} of {op.name} ({bits(op) or 'float'}){module}"
 
 
 def tally(ops: Iterable[Op]) -> list[tuple[str, int]]:

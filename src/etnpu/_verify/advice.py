@@ -26,6 +26,13 @@ def rewrite(drift: Drift | None, *, after_right_calls: bool) -> str:
     )
 
 
+def out_of_range(fault: str) -> str:
+    return (
+        f"{fault}. Skipping the op does not help: its neighbours hold the same values. With samples like this one as "
+        "its calibration, etnpu.lower rescales the tensor, or leaves the ops around it on the CPU."
+    )
+
+
 def wrong_op(fault: Fault) -> str:
     partners = ", ".join(node.name for node in fault.ops[1:4]) + (" and more" if fault.ops[4:] else "")
     subject = f"It runs as one with {partners}, and" if partners else "It"

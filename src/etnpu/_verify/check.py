@@ -25,7 +25,7 @@ from etnpu.exir.program.apart import Crash
 from etnpu.exir.program.out_variants import without_out_variants
 
 FLOAT_TOLERANCE = 0.02
-_QUANTIZED_TOLERANCE = 0.1
+QUANTIZED_TOLERANCE = 0.1
 
 
 def verify(
@@ -76,15 +76,19 @@ def check(
     tolerance: float | None = None,
     for_ranges: Callable[[], Sequence[Call]] = tuple,
     crash: Crash | None = None,
+    fitted: Mapping[str, ExportedProgram] | None = None,
 ) -> Finding:
-    """`for_ranges` gives samples that only eager runs. `crash` is the compiler's, if it left delegates without code."""
+    """`for_ranges` gives samples that only eager runs. `crash` is the compiler's, if it left delegates without code.
+
+    `fitted` are the programs that were lowered, where their ranges are not the model's.
+    """
     programs = {m: without_out_variants(lowered.exported_program(m)) for m in dict.fromkeys(c.method for c in calls)}
     _warn_if_constant([flat_inputs(programs[method], *arguments) for method, *arguments in calls])
     if tolerance is None:
-        tolerance = _QUANTIZED_TOLERANCE if any(map(is_quantized, programs.values())) else FLOAT_TOLERANCE
+        tolerance = QUANTIZED_TOLERANCE if any(map(is_quantized, programs.values())) else FLOAT_TOLERANCE
     judge = Judge(eager, calls, tolerance, min(filter(None, map(activation_bits, programs.values())), default=None))
     _check_output_counts(programs, judge)
-    trial = Trial(programs, judge)
+    trial = Trial(programs, judge, fitted or {})
     failed = Verification(math.inf, tolerance, runner_name(programs.values()), len(judge.calls))
     try:
         got = [] if crash else run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)])

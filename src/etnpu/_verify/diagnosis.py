@@ -14,11 +14,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._inputs import flat_inputs
+from etnpu._range.fit import out_of_range
 from etnpu._report.collect import describe_op
 from etnpu._verify import advice, graphs
 from etnpu._verify.backend_fault import Fault, FaultFinder
 from etnpu._verify.drift import Drift, find_drift
 from etnpu._verify.eager import Eager
+from etnpu._verify.execution import backends_of
 from etnpu._verify.judge import Judge
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
@@ -32,6 +34,7 @@ class Trial:
 
     programs: Mapping[str, ExportedProgram]
     judge: Judge
+    fitted: Mapping[str, ExportedProgram] = field(default_factory=dict)
 
     def program(self, at: int) -> ExportedProgram:
         return self.programs[self.judge.calls[at].method]
@@ -82,6 +85,12 @@ def diagnose(mismatch: Verification, trial: Trial, got: Any, quantized: Eager | 
     backend = distance(got, simulated)
     result = replace(mismatch, quantization_error=quantization, rewrite_error=rewrite, backend_error=backend)
 
+    if quantization is None and (overflow := _out_of_range(trial, at)):
+        node, fault_text = overflow
+        return Finding(
+            replace(result, cause="range", op=describe_op(node), explanation=advice.out_of_range(fault_text))
+        )
+
     # Rounding noise grows through a quantized model, so a link of the chain may show as much of it as the first does.
     # It takes twice that, or an op that is wrong alone, to put the blame elsewhere.
     noise = 2 * (quantization or 0.0)
@@ -98,6 +107,16 @@ def diagnose(mismatch: Verification, trial: Trial, got: Any, quantized: Eager | 
         if rewrite is not None and not is_rewrite:
             result = replace(result, rewrite_error=min(rewrite, max(distance(simulated) - quantization, 0.0)))
     return _with_drift(replace(result, cause="rewrite" if is_rewrite else "quantization"), trial)
+
+
+def _out_of_range(trial: Trial, at: int) -> tuple[Node, str] | None:
+    calls, backends = trial.judge.calls, backends_of(trial.program(at))
+    source = trial.fitted.get(calls[at].method) or trial.judge.eager.program(calls[at])
+    if source is None or source.dialect == "EDGE" or not any(each.computes_in_fp16 for each in backends):
+        return None
+    so_far = calls[0 if trial.judge.eager.is_stateful else at : at + 1]
+    samples = [flat_inputs(source, *call[1:]) for call in so_far if call.method == calls[at].method]
+    return out_of_range(source, backends[0], samples, trial.judge.tolerance)
 
 
 def diagnose_crash(failed: Verification, trial: Trial, crash: Crash) -> Finding:

@@ -23,19 +23,19 @@ from etnpu.exir.program.runtime import LoadedPte
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
 
 
-def _backends(program: ExportedProgram) -> list[Backend]:
+def backends_of(program: ExportedProgram) -> list[Backend]:
     return list(filter(None, map(backend_running, sorted({each.backend_id for each in delegates(program)}))))
 
 
 def runner_name(programs: Iterable[ExportedProgram]) -> str:
-    runners = dict.fromkeys(backend.runner for program in programs for backend in _backends(program))
+    runners = dict.fromkeys(backend.runner for program in programs for backend in backends_of(program))
     return " and ".join(runners) or "ExecuTorch's CPU runtime"
 
 
 def run_lowered(lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
     """The user outputs of each call, by method and inputs, on one load. Raises Crash where that ends its process."""
     programs = {method: lowered.exported_program(method) for method, _ in calls}
-    backends = [backend for program in programs.values() for backend in _backends(program)]
+    backends = [backend for program in programs.values() for backend in backends_of(program)]
     for backend in backends:
         backend.load_runner()
 

@@ -9,7 +9,7 @@ from typing import Literal
 from etnpu._report.records import Op
 from etnpu._report.wording import printable, short_source
 
-Culprit = Literal["quantization", "rewrite", "backend"]
+Culprit = Literal["quantization", "rewrite", "backend", "range"]
 
 
 @dataclass(frozen=True, repr=False)

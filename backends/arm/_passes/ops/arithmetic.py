@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.exir.backend.reasons import Cause
@@ -80,3 +80,29 @@ def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
     value, position = (aten.amax, aten.argmax) if op.is_(aten.max) else (aten.amin, aten.argmin)
     x, dim, keeps = op.args
     return [build(value.default, x, [dim], keeps), build(position.default, x, dim, keeps)]
+
+
+@rule(
+    aten.clamp_min.default,
+    aten.clamp_max.default,
+    when=lambda op: not is_tensor(op.args[1]),
+    needs=[floats],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (F.normalize(x), x.clamp_max(0.5)), (4, 8), modes="tosa-int")],
+)
+def one_sided_clamp(op: Op, build: Builder) -> Node:
+    """The quantizer leaves these in float, as in `normalize`. They are a `clamp`."""
+    return build(aten.clamp.default, op["self"], op.get("min"), op.get("max"))
+
+
+@rule(
+    aten.expand_as.default,
+    needs=[static_shapes],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x[:, :1].expand_as(x) * x, (4, 8), modes="tosa-int")],
+)
+def expand_as(op: Op, build: Builder) -> Node:
+    """The quantizer leaves it in float. It is an `expand`."""
+    return build(aten.expand.default, op["self"], op.shape)

@@ -15,7 +15,7 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 
@@ -29,6 +29,21 @@ _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 def _as_image(build: Builder, x: Node) -> Node:
     batch, channels, *sizes = shape_of(x)
     return build.reshape(x, [batch, channels, math.prod(sizes[:-1]), math.prod(sizes[-1:])])
+
+
+def _has_wider_weights(op: Op) -> bool:
+    return op.source.dtype == torch.float16 and any(dtype_of(each) == torch.float32 for each in op.node.all_input_nodes)
+
+
+@rule(
+    *(aten.layer_norm, aten.group_norm, aten.batch_norm, aten.instance_norm, aten.rms_norm),
+    when=lambda op: all(map(is_tensor, op.node.all_input_nodes)) and _has_wider_weights(op),
+    otherwise=as_usual(),
+    samples=[sample(lambda norm, x: norm(x.half()).float(), (4, 8), layer=lambda: nn.LayerNorm(8), modes="fp16")],
+)
+def norm_under_autocast(op: Op, build: Builder) -> Node:
+    """Neither HTP nor the CPU takes an fp16 input with fp32 weights, as autocast leaves them. The input is cast."""
+    return build.cast(build.again(input=build.cast(op["input"], torch.float32)), op.dtype)
 
 
 @rule(

@@ -5,6 +5,7 @@ from functools import partial
 from etnpu._backends import backend_of
 from etnpu._compat.seam import EntryPointSeam, Seam, becomes
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.backends.transforms.precision.mask_annotation import with_arms_masks
 from etnpu.exir.program import entry_points, partitioner_chain, weights
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
@@ -21,5 +22,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_PROGRAM}:_sanity_check_graph_for_non_decomp_ops", entry_points.unless_repaired),
     Seam(f"{_PROGRAM}:_gen_edge_manager_for_partitioners", partial(partitioner_chain.first_decides, backend_of)),
     Seam(f"{_PROGRAM}:lift_constant_tensor_pass", becomes(weights.lift_constants)),
-    Seam("torchao.quantization.pt2e.quantize_pt2e:prepare", sped_up(QNN_SPEEDUPS)),
+    Seam(
+        "torchao.quantization.pt2e.quantize_pt2e:prepare", lambda stock: sped_up(QNN_SPEEDUPS)(with_arms_masks(stock))
+    ),
 ]

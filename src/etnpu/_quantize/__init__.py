@@ -1,0 +1,1 @@
+"""Post-training quantization: good defaults, and the search for the cheapest mix of formats."""

@@ -1,0 +1,71 @@
+"""Where a quantized model loses accuracy, for the report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from etnpu._quantize.encodings import Encodings
+from etnpu._quantize.scores import decibels, powers, signal_and_noise, sqnr
+from etnpu._quantize.selection import module_path
+from etnpu._quantize.sensitivity import measure_sensitivity
+from etnpu._quantize.simulation import Simulation
+from etnpu._quantize.workbench import Realized, swap_weight
+from etnpu._report.records import Quantization, QuantizedOp
+from etnpu._runner import Inputs, Runner
+from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
+from etnpu.exir.program.provenance import op_name, source_line
+
+_MOST_SAMPLES = 8
+
+
+def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) -> Quantization:
+    """By the simulation of the Q/DQ model. It takes `realized.observed.annotated` over."""
+    module, samples = realized.observed.annotated, samples[:_MOST_SAMPLES]
+    changed = [node for node in module.graph.nodes if node.name in realized.replaced]
+    rounded = {node: swap_weight(node, realized.replaced[node.name]) for node in changed}
+    encodings = Encodings(realized.observed.observers)
+    simulation, masked = Simulation(module, [encodings], rounded), mask_gains(module)
+    exact: dict[Node, Tensor] = {}
+    sums: dict[Node, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+
+    def keep(node: Node, value: Tensor) -> None:
+        if node.op == "call_function":
+            exact[node] = value.clone()
+
+    def compare(node: Node, value: Tensor) -> None:
+        if node in exact and (want := exact.pop(node)).shape == value.shape:
+            sums[node] += torch.tensor(signal_and_noise(value, want, **({"below": HUGE} if node in masked else {})))
+
+    want, got = zip(*zip(Runner(module, keep).outputs(samples), simulation.outputs({}, samples, compare)))
+    of_tensors, of_weights = measure_sensitivity(simulation, samples, powers(want)).shares({})
+    total = sum(of_tensors.values()) + sum(of_weights.values()) or 1
+
+    def record(node: Node) -> QuantizedOp:
+        weights = [each for each in node.all_input_nodes if simulation.stored.is_weight(each) and _is_float(each)]
+        largest = max(weights, key=lambda each: each.meta["val"].numel(), default=None)
+        signal, noise = sums[node].tolist()
+        return QuantizedOp(
+            name=node.name,
+            op=op_name(node.target) if node.op == "call_function" else "input",
+            module=module_path(node),
+            source=source_line(node),
+            activation_bits=encodings.bits(node),
+            weight_bits=None if largest is None else encodings.bits(largest, node),
+            sqnr=round(decibels(signal, noise), 2) if signal else None,
+            noise=round(of_tensors.get(node, 0) / total, 6),
+            weight_noise=round(of_weights.get(node, 0) / total, 6),
+        )
+
+    nodes = (node for node in module.graph.nodes if node.op in ("call_function", "placeholder") and _is_float(node))
+    reached = round(sqnr(got, want), 2) if any(powers(want)) else None
+    return Quantization(reached, len(samples), are_unseen, tuple(map(record, nodes)))
+
+
+def _is_float(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.is_floating_point()

@@ -1,0 +1,173 @@
+"""One model with its samples, on which plans are carried out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from etnpu._errors import InputError, suggestion
+from etnpu._lower.progress import Announce
+from etnpu._quantize import side_branch, smoothing, tables
+from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe
+from etnpu._quantize.plan import Plan
+from etnpu._quantize.rounding import is_dense, rounded_weights
+from etnpu._quantize.selection import selected
+from etnpu._quantize.statistics import Channels, layers, measure_channels
+from etnpu._runner import Inputs
+from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
+from etnpu.backends.transforms.precision.retype import retype_bfloat16
+from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.backend.backend import Chip
+from etnpu.exir.program import options
+
+STAGE = "Quantizing"
+WIDE = Format("16a8w")
+_SUFFIXES = (*side_branch.SUFFIXES, smoothing.SUFFIX, *tables.SUFFIXES)
+_UNSET = Format("")
+_Site = TypeVar("_Site")
+
+
+@dataclasses.dataclass
+class Realized:
+    """A plan, carried out up to the conversion."""
+
+    plan: Plan
+    observed: Observed
+    replaced: dict[str, Tensor]  # By layer, the weights as they were before compensated rounding.
+
+
+class Workbench:
+    """Takes `module` over, which is a `plain_graph`."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        chip: Chip,
+        samples: Sequence[Inputs],
+        announce: Announce,
+        *,
+        keep_float: Sequence[str] = (),
+        keep_16bit: Sequence[str] = (),
+    ) -> None:
+        self.chip, self.samples, self.announce = chip, samples, announce
+        self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
+        self._four_bit: dict[str, Tensor] = {}  # By layer. These take minutes, and a second plan has the same.
+        if options.current().bfloat16_as_float16:
+            retype_bfloat16(module, torch.float32)
+        if keep_16bit and WIDE.scheme not in chip.schemes:
+            raise InputError(f"{chip.name} has no 16-bit activations. Leave out `keep_16bit`.")
+        for chosen, patterns, option in (
+            (WIDE, keep_16bit, "`keep_16bit`"),
+            (Format(FLOAT), keep_float, "`keep_float`"),
+        ):
+            for node in selected(module, patterns, option):
+                set_format(node, chosen)
+        self.base = float_graph(module, chip.quantizer(chip.schemes[0]))
+
+    def kept(self, node: Node) -> Format | None:
+        """The format that the user asked for."""
+        return None if (chosen := format_of(node, _UNSET)) == _UNSET else chosen
+
+    def channels(self, plan: Plan) -> dict[str, Channels]:
+        """Those of each layer's input, with the plan's side branches and before any smoothing."""
+        key = tuple(sorted(plan.side_branches.items()))
+        if key not in self._channels:
+            module = self.rewritten(Plan(plan.scheme, side_branches=plan.side_branches))
+            self._channels[key] = measure_channels(module, self.counted("measuring channels"))
+        return self._channels[key]
+
+    def rewritten(self, plan: Plan) -> GraphModule:
+        """A copy of the float graph with the plan's rewrites, which leave its result as it is."""
+        module = copy_graph(self.base)
+        scaler = Scaler(module)
+        lookups = {op.node.name: op for op in tables.large_tables(scaler)}
+        for name in plan.scaled_tables:
+            tables.scale_rows(_site(lookups, name, "scaled_tables"))
+        if plan.side_branches:
+            found = side_branch.side_branch_sites(scaler, self.channels(Plan(plan.scheme)))
+            blocks = {site.name: site for site in found}
+            for name, width in plan.side_branches.items():
+                _site(blocks, name, "side_branches").apply(scaler, width)
+        if plan.smoothing:
+            scaler = Scaler(module)
+            sites = {site.name: site for site in smoothing.smoothing_sites(scaler, self.channels(plan))}
+            for name, strength in plan.smoothing.items():
+                if name in sites or not name.endswith(_SUFFIXES):
+                    _site(sites, name, "smoothing").apply(scaler, strength)
+        module.recompile()
+        return module
+
+    def observe(self, module: GraphModule, chosen: Format) -> Observed:
+        """Calibrates a copy in which every op has one format."""
+        duplicate = copy_graph(module)
+        for node in duplicate.graph.nodes:
+            set_format(node, chosen)
+        return observe(duplicate, self.chip.quantizer(chosen.scheme), self.counted(f"calibrating {chosen.scheme}"))
+
+    def round_weights(self, module: GraphModule, formats: Mapping[Node, Format]) -> dict[Node, Tensor]:
+        dense = (op.node for op in layers(module, Scaler(module).stored) if is_dense(op))
+        chosen = {node: formats[node] for node in dense if node in formats}
+        return rounded_weights(module, chosen, self.counted("rounding weights")) if chosen else {}
+
+    def realize(self, plan: Plan) -> Realized:
+        module = self.rewritten(plan)
+        formats = self._formats(module, plan)
+        for node, chosen in formats.items():
+            set_format(node, chosen)
+        most_bits = 8 if plan.compensated_rounding else 4
+        narrow = {node: each for node, each in formats.items() if (each.weight_bits or 32) <= most_bits}
+        known = {node: self._four_bit[node.name] for node in narrow if node.name in self._four_bit}
+        rounded = known or self.round_weights(module, narrow)
+        self._four_bit = {} if plan.compensated_rounding else {node.name: new for node, new in rounded.items()}
+        replaced = {layer.name: swap_weight(layer, new) for layer, new in rounded.items()}
+        quantizer = self.chip.quantizer(self.chip.schemes[0] if plan.scheme == FLOAT else plan.scheme)
+        return Realized(plan, observe(module, quantizer, self.counted("calibrating")), replaced)
+
+    def counted(self, doing: str) -> Iterator[Inputs]:
+        for number, sample in enumerate(self.samples, 1):
+            self.announce(STAGE, f"{doing}, sample {number:,} of {len(self.samples):,}")
+            yield sample
+
+    def _formats(self, module: GraphModule, plan: Plan) -> dict[Node, Format]:
+        ops = {node.name: node for node in module.graph.nodes if node.op == "call_function"}
+        for name in plan.ops:
+            if not name.endswith(_SUFFIXES):  # Such an op goes when the user takes its rewrite out of the plan.
+                _site(ops, name, "ops")
+        for name, scheme in (("the model", plan.scheme), *plan.ops.items()):
+            if scheme not in (*self.chip.schemes, FLOAT):
+                choices = ", ".join((*self.chip.schemes, FLOAT))
+                raise InputError(f"The plan gives {name} the scheme '{scheme}'. {self.chip.name} has {choices}.")
+        formats = {node: Format(plan.ops.get(name, plan.scheme)) for name, node in ops.items()}
+        for layer in layers(module, Scaler(module).stored):
+            if formats[layer.node].weight_bits == 4 and has_whole_blocks(layer, plan.block_size):
+                formats[layer.node] = Format(formats[layer.node].scheme, plan.block_size)
+        return formats
+
+
+def has_whole_blocks(layer: Op, size: int) -> bool:
+    return size > 0 and is_dense(layer) and layer.operand("weight").shape[1] % size == 0
+
+
+def swap_weight(layer: Node, weight: Tensor) -> Tensor:
+    """Returns the one that it had."""
+    old = Op(layer).operand("weight")
+    before: Any = old.constant
+    layer.update_arg(1, Builder(layer).constant(weight, "weight"))
+    drop_if_unused(old.node)
+    return before.detach()
+
+
+def _site(sites: Mapping[str, _Site], name: str, key: str) -> _Site:
+    if name not in sites:
+        raise InputError(
+            f"The plan has '{name}' under '{key}', and this model has no such place.{suggestion(name, sites)} "
+            "A plan fits one exported model and one family of NPUs."
+        )
+    return sites[name]

@@ -1,0 +1,94 @@
+"""Runs a graph op by op, for code that watches or changes the values in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from etnpu._inputs import Sample, flat_inputs
+from etnpu._state import cloned
+from etnpu.backends.transforms.rewrite.aliases import Aliases
+
+Inputs = Sequence[Any]  # One value for each placeholder.
+
+
+class Picked(Sequence[Inputs]):
+    """Some of `samples`, each read and passed through `change` only when it is asked for."""
+
+    def __init__(self, samples: Sequence[Any], places: Sequence[int], change: Callable[[Any], Inputs] = list) -> None:
+        self._samples, self._places, self._change = samples, places, change
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Picked(self._samples, self._places[index], self._change)
+        return self._change(self._samples[self._places[index]])
+
+
+def as_inputs(program: ExportedProgram, samples: Sequence[Sample]) -> Sequence[Inputs]:
+    return Picked(samples, range(len(samples)), lambda sample: flat_inputs(program, *sample))
+
+
+class Runner(Interpreter):
+    """Samples are successive calls, from the module's first state. Neither they nor the module change."""
+
+    def __init__(self, module: GraphModule, watch: Callable[[Node, Tensor], object] | None = None) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._watch = watch
+        self._state: dict[Any, Tensor] = {}
+
+    def outputs(self, samples: Iterable[Inputs]) -> Iterator[list[Any]]:
+        self._state = cloned(self.state)
+        for sample in samples:
+            self._state = {name: tensor.detach() for name, tensor in self._state.items()}
+            results = tree_leaves(self.run(*cloned(list(sample)), enable_io_processing=False))
+            yield cloned(results) if self._state else results
+
+    def run_all(self, samples: Iterable[Inputs]) -> None:
+        for _ in self.outputs(samples):
+            pass
+
+    def compute(self, node: Node, operands: dict[Node, Any]) -> Any:
+        """The value of an op or of the output node. A subclass changes what goes in or comes out."""
+        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
+        return args[0] if node.op == "output" else node.target(*args, **kwargs)  # type: ignore[operator]
+
+    def run_node(self, n: Node) -> Any:
+        if n.op in ("call_function", "output"):
+            value = self.compute(n, {operand: self.env[operand] for operand in n.all_input_nodes})
+        elif n.op == "get_attr" and n.target in self._state:
+            value = self._state[n.target]
+        else:
+            value = super().run_node(n)
+        if self._watch and is_real(value):
+            self._watch(n, value)
+        return value
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
+
+    @property
+    def state(self) -> dict[Any, Tensor]:
+        """The module's own tensors that the graph writes to."""
+        written = (node for node in self.graph.find_nodes(op="get_attr") if self.aliases.writes(node))
+        return {node.target: self.fetch_attr(str(node.target)) for node in written}
+
+    def may_copy(self, operand: Node, reader: Node) -> bool:
+        """Whether `reader` may get a copy of `operand`: no write to it would then be lost."""
+        return self.aliases.bases.get(reader) is not operand or not self.aliases.is_written_from(operand, reader)
+
+
+def is_real(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0

@@ -1,0 +1,203 @@
+"""`etnpu.lower`'s quantization, on the HTP emulator and the TOSA reference model."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import etnpu
+from etnpu._quantize.plan import Plan
+from etnpu._quantize.scores import sqnr
+from etnpu._verify.execution import run_lowered
+
+SOC, WIDTH = "SM8650", 32
+
+
+class Encoder(nn.Module):
+    """As in a pretrained transformer, a few hidden channels are far louder than the others."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.norm = nn.Embedding(2048, WIDTH), nn.LayerNorm(WIDTH)
+        self.up, self.down, self.head = nn.Linear(WIDTH, 128), nn.Linear(128, WIDTH), nn.Linear(WIDTH, 8)
+        self.table.weight.data[-1] *= 50
+        self.up.weight.data[:3] *= 100
+        self.down.weight.data[:, :3] /= 30
+        self.eval()
+
+    def forward(self, ids):
+        x = self.table(ids)
+        return self.head(x + self.down(F.gelu(self.up(self.norm(x)))))
+
+
+def tokens(count, seed):
+    return [(ids,) for ids in torch.randint(2000, (count, 1, 24), generator=torch.Generator().manual_seed(seed))]
+
+
+def lower(model=None, samples=None, soc=SOC, **options):
+    samples = samples or tokens(8, 0)
+    return etnpu.lower(model or Encoder(), samples[0], soc=soc, calibration=samples, **{"verify": False, **options})
+
+
+@torch.no_grad()
+def decibels(result, model=None, samples=None):
+    model, samples = model or Encoder(), samples or tokens(3, 1)
+    return sqnr(run_lowered(result.program, [("forward", x) for x in samples]), [[model(*x)] for x in samples])
+
+
+def bits(result):
+    """By module, those of its op with weights in the delegate."""
+    (delegate,) = result.report.delegates
+    return {op.module: (op.activation_bits, op.weight_bits) for op in delegate.ops if getattr(op, "weight_bits", None)}
+
+
+def test_16_bits_have_a_scale_for_each_row_of_a_layer_and_of_an_8_bit_table():
+    model = Encoder()
+    model.up.weight.data[3] = model.up.bias.data[3] = 0
+    model.down.weight.data[:, 3] = 0.5  # This layer's coarse steps then make nearly all of the noise.
+    before = copy.deepcopy(model.state_dict())
+    result = lower(model, quantize="16a8w", evaluation=tokens(2, 2))
+    assert decibels(result, model) > 20
+    assert result.plan.scaled_tables == ("embedding",) and bits(result)["up"] == (16, 8)
+    assert "on 2 samples that calibration did not see" in str(result)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_table_gets_16_bits_where_8_would_be_noticed():
+    table, samples = nn.Embedding(2048, WIDTH), tokens(2, 0)
+    result = lower(table, samples, quantize="16a8w")
+    assert not result.plan.scaled_tables and decibels(result, table) > 70
+
+
+@pytest.mark.parametrize("soc", [SOC, "TOSA-1.0+INT+int16"])
+def test_the_bias_of_a_dead_channel_does_not_saturate(soc):
+    torch.manual_seed(0)
+    layer, samples = nn.Linear(WIDTH, WIDTH), [(torch.rand(4, WIDTH) / 20,)]
+    layer.weight.data[0], layer.bias.data[0] = 1e-7, 3
+    assert decibels(lower(layer, samples, soc, quantize="16a8w"), layer, samples) > 50
+
+
+@pytest.mark.parametrize("block_size", [16, 64])
+def test_4_bit_weights_are_in_blocks_and_the_head_has_8_bits(block_size):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 8))
+    model[0].weight.data[:, :64] *= 8
+    samples = [(torch.randn(16, 128) / torch.tensor([8.0, 1.0]).repeat_interleave(64),) for _ in range(4)]
+    result = lower(model, samples, quantize="16a4w", block_size=block_size)
+    assert bits(result)["2"] == (16, 8) and (16, 4) in {(op.activation_bits, op.weight_bits) for op in ops(result)}
+    assert decibels(result, model, samples) > 21  # A scale for each row gives 15.
+
+
+def ops(result):
+    return result.report.quantization[0].ops
+
+
+def test_modules_and_ops_are_kept_wide_by_name():
+    result = lower(quantize="8a8w", keep_float="gelu", keep_16bit=["down", nn.LayerNorm, "up"])
+    widths = {op.name: op.activation_bits for op in ops(result)}
+    assert [widths[name] for name in ("layer_norm", "linear", "gelu", "linear_1", "linear_2")] == [16, 16, None, 16, 8]
+    assert result.report.fully_delegated and decibels(result) > 25
+
+
+@pytest.fixture(scope="module")
+def searched():
+    return lower(quantize="auto", min_sqnr=28)
+
+
+def test_the_search_meets_a_target_that_8_bits_miss(searched):
+    assert decibels(searched) > 27 > decibels(lower(quantize="8a8w")) + 5
+    assert searched.report.fully_delegated and len(searched.report.delegates) == 1
+    assert set(searched.plan.ops.values()) == {"8a8w", "16a8w"} and searched.plan.smoothing
+    assert searched.plan.held_out == 2 and "On the HTP emulator and 2 unseen samples" in str(searched)
+
+
+def test_a_saved_plan_gives_the_same_model_and_takes_edits(searched, tmp_path):
+    searched.plan.save(path := tmp_path / "plan.json")
+    calls = [("forward", x) for x in tokens(2, 1)]
+    again, first = (run_lowered(each.program, calls) for each in (lower(plan=path), searched))
+    torch.testing.assert_close(again, first, rtol=0, atol=0)
+
+    edited = json.loads(path.read_text())
+    edited["ops"]["linear_2"]["scheme"] = "16a16w"
+    path.write_text(json.dumps(edited), encoding="utf-8-sig")
+    assert bits(lower(plan=path))["head"] == (16, 16)
+
+
+def test_the_report_ranks_the_tensors_with_their_modules_and_lines(searched, tmp_path):
+    searched.report.save(tmp_path / "report.json")
+    (saved,) = json.loads((tmp_path / "report.json").read_text())["quantization"]
+    assert sum(op["noise"] + op["weight_noise"] for op in saved["ops"]) == pytest.approx(1, abs=0.01)
+    searched.report.save(tmp_path / "report.html")
+    for text in ((tmp_path / "report.html").read_text(), str(searched.report)):
+        assert "test_quantize.py:" in text and "8a8w" in text and "Simulated SQNR" in text
+
+
+def test_a_metric_of_the_users_own_sets_the_target():
+    def closeness(got, wanted):
+        return -max(float((a - b).abs().max()) for a, b in zip(got, wanted, strict=True))
+
+    samples, model = tokens(2, 3), Encoder()
+    result = lower(quantize="auto", metric=closeness, min_metric=-0.01, evaluation=samples)
+    got = [y for (y,) in run_lowered(result.program, [("forward", x) for x in samples])]
+    assert closeness(got, [model(*x).detach() for x in samples]) >= -0.01
+    assert "float" in result.plan.ops.values() and result.report.fully_delegated
+
+
+def test_ethos_u_gets_a_mix_of_8_and_16_bits():
+    result = lower(soc="ethos-u85-256", quantize="auto", min_sqnr=28)
+    assert set(result.plan.ops.values()) == {"8a8w", "16a8w"} and len(result.report.delegates) == 1
+    assert decibels(result) > 27
+
+
+def test_a_target_out_of_reach_is_answered_with_what_limits_it():
+    with pytest.raises(etnpu.CheckError, match=r"SQNR of \d\d\.\d dB, where 90 is wanted(.|\n)*% from the") as caught:
+        lower(soc="TOSA-1.0+INT", quantize="auto", min_sqnr=90)
+    assert "test_quantize.py:" in str(caught.value)
+
+
+class Decides(Encoder):
+    def forward(self, ids):
+        return super().forward(ids).argmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": "8a8w", "min_sqnr": 20}, "no effect without"),
+        ({"quantize": "auto", "min_sqnr": float("nan")}, "finite number"),
+        ({"quantize": "auto", "metric": len}, "go together"),
+        ({"quantize": "16a4w", "block_size": 7}, "16, 32, 64 or 128"),
+        ({"quantize": "8a8w", "keep_float": ["dowm"]}, "names no module or op"),
+        ({"quantize": "8a8w", "plan": "plan.json"}, "holds every choice"),
+        ({"quantize": "auto", "samples": tokens(1, 0)}, "too few to set 1 aside"),
+        ({"quantize": "auto", "model": Decides()}, "no SQNR to search by"),
+        ({"plan": Plan("8a8w", {"linear_9": "8a8w"})}, "no such place"),
+        ({"plan": Plan("8a3w")}, "SM8650 has 8a8w"),
+    ],
+)
+def test_options_that_cannot_be_followed_are_refused(options, message):
+    with pytest.raises(etnpu.InputError, match=message):
+        lower(**options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:-9], "Expecting|Unterminated"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"smoothing"', '"smothing"'), "unknown key 'smothing'"),
+        (lambda text: text.replace("0.5", "5"), "from 0 to 1"),
+        (lambda text: text.replace('"b":', '"a":'), "'a' twice"),
+    ],
+)
+def test_a_damaged_plan_is_refused_with_the_cause(change, message, tmp_path):
+    plan = Plan("8a8w", {"a": "float", "b": "16a8w"}, smoothing={"c": 0.5})
+    plan.save(path := tmp_path / "plan.json")
+    assert Plan.load(path) == plan
+    path.write_text(change(path.read_text()))
+    with pytest.raises(etnpu.InputError, match=message):
+        Plan.load(path)
