@@ -30,7 +30,7 @@ test: $(VENV)/.dev
 
 # Turns each rule off, and shows that the fault which it is for is still there.
 faults: $(VENV)/.dev
-	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends/qualcomm/tests/test_rules.py backends/arm/tests/test_rules.py
+	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m conformance.catalogue

@@ -22,7 +22,7 @@ from etnpu.exir.program.options import Options
 
 HTP = QnnExecuTorchBackendType.kHtpBackend
 _KEY = "etnpu_target"
-_WITHOUT_FP16 = {"SM7675", "SM8635", "QCM6490"}
+_WITHOUT_FP16 = {"QCM6490", "SAR2230P", "SM7675", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P"}
 
 
 class Trait(enum.Enum):

@@ -29,7 +29,7 @@ from etnpu.backends.qualcomm.target import Target, Trait
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check
 from etnpu.exir.encoding import Encoding, is_quantize
-from etnpu.exir.tests.toy import Fn, Net, assert_matches
+from etnpu.exir.tests.toy import Fn, Net, assert_matches, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")
 aten = torch.ops.aten
@@ -159,3 +159,10 @@ def test_a_recipe_for_convolutions_spares_the_one_that_a_pool_becomes():
     recipe.add_node_target({aten.conv2d.default}, QuantDtype.use_16a4w_block, False, MinMaxObserver, **blocks)
     model, x = nn.AvgPool2d(3, 2, ceil_mode=True), torch.randn(1, 32, 8, 8)
     assert_matches([quantized(model, x, lambda q: q.set_recipe(recipe))(x)], [model(x)], 0.01)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("soc", [soc.name for soc in harness.QcomChipset if soc.value])
+def test_the_target_knows_which_socs_have_fp16(soc):
+    has_fp16 = bool(delegates(harness.lower(nn.Tanh(), (torch.randn(4),), socs=soc)))
+    assert has_fp16 == (Trait.FP16 in Target.of(harness.specs(socs=soc)).traits)
