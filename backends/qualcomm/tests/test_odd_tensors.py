@@ -1,12 +1,20 @@
 """Tensors that HTP cannot hold, and ranks and types that it holds badly."""
 
+import functools
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import etnpu
+from etnpu.backends.qualcomm._passes.rule_passes import EncodedRules
 from etnpu.backends.qualcomm.tests.harness import check, lower
+from etnpu.backends.qualcomm.tests.rewriting import firings
+from etnpu.backends.transforms.tests.rewriting import rewritten
 from etnpu.exir.tests.toy import Fn, Net, cpu_ops
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -45,3 +53,25 @@ def test_a_lookup_and_an_indexed_write_of_rank_5():
 
 def test_a_quantized_expansion_of_rank_5():
     check(Fn(lambda x: x.expand(6, 6, 4, 3, 6) + 1), (torch.randn(6, 6, 4, 1, 6),), "16a8w")
+
+
+TERMS = st.tuples(st.integers(0, 1), st.sampled_from([1, 0.25, 3]))
+STEPS = [
+    *(lambda s: s.sum(0), lambda s: s.mean(-1, keepdim=True), lambda s: s.mean(), lambda s: torch.unsqueeze_copy(s, 0)),
+    *(lambda s: s + 0.5, lambda s: s / 7, lambda s: s.clamp(min=2), lambda s: s.clamp(1, 5), lambda s: 9 / (s + 1)),
+]
+
+
+@settings(max_examples=12)
+@given(st.lists(TERMS, min_size=1, max_size=2), st.lists(st.sampled_from(STEPS), max_size=3), st.booleans())
+def test_a_rescaled_norm_has_the_same_value(terms, steps, is_inverse):
+    def f(*x):
+        total = functools.reduce(operator.add, (x[at] * x[at] * factor for at, factor in terms))
+        total = functools.reduce(lambda value, step: step(value), steps, total)
+        return total.rsqrt() if is_inverse else total.sqrt()
+
+    inputs = torch.randn(2, 3, 4), torch.randn(2, 3, 4) * 5
+    with firings() as fired:
+        module = rewritten(Fn(f), inputs, EncodedRules())
+    assert "root_of_squares" in fired or steps
+    torch.testing.assert_close(module(*inputs), f(*inputs))

@@ -29,14 +29,20 @@ aten = torch.ops.aten
 
 @rule(
     *CASTS,
-    when=lambda op: op.dtype == torch.bool != op.source.dtype and not op.source.is_quantized,
+    when=lambda op: op.dtype == torch.bool != op.source.dtype,
     at=Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast to bool loses the negative numbers"),
-    samples=[sample(lambda i: i.bool(), integers(16, low=-2, high=3), modes="fp16")],
+    samples=[
+        sample(lambda i: i.bool(), integers(16, low=-2, high=3), modes="fp16"),
+        sample(lambda x: torch.zeros(8, dtype=torch.bool).copy_(x.relu()), distinct(8), modes="16a8w"),
+    ],
 )
 def cast_to_mask(op: Op, build: Builder) -> Node:
     """HTP's cast loses the negative numbers. They are compared with zero."""
+    if encoding := op.source.encoding:
+        zero = build.encode(build(aten.full.default, [1] * op.rank, 0, dtype=op.source.dtype), encoding)
+        return build(aten.ne.Tensor, op["self"], zero)
     return is_nonzero(build, op["self"])
 
 

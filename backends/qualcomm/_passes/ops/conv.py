@@ -121,7 +121,7 @@ def conv_without_batch(op: Op, build: Builder) -> Node:
 
 def _views_linear_in_five_dims(op: Op) -> bool:
     source = op.source
-    while source.is_(aten.view_copy):
+    while source.is_(aten.view_copy, aten.relu, aten.hardtanh, aten.clamp):  # HTP fuses these too.
         source = source.source
     return op.rank == 5 and source.is_(aten.linear) and source.shape[-1] == op.shape[-1]
 
@@ -131,7 +131,10 @@ def _views_linear_in_five_dims(op: Op) -> bool:
     when=_views_linear_in_five_dims,
     at=Stage.LAID_OUT,
     otherwise=cpu("HTP fuses a linear layer and this view of it wrongly"),
-    samples=[sample(operator.call, (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), tolerance=0.01)],
+    samples=[
+        sample(operator.call, (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), tolerance=0.01),
+        sample(lambda layer, x: layer(x).relu(), (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), modes="8a8w"),
+    ],
 )
 def linear_of_rank_5(op: Op, build: Builder) -> Node:
     """HTP fuses a linear layer with a view of rank 5, and then crashes or is wrong. An op is put between them."""

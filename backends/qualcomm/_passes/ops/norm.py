@@ -1,28 +1,25 @@
-"""Normalization layers, and the norms that models write out."""
+"""Normalization layers."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 
 aten = torch.ops.aten
 
-_SMALLEST_DIVISOR = 2.0**-12  # Well inside fp16's normal range.
-_MOST_SQUARES = 2**15  # Of at most 1 each, whose sum fp16 holds.
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -66,9 +63,9 @@ def group_norm_rank(op: Op, build: Builder) -> Node:
     return build.reshape(build.again(input=_as_image(build, op["input"])), op.shape)
 
 
-def _batch_norm(channels: int, **options: object) -> Callable[[], nn.Module]:
+def _batch_norm(channels: int, kind: Any = nn.BatchNorm1d, **options: Any) -> Callable[[], nn.Module]:
     def layer() -> nn.Module:
-        norm = nn.BatchNorm1d(channels, eps=0.1, **options)  # type: ignore[arg-type]
+        norm = kind(channels, eps=0.1, track_running_stats=True, **options)
         for tensor in (*norm.parameters(), norm.get_buffer("running_mean")):
             tensor.data.normal_()
         norm.get_buffer("running_var").uniform_(0.1, 2)
@@ -131,90 +128,15 @@ def batch_norm(op: Op, build: Builder) -> Node:
     return build.update(**{name: build.constant(value, name) for name, value in zip(_STATISTICS, values)}, eps=0.0)
 
 
-@dataclasses.dataclass(frozen=True)
-class _SumOfSquares:
-    """`max(factor * sum(x * x, dims) + added, least)`"""
-
-    x: Node
-    dims: list[int]
-    factor: float
-    added: float
-    least: float
-
-    @classmethod
-    def of(cls, op: Op) -> _SumOfSquares | None:
-        """Reads `op` backwards, through views and arithmetic with numbers."""
-        factor, added, least = 1.0, 0.0, 0.0
-        while op.is_float and not op.is_(aten.sum, aten.mean):
-            operand, other = ("other", "self") if op.number("self") is not None else ("self", "other")
-            number = op.number("min" if op.is_(aten.clamp) and op["max"] is None else other)
-            if op.is_(aten.view_copy, aten.unsqueeze_copy, aten.squeeze_copy):
-                pass
-            elif number is None or not 0 < number < math.inf:
-                return None
-            elif op.is_(aten.add):
-                added += factor * number
-            elif op.is_(aten.clamp, aten.maximum):
-                least = max(least, factor * number + added)
-            elif op.is_(aten.mul) or (op.is_(aten.div) and operand == "self" and not op.get("rounding_mode")):
-                factor *= number if op.is_(aten.mul) else 1 / number
-            else:
-                return None
-            op = op.operand(operand)
-        square = op.source if op.is_float else op
-        if not (square.is_(aten.mul) and square.is_float and square["self"] is square["other"]):
-            return None
-        if not is_static(square.value) or not square.rank or not square.value.numel():
-            return None
-        x = square.source.source if square.source.is_(aten.abs) else square.source
-        count = x.value.numel() // op.value.numel() if op.is_(aten.mean) else 1
-        return cls(x.node, list(op.get("dim") or range(x.rank)), factor / count, added, least)
-
-
-def _is_inverse_root(op: Op) -> bool:
-    return op.is_(aten.rsqrt) or op.number("exponent") == -0.5
-
-
-def _is_root_of_squares(op: Op) -> bool:
-    is_root = not op.is_(aten.pow) or (op.number("exponent") in (0.5, -0.5) and op.source.shape == op.shape)
-    return is_root and op.is_float and _SumOfSquares.of(op.source) is not None
-
-
-def _written_out_norms(x: Tensor) -> list[Tensor]:
-    x = x * 300
-    centred = x - x.mean(-1, keepdim=True)
-    return [
-        centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt(),
-        x * (x * x).sum(0).clamp(min=1e-4).rsqrt(),
-        F.normalize(x),
-        F.cosine_similarity(x, x.flip(0) + x),
-        x.std(),
-    ]
-
-
 @rule(
-    *(aten.sqrt, aten.rsqrt, aten.pow),
-    when=_is_root_of_squares,
-    at=Stage.ENCODED,
-    otherwise=as_usual(),
-    samples=[sample(_written_out_norms, (4, 16), modes="fp16")],
+    aten.instance_norm,
+    when=lambda op: not op["use_input_stats"],
+    otherwise=cpu("QNN's instance norm ignores running statistics"),
+    on=Trait.QNN,
+    samples=[sample(operator.call, (2, 3, 5), layer=_batch_norm(3, nn.InstanceNorm1d))],
 )
-def root_of_squares(op: Op, build: Builder) -> Node | None:
-    """In fp16, squares overflow from 256 on. A norm is taken of values that are divided by their largest."""
-    if (squares := _SumOfSquares.of(op.source)) is None:
-        return None
-    added, least = (math.sqrt(term / squares.factor) for term in (squares.added, squares.least))
-    top = build(aten.amax.default, build(aten.abs.default, squares.x), squares.dims, True)
-    count = Op(squares.x).value.numel() // Op(top).value.numel()
-    top = build.times(top, math.sqrt(max(1, count / _MOST_SQUARES)))
-    top = build(aten.clamp.default, top, max(added, least, _SMALLEST_DIVISOR))
-
-    def scaled_square(value: Node | float) -> Node:
-        scaled = build(aten.div.Tensor, value, top)
-        return build(aten.mul.Tensor, scaled, scaled)
-
-    total = build(aten.sum.dim_IntList, scaled_square(squares.x), squares.dims, True)
-    total = build(aten.add.Tensor, total, scaled_square(added)) if added else total
-    total = build(aten.maximum.default, total, scaled_square(least)) if least else total
-    root = build(aten.mul.Tensor, build.times(build(aten.sqrt.default, total), math.sqrt(squares.factor)), top)
-    return build.reshape(build(aten.div.Tensor, 1.0, root) if _is_inverse_root(op) else root, op.shape)
+def tracked_instance_norm(op: Op, build: Builder) -> Node:
+    """QNN's ignores running statistics. With those, it is a batch norm."""
+    return build(
+        aten.batch_norm.default, op["input"], *(op[name] for name in _STATISTICS), False, 0.0, op["eps"], False
+    )

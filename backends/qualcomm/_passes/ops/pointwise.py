@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from dataclasses import replace
@@ -106,24 +107,22 @@ def clamp_to_a_point(op: Op, build: Builder) -> Node:
     return build(aten.minimum.default, build(aten.maximum.default, build.cast(op["self"], op.dtype), low), high)
 
 
-def _whole_exponent(op: Op) -> int | None:
-    exponent = op.number("exponent")
-    return int(exponent) if exponent in range(1, LARGEST_EXPONENT + 1) else None
-
-
 @rule(
     aten.pow,
-    when=lambda op: op.is_float and _whole_exponent(op) and not _broadcasts_base(op),
+    when=lambda op: op.is_float and (op.number("exponent") or 0) > 0 and not _broadcasts_base(op),
     at=Stage.ENCODED,
-    otherwise=cpu("HTP's fp16 power of -0.0 is wrong"),
-    samples=[sample(lambda x: [(x * (x > 0)) ** n for n in (2, 3)], (4, 8), modes="fp16")],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: [(x * (x > 0) / 2) ** n for n in (2, 3, 0.5, 1.5, 10, 11)], (4, 8), modes="fp16")],
 )
-def whole_power(op: Op, build: Builder) -> Node:
-    """In fp16, HTP's power of -0.0 is not zero. A small whole power becomes products."""
-    result = op["self"]
-    for _ in range((_whole_exponent(op) or 1) - 1):
-        result = build(aten.mul.Tensor, result, op["self"])
-    return result if build.made else build(aten.mul.Tensor, result, 1)
+def power_of_negative_zero(op: Op, build: Builder) -> Node:
+    """In fp16, HTP's power of -0.0 is not zero. It becomes products, a root, or a power of the absolute value."""
+    x, exponent = op["self"], op.number("exponent") or 0
+    if exponent == 0.5:
+        return build(aten.sqrt.default, x)
+    if exponent in range(2, LARGEST_EXPONENT + 1):
+        return functools.reduce(functools.partial(build, aten.mul.Tensor), [x] * int(exponent))
+    power = build.again(self=build(aten.abs.default, x))
+    return build(aten.mul.Tensor, power, build(aten.sign.default, x)) if exponent % 2 == 1 else power
 
 
 def _scaled_tile(op: Op) -> Node | None:
