@@ -4,6 +4,7 @@ Needs the `examples` extra. The first run downloads the model from huggingface.c
 """
 
 import argparse
+import logging
 import sys
 from collections.abc import Callable
 
@@ -81,5 +82,6 @@ def main(options: argparse.Namespace) -> int:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)  # ExecuTorch turns every library's log on.
     etnpu.install()
     sys.exit(main(parse()))
