@@ -5,6 +5,7 @@ import copy
 
 import pytest
 import torch
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from executorch.runtime import Runtime
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ from etnpu._cli.flags import _shapes
 from etnpu._cli.main import main
 from etnpu._cli.shapes import examples_for, resized
 from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.exir.encoding import Encoding
 from etnpu.exir.tests.toy import Net, assert_matches
 
 
@@ -51,6 +53,45 @@ def test_decode_goes_on_from_prefill(registered):
     result = etnpu.lower(model, methods, soc="SM8650", share_weights=False)
     assert result.report.fully_delegated and not result.verification.is_of_twin and "share their state" in str(result)
     assert_runs_as_eager(result.buffer, model, [*methods.items(), ("decode", call(5, 1)), ("prefill", call(1, 4))])
+
+
+def delegates(edge, method):
+    return get_lowered_backend_modules(edge.exported_program(method).graph_module)
+
+
+def encodings_of(result, method, name):
+    (delegate,) = delegates(result.edge, method)
+    return {Encoding.of(node) for node in delegate.original_module.graph.nodes if node.name.endswith(name)}
+
+
+def test_quantized_methods_share_their_state_and_its_encoding():
+    model = decoder()
+    samples = {"prefill": [call(0, 4, scale=8) for _ in range(4)], "decode": [call(at, 1) for at in range(4, 8)]}
+    methods = {name: each[0] for name, each in samples.items()}
+    result = etnpu.lower(model, methods, soc="SM8650", quantize="16a8w", calibration=samples, share_weights=False)
+    for name in ("b_rows", "inputs_0"):
+        (encoding,) = encodings_of(result, "prefill", name) | encodings_of(result, "decode", name)
+        assert encoding.range[1] > 4
+    assert_runs_as_eager(result.buffer, model, [("decode", samples["decode"][3]), *methods.items()], 0.05)
+
+
+def test_four_bit_weights_are_rounded_once_for_all_methods():
+    model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)).eval()
+    samples = {f"up_to_{n}": [(torch.randn(n, 1024),) for _ in range(2)] for n in (4, 8)}
+    methods = {name: each[0] for name, each in samples.items()}
+    result = etnpu.lower(model, methods, soc="SM8650", quantize="16a4w", calibration=samples, verify=False)
+    short, long = (delegates(result.edge, name)[0].original_module.state_dict.values() for name in methods)
+    assert torch.equal(max(short, key=torch.numel), max(long, key=torch.numel))
+
+
+def test_a_method_that_only_reads_the_state_does_not_freeze_it():
+    def step(m, x):
+        return m.memory.copy_(x.mean(0)).tanh() if len(x) > 1 else x * m.memory
+
+    model, methods = Net(step, memory=torch.ones(8)), {"store": (torch.randn(2, 8),), "use": (torch.randn(1, 8),)}
+    samples = {name: [inputs] for name, inputs in methods.items()}
+    result = etnpu.lower(model, methods, soc="SM8650", quantize="16a8w", calibration=samples, share_weights=False)
+    assert_runs_as_eager(result.buffer, model, methods.items())
 
 
 def test_weights_are_stored_once_and_a_twin_is_checked():

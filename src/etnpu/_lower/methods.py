@@ -18,6 +18,7 @@ from etnpu._lower.constants import with_written_constants_as_buffers
 from etnpu._lower.job import Method
 from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
+from etnpu._lower.shared_state import with_state_written_by_all
 from etnpu._samples.samples import samples_for
 from etnpu._state import cloned, keeping
 from etnpu._verify.eager import Model
@@ -32,7 +33,7 @@ def methods_of(model: Model, inputs: Any, kwargs: Any, settings: Settings, annou
     examples = _examples(inputs, kwargs)
     is_made_static = isinstance(model, ExportedProgram) and bool(model.range_constraints) and _names_methods(inputs)
     data = {option: _SampleData(settings, option, examples, model if is_made_static else None) for option in _SAMPLES}
-    methods = {}
+    programs, methods = {}, {}
     for name, example in examples.items():
         if isinstance(model, ExportedProgram):
             program, example = model, example or model.example_inputs
@@ -41,7 +42,9 @@ def methods_of(model: Model, inputs: Any, kwargs: Any, settings: Settings, annou
         if is_made_static or not isinstance(model, ExportedProgram):
             announce("Exporting" if name == "forward" else f"Exporting {name}")
             program = _export(model.module() if isinstance(model, ExportedProgram) else model, example, name)
-        program = with_written_constants_as_buffers(program)
+        programs[name], examples[name] = program, example
+    for name, marked in (with_state_written_by_all(programs) if len(programs) > 1 else programs).items():
+        program, example = with_written_constants_as_buffers(marked), examples[name]
         calibration, evaluation = (data[option].of(name, program) for option in _SAMPLES)
         methods[name] = Method(program, model, example, calibration, evaluation)
         if settings.verify and not methods[name].samples:

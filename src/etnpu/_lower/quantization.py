@@ -5,15 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from etnpu._lower.float_range import fit_method
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.prepared import Prepared, export_like
+from etnpu._lower.shared_state import in_turn, share_state
 from etnpu._quantize.calibrated import Calibrated, by_defaults, by_plan
 from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.held_out import split
 from etnpu._quantize.plan import Plan
+from etnpu._quantize.shared_ranges import share_ranges
 from etnpu._quantize.workbench import Workbench
 from etnpu._runner import Inputs, as_inputs
 from etnpu._verify.check import QUANTIZED_TOLERANCE
@@ -24,10 +27,13 @@ _CREST = 3  # How many times the usual error the largest may be, each as a share
 def quantize(job: Job, programs: Programs) -> Prepared:
     given = job.settings.plan
     start = first_plan(job) if given is None else given if isinstance(given, Plan) else Plan.load(given)
-    calibrated = {}
-    for name, program in programs.items():
+    calibrated, four_bit = {}, dict[bytes, Tensor]()
+    for name, program in in_turn(job, programs):
         bench, unseen = workbench(job, name, program, start)
+        bench.four_bit = four_bit  # Methods can share only weights that are rounded alike.
         calibrated[name] = (by_defaults if given is None else by_plan)(bench, start, unseen)
+    if len(calibrated) > 1:
+        share_ranges(each.observed for each in calibrated.values())
     return converted(job, programs, calibrated)
 
 
@@ -52,6 +58,7 @@ def workbench(job: Job, name: str, program: ExportedProgram, start: Plan) -> tup
 
 def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]) -> Prepared:
     modules = {name: each.convert() for name, each in calibrated.items()}
+    share_state(modules, programs)
     exported = {
         name: export_like(modules[name], programs[name], method.example or method.calibration[0])
         for name, method in job.methods.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.rounding import is_dense, rounded_weights
 from etnpu._quantize.selection import selected
-from etnpu._quantize.statistics import Channels, layers, measure_channels
+from etnpu._quantize.statistics import Channels, layers, measure_channels, weight_of
 from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.retype import retype_bfloat16
@@ -58,7 +59,9 @@ class Workbench:
     ) -> None:
         self.chip, self.samples, self.announce = chip, samples, announce
         self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
-        self._four_bit: dict[str, Tensor] = {}  # By layer. These take minutes, and a second plan has the same.
+        self.four_bit: dict[
+            bytes, Tensor
+        ] = {}  # By the float weight. They take minutes, and suit any plan.
         if options.current().bfloat16_as_float16:
             retype_bfloat16(module, torch.float32)
         if keep_16bit and WIDE.scheme not in chip.schemes:
@@ -123,9 +126,10 @@ class Workbench:
             set_format(node, chosen)
         most_bits = 8 if plan.compensated_rounding else 4
         narrow = {node: each for node, each in formats.items() if (each.weight_bits or 32) <= most_bits}
-        known = {node: self._four_bit[node.name] for node in narrow if node.name in self._four_bit}
-        rounded = known or self.round_weights(module, narrow)
-        self._four_bit = {} if plan.compensated_rounding else {node.name: new for node, new in rounded.items()}
+        digests = {} if plan.compensated_rounding else _weight_digests(module, narrow)
+        rounded = {node: self.four_bit[digest] for node, digest in digests.items() if digest in self.four_bit}
+        rounded |= self.round_weights(module, {node: each for node, each in narrow.items() if node not in rounded})
+        self.four_bit.update({digest: rounded[node] for node, digest in digests.items() if node in rounded})
         replaced = {layer.name: swap_weight(layer, new) for layer, new in rounded.items()}
         quantizer = self.chip.quantizer(self.chip.schemes[0] if plan.scheme == FLOAT else plan.scheme)
         return Realized(plan, observe(module, quantizer, self.counted("calibrating")), replaced)
@@ -149,6 +153,17 @@ class Workbench:
             if formats[layer.node].weight_bits == 4 and has_whole_blocks(layer, plan.block_size):
                 formats[layer.node] = Format(formats[layer.node].scheme, plan.block_size)
         return formats
+
+
+def _weight_digests(module: GraphModule, formats: Mapping[Node, Format]) -> dict[Node, bytes]:
+    digests = {}
+    for layer in layers(module, Scaler(module).stored):
+        if layer.node in formats and is_dense(layer):
+            weight = weight_of(layer).float().contiguous()
+            digests[layer.node] = (
+                hashlib.sha256(weight.numpy()).digest() + f"{weight.shape}{formats[layer.node]}".encode()
+            )
+    return digests
 
 
 def has_whole_blocks(layer: Op, size: int) -> bool:

@@ -1,0 +1,85 @@
+"""Keeps the state of several methods one and the same, through steps that take each method by itself."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from etnpu._lower.job import Job, Programs
+from etnpu._state import cloned
+from etnpu.backends.transforms.rewrite.aliases import Aliases
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import Stored
+from etnpu.exir.state.buffers import identity_of
+
+
+def state_of(program: ExportedProgram) -> dict[str, Tensor]:
+    """The tensors that a program with in-place ops writes to, by name."""
+    stored, aliases = Stored.of(program), Aliases(program.graph)
+    return {str(stored.name(node)): value for node, value in _tensors(program).items() if aliases.writes(node)}
+
+
+def with_state_written_by_all(programs: Programs) -> Programs:
+    """A method that only reads what another writes now writes it back, so that no step takes it for a weight."""
+    states = {method: set(map(identity_of, state_of(program).values())) for method, program in programs.items()}
+    return {method: _writing(programs[method], set().union(*states.values()) - own) for method, own in states.items()}
+
+
+def in_turn(job: Job, programs: Programs) -> Iterator[tuple[str, ExportedProgram]]:
+    """Each program, starting from the state that the calibration samples of the methods before it leave."""
+    state: dict[Hashable, Tensor] = {}
+    *_, last = programs
+    for method, program in programs.items():
+        first = state_of(program)
+        latest = {name: state.setdefault(identity_of(value), value) for name, value in first.items()}
+        yield method, _starting_from(program, latest)
+        if latest and method != last:
+            latest = cloned(latest)
+            module = _starting_from(program, latest).module(check_guards=False)
+            for args, kwargs in map(cloned, job.methods[method].calibration):
+                module(*args, **kwargs)
+            state.update({identity_of(first[name]): value for name, value in latest.items()})
+
+
+def share_state(modules: Mapping[str, GraphModule], programs: Programs) -> None:
+    """Gives each module that was made from a method's program that program's own state, at its first value."""
+    retyped: dict[Hashable, Tensor] = {}
+    for method, module in modules.items():
+        present = {node.target for node in module.graph.find_nodes(op="get_attr")}
+        for name, first in state_of(programs[method]).items():
+            if name in present:
+                dtype, (owner, _, attribute) = operator.attrgetter(name)(module).dtype, name.rpartition(".")
+                value = retyped.setdefault((identity_of(first), dtype), first.to(dtype))
+                setattr(module.get_submodule(owner), attribute, value)
+
+
+def _tensors(program: ExportedProgram) -> dict[Node, Tensor]:
+    stored = Stored.of(program)
+    values = {node: stored.tensor(node) for node in program.graph.find_nodes(op="placeholder") if stored.name(node)}
+    return {node: value for node, value in values.items() if value is not None and value.numel()}
+
+
+def _writing(program: ExportedProgram, tensors: set[Hashable]) -> ExportedProgram:
+    def readers(each: ExportedProgram) -> list[Node]:
+        return [node for node, value in _tensors(each).items() if node.users and identity_of(value) in tensors]
+
+    if not readers(program):
+        return program
+    program = copy_without_weights(program)
+    with program.graph.inserting_before(program.graph.output_node()):
+        for node in readers(program):
+            program.graph.call_function(torch.ops.aten.copy_.default, (node, node)).meta["val"] = node.meta["val"]
+    program.graph_module.recompile()
+    return program
+
+
+def _starting_from(program: ExportedProgram, state: Mapping[str, Tensor]) -> ExportedProgram:
+    program = copy_without_weights(program) if state else program
+    for name, value in state.items():
+        (program.state_dict if name in program.state_dict else program.constants)[name] = value
+    return program
