@@ -11,6 +11,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverloadPacket
 from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
+from etnpu.exir.backend.partition import USERS_CUT
 from etnpu.exir.backend.reasons import Cause, Reason
 from etnpu.exir.program.provenance import op_name, origins
 
@@ -47,6 +48,7 @@ class SkipSets:
         if not self._node_ids and not self._op_names:
             return set()
         ids, ops = _real_names(nodes)
+        ops.add(USERS_CUT)  # ExecuTorch's Llama export skips it whether it shards the model or not.
         return {("skip_node_id_set", entry) for entry in self._node_ids - ids} | {
             ("skip_node_op_set", entry) for entry, names in self._spellings.items() if not names & ops
         }

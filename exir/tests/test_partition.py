@@ -2,12 +2,21 @@ import itertools
 import operator
 
 import networkx as nx
+import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.fx import Graph
 
-from etnpu.exir.backend.partition import constant_only_nodes, find_partitions, tuple_producer
+from etnpu.exir.backend.partition import USERS_CUT, constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions, reads_runtime_input
 from etnpu.exir.tests.graphs import dequantize_per_tensor, graphs, op
+
+
+def cut(*_):
+    """Stands for the op with which a user shards a model."""
+
+
+cut.__name__ = USERS_CUT
 
 
 def search(drawn):
@@ -88,3 +97,50 @@ def test_a_chain_deeper_than_the_recursion_limit():
     graph.output(chain[-1])
     on_cpu = set(chain[10::10])
     assert find_partitions(graph, lambda node: node not in on_cpu) == [chain[i : i + 9] for i in range(1, 5000, 10)]
+
+
+def handed_over(group_of):
+    """The bytes that leave one partition for another."""
+    crossing = (n for n in group_of if any(group_of.get(user, group_of[n]) != group_of[n] for user in n.users))
+    return sum(node.meta["val"].numel() for node in crossing)
+
+
+@settings(max_examples=300)
+@given(graphs(max_ops=12), st.randoms(use_true_random=False))
+def test_sizes_and_cuts_move_ops_but_add_no_partition_and_no_cycle(drawn, random):
+    fewest = len(search(drawn))
+    for node in drawn.graph.nodes:
+        node.meta["val"] = torch.empty(random.choice([1, 10, 100]), device="meta")
+        if node.target is op and node not in drawn.supported and random.random() < 0.5:
+            node.target = cut
+    partitions = search(drawn)
+    group_of = numbered(partitions)
+    assert len(partitions) == fewest and all(partitions) and group_of.keys() == drawn.supported
+    assert all(group_of[n] == group_of[tuple_producer(n)] for n in group_of if tuple_producer(n))
+    ordered = contracted(drawn.graph, group_of)
+    nx.add_path(ordered, range(len(partitions)))
+    assert nx.is_directed_acyclic_graph(ordered)
+
+
+def around(cpu_op, side_sizes):
+    """Two partitions, and a chain that comes after the CPU op, from the first one's result to the second."""
+    graph = Graph()
+    first = graph.call_function(op, (graph.placeholder("x"),))
+    on_cpu, chain = graph.call_function(cpu_op, (first,)), [first]
+    for _ in side_sizes:
+        chain.append(graph.call_function(op, (chain[-1],)))
+    graph.output(graph.call_function(op, (on_cpu, chain[-1])))
+    for node, size in zip(chain, [1000, *side_sizes]):
+        node.meta["val"] = torch.empty(size, device="meta")
+    return chain, numbered(find_partitions(graph, lambda node: node is not on_cpu))
+
+
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=6))
+def test_a_chain_is_cut_at_its_smallest_value(sizes):
+    _, group_of = around(op, sizes)
+    assert handed_over(group_of) == min(sizes)
+
+
+def test_what_follows_a_users_cut_stays_behind_it_whatever_its_size():
+    chain, group_of = around(cut, [1, 1])
+    assert [group_of[node] for node in chain] == [0, 1, 1]
