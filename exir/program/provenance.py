@@ -12,8 +12,10 @@ from torch.fx import Node
 _ORIGINS = "etnpu_origins"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "debug_handle", "custom")
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*\n?(?P<code>(?! *File ").*)')
+_MACHINERY = re.compile(r"<eval_with_key>|.*[/\\](executorch[/\\](backends|exir)|torchao)[/\\]")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_PASSES = os.path.join("", "executorch", "backends", "")  # Arm's add their own frame to the nodes that they make.
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
+_PASSES_THE_CALL_ON = re.compile(r"\((\w+, )?\*args, \*\*\w+\)")
 
 
 def op_name(target: Any) -> str:
@@ -24,13 +26,15 @@ def op_name(target: Any) -> str:
 
 
 def source_line(node: Node) -> str | None:
-    """`file:line: code` of the innermost frame outside torch itself, or of the innermost frame."""
+    """`file:line: code` of the innermost frame that is the model's. A model made of torch's modules alone has none."""
     frames = list(_FRAME.finditer(node.meta.get("stack_trace") or ""))
-    if not frames:
-        return None
-    frames = [f for f in frames if _PASSES not in f["file"]] or frames
-    frame = next((f for f in reversed(frames) if not f["file"].startswith(_TORCH_FOLDER)), frames[-1])
-    return f"{frame['file']}:{frame['line']}: {frame['code'].strip()}".removesuffix(": ")
+    frame = next((each for each in reversed(frames) if _is_the_models(each["file"], each["code"])), None)
+    return frame and f"{frame['file']}:{frame['line']}: {frame['code'].strip()}".removesuffix(": ")
+
+
+def _is_the_models(file: str, code: str) -> bool:
+    is_wrapper = _LIBRARY.search(file) and _PASSES_THE_CALL_ON.search(code)
+    return not (is_wrapper or file.startswith(_TORCH_FOLDER) or _MACHINERY.match(file))
 
 
 def describe(node: Node) -> str:

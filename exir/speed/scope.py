@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from etnpu.exir.program import options
+from etnpu.exir.program.caches import release_programs
 from etnpu.exir.speed.deferred_code import generate_pending_code
 
 # Filled while etnpu is installed.
@@ -43,6 +44,8 @@ def sped_up(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callable[...
         @functools.wraps(stock)
         def call(*args: Any, **kwargs: Any) -> Any:
             with _turn, contextlib.ExitStack() as stack:
+                if not _in_force:
+                    stack.callback(release_programs)
                 unwanted = options.current().disabled_speedups.union(_in_force)
                 entered = [name for name in dict.fromkeys(names) if name in AVAILABLE and name not in unwanted]
                 for name in entered:

@@ -1,0 +1,13 @@
+"""Takes finished lowerings out of the global caches that would keep their weights alive for ever."""
+
+from __future__ import annotations
+
+from executorch.exir.backend.utils import is_same_node
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+def release_programs() -> None:
+    is_same_node.cache_clear()
+    for call in [each for each in list(FakeTensorMode.cache) if LoweredBackendModule in map(type, each.key)]:
+        FakeTensorMode.cache.pop(call, None)
