@@ -1,8 +1,11 @@
 import argparse
+import collections
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -53,6 +56,11 @@ def saved(data, **options):
         saved(list(X.split(2))),
         saved([(batch,) for batch in X.split(2)]),
         saved([{"input": batch, "label": IDS} for batch in X.split(2)]),
+        saved([[batch, torch.tensor([0, 1])] for batch in X.split(2)]),
+        saved((X, torch.arange(4))),
+        saved(X.split(2)),
+        lambda file: file.write(safetensors.torch.save({"images": X})),
+        lambda file: file.write(safetensors.torch.save({"batch_10": X[2:].clone(), "batch_9": X[:2].clone()})),
         saved(X, _use_new_zipfile_serialization=False),
     ],
 )
@@ -66,6 +74,9 @@ def test_each_way_to_save_one_input_gives_the_same_samples(load, one, write):
         lambda file: np.savez(file, IDS=IDS, X=X),
         lambda file: np.savez(file, X, IDS),
         saved((X, IDS)),
+        saved([({"ids": ids, "x": x}, ids * 0) for x, ids in zip(X.split(2), IDS)]),
+        saved([(x, ids, ids * 0) for x, ids in zip(X.split(2), IDS)]),
+        lambda file: file.write(safetensors.torch.save({"ids": IDS, "x": X})),
         saved(list(zip(X.split(2), IDS))),
         saved([((x, 7), {"ids": ids}) for x, ids in zip(X.split(2), IDS)]),
         saved([{"ids": ids, "x": x} for x, ids in zip(X.split(2), IDS)]),
@@ -95,6 +106,8 @@ def test_a_dynamic_batch_is_split_only_beyond_its_bound(load):
         ((X.to_sparse(), IDS), "not a plain tensor"),
         ((X,), "a sample has 1 tensor, and the model takes 2"),
         ({"x": X, "tokens": IDS}, r"the names \(x, tokens\)"),
+        ([({"x": X[:2], "tokens": IDS[0]}, IDS[0])], r"the names \(x, tokens\)"),
+        ((X, IDS, X, IDS), "a sample has 4 tensors"),
         ([], "no samples"),
         (argparse.Namespace(), r"Python objects \(argparse.Namespace\)"),
     ],
@@ -132,3 +145,70 @@ def test_no_code_in_the_file_runs(load, one, save, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="could run code"):
         load(lambda file: save(file, [MakesAFolder()]), one)
     assert not (tmp_path / "ran").exists()
+
+
+class Dicts(nn.Module):
+    def forward(self, a, b):
+        return a["x"] - a["y"] + b["x"]
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda x, y, z: ({"y": y, "x": x}, {"x": z}),
+        lambda x, y, z: {"b": {"x": z}, "a": collections.UserDict(y=y, x=x)},
+        lambda x, y, z: {"b_x": z, "a_y": y, "a_x": x},
+    ],
+)
+def test_dict_inputs_are_matched_by_key(arrange):
+    x, y, z = (row.clone() for row in X[:3])
+    program = torch.export.export(Dicts(), wanted := ({"x": x, "y": y}, {"x": z}))
+    torch.testing.assert_close(list(samples_for(program, [arrange(x, y, z)])), [(wanted, {})])
+
+
+def test_a_short_batch_is_filled_with_its_own_rows(one):
+    assert [x.tolist() for (x,), _ in samples_for(one, X[:3])] == [X[:2].tolist(), X[[2, 2]].tolist()]
+
+
+def test_a_generator_may_refill_one_tensor(one):
+    buffer = torch.empty(2, 3)
+    assert [x.mean() for (x,), _ in samples_for(one, (buffer.fill_(n) for n in (1, 2)))] == [1, 2]
+
+
+def test_minus_infinity_is_taken_where_the_example_has_it():
+    mask = torch.full((2, 2), -torch.inf).triu(1)
+    program = torch.export.export(nn.ReLU(), (mask,))
+    assert len(samples_for(program, [mask])) == 1
+    with pytest.raises(InputError, match=r"include infinity.*sample 2"):
+        samples_for(program, [mask, -mask])
+
+
+def test_a_folder_is_read_in_the_order_of_its_numbers(one, tmp_path):
+    with pytest.raises(InputError, match=r"holds no \.npy"):
+        samples_for(one, tmp_path)
+    np.save(tmp_path / "9.npy", X[:2])
+    torch.save(X[2:], tmp_path / "10.PT")
+    for litter in ("._9.npy", "notes.txt"):
+        (tmp_path / litter).write_text("not a sample")
+    torch.testing.assert_close(list(samples_for(one, tmp_path)), [((batch,), {}) for batch in X.split(2)])
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_a_large_file_is_never_in_memory_whole(save, tmp_path):
+    program = torch.export.export(nn.ReLU(), (torch.ones(1, 2**16),))
+    with open(tmp_path / "data", "wb") as file:
+        save(file, np.arange(128, dtype=np.float32).repeat(2**16).reshape(128, -1))
+    tracemalloc.start()
+    firsts = [float(x[0, 0]) for (x,), _ in samples_for(program, tmp_path / "data")]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert firsts == list(range(128)) and peak < 2**23
+
+
+def test_a_lack_of_memory_is_not_called_damage(load, one, monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("unable to mmap 8000000000 bytes from file <data>: Cannot allocate memory (12)")
+
+    monkeypatch.setattr(torch, "load", refuse)
+    with pytest.raises(MemoryError, match="not enough memory"):
+        load(saved(X), one)

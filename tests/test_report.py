@@ -141,6 +141,7 @@ def test_version_1_of_the_json_format_does_not_drift(installed, tmp_path):
     text = re.sub(r'(?<="compiled_bytes": )[1-9]\d*', "45056", text)
     document, old = json.loads(text), json.loads(Path(__file__).with_name("report_v1.json").read_text())
     for delegate in document["delegates"]:  # Later fields only add to the format.
+        assert delegate.pop("qnn_version") == "2.51.0"
         assert not any(delegate.pop(key) for key in list(delegate) if key not in old["delegates"][0])
     assert document == old
 

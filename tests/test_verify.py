@@ -138,7 +138,7 @@ def test_quantization_error_is_not_blamed_on_the_backend():
     quantized = htp.quantize(model, x, "8a8w")
     edge = to_edge_transform_and_lower_to_qnn(torch.export.export(quantized, x), None, htp.specs("8a8w"))
     for result in (etnpu.verify(edge, model, x), etnpu.verify(edge, model, x, quantized=quantized)):
-        assert (result.cause, result.op.op) == ("quantization", "aten.slice.Tensor")
+        assert (result.cause, result.op.op) == ("quantization", "aten.slice_copy.Tensor")
         assert result.quantization_error > 0.5 > 0.1 > result.backend_error
     assert result.rewrite_error < 0.01
 
@@ -151,7 +151,7 @@ def test_a_wrong_rewrite_is_named_although_a_fusion_comes_before_it(x):
         node.target = torch.ops.aten.neg.default
     program.graph_module.recompile()
     result = etnpu.verify(to_edge_transform_and_lower_to_qnn(program, None, htp.specs()), model, x)
-    assert (result.cause, result.op.op, result.op.module) == ("rewrite", "aten.tanh.default", "3")
+    assert (result.cause, result.op.op, result.op.module) == ("rewrite", "aten.neg.default", "3")
     assert result.backend_error < 0.01 and result.quantization_error is None
 
 
@@ -216,6 +216,57 @@ def test_a_buffer_that_loses_its_first_value_gets_a_hint():
     model, x = Net(lambda self, x: self.total.add_(x) * 2, total=torch.full((3,), 5.0)), torch.ones(3)
     result = etnpu.verify(cpu_only(model, x).to_executorch(), model, (x,))
     assert not result and "InitializedMutableBufferPass" in str(result)
+
+
+@pytest.mark.filterwarnings("ignore:Mutation on a buffer")
+def test_state_that_never_updates_fails_in_the_second_call():
+    x = torch.randn(3)
+    frozen = Net(lambda self, x: self.total + x, total=torch.zeros(3))
+    model = Net(lambda self, x: self.total.add_(x) * 1, total=torch.zeros(3))
+    result = etnpu.verify(cpu_only(frozen, x), model, (x,))
+    assert not result and result.call == 1 and "may not update its state" in str(result)
+
+
+def test_every_sample_is_checked_and_a_lone_constant_one_gets_a_warning():
+    edge, x = cpu_only(nn.ReLU(), torch.ones(3)), torch.ones(3)
+    with pytest.warns(UserWarning, match="same value in every element"):
+        assert etnpu.verify(edge, nn.Identity(), (x,))
+    assert etnpu.verify(edge, nn.Identity(), (x,), samples=[x * 2, -x]).call == 2
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [lambda y: y.argmax(-1), lambda y: y.topk(2).indices.t().int(), lambda y: y.max(1, True)[1], lambda y: y > 1.0005],
+)
+def test_a_decision_is_judged_by_the_values_behind_it(decide):
+    x, model = torch.tensor([[1.0, 1.001, 0.0], [0.0, 0.5, 2.0]]), Fn(decide)
+
+    def with_error(*offsets):
+        return etnpu.verify(cpu_only(Fn(lambda x: decide(x + torch.tensor(offsets))), x), model, (x,))
+
+    assert 0 < with_error(0.002, 0.0, 0.0).error < 0.001
+    assert not with_error(0.0, 0.0, 3.0)
+
+
+def test_logits_get_sqnr_and_top1_agreement():
+    model, x = nn.Linear(2, 2, bias=False).requires_grad_(False), torch.tensor([[1.0, 0.95], [0.0, 1.0]])
+    model.weight.copy_(torch.tensor([[1.0, 0.0], [0.0, 1.1]]))
+    edge = cpu_only(copy.deepcopy(model), x)
+    model.weight.copy_(torch.eye(2))
+    result = etnpu.verify(edge, model, (x,), tolerance=0.2)
+    assert result.top1 == 0.5 and result.sqnr == pytest.approx(10 * math.log10(2.9025 / 0.019025))
+
+
+def test_an_8_bit_sigmoid_near_zero_is_right():
+    model, x = Fn(lambda x: (x - 7).sigmoid()), (torch.randn(4, 8) / 2,)
+    assert etnpu.verify(htp.lower(model, x, "8a8w"), model, x)
+
+
+def test_a_16_bit_embedding_on_arm_is_not_blamed():
+    model, ids = nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 8)).eval(), torch.randint(16, (1, 6))
+    with pytest.raises(etnpu.CheckError) as raised:
+        etnpu.lower(model, ids, soc="ethos-u85-256", quantize="16a8w", calibration=[ids], tolerance=1e-6)
+    assert raised.value.verification.cause == "quantization" and raised.value.verification.backend_error < 0.01
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from etnpu.backends.arm.tosa.compile_failures import naming_refusals
 from etnpu.backends.arm.tosa.prepare import prepare
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
-from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.backend.backend import Backend, Chip, Memory
 from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.program.lowering import Lower, Lowering
 from etnpu.exir.speed.speedups import SPEEDUPS
@@ -64,8 +64,8 @@ class ArmBackend(Backend):
     def chip_names(self) -> list[str]:
         return chip.chip_names()
 
-    def chip(self, name: str) -> Chip:
-        return chip.ArmChip(name)
+    def chip(self, name: str, memory: Memory | None = None) -> Chip:
+        return chip.ArmChip(name, memory)
 
     def load_runner(self) -> None:
         importlib.import_module(_REFERENCE_MODEL)

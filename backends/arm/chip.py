@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Mapping
 
 from executorch.backends.arm import quantizer as arm_quantizer
-from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
+from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from torch.export import ExportedProgram
@@ -14,7 +14,8 @@ from torch.fx import Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
-from etnpu.exir.backend.backend import Chip
+from etnpu.backends.arm.vela_config import ethos_spec
+from etnpu.exir.backend.backend import Chip, Memory
 from etnpu.exir.backend.reasons import pin_to_cpu
 from etnpu.exir.backend.skip_sets import SkipSets
 
@@ -35,9 +36,11 @@ class ArmChip(Chip):
     shares_weights = False
     costs = ETHOS_COSTS
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, memory: Memory | None = None) -> None:
         self.name, self._is_ethos = name, name.startswith("ethos")
-        self._spec = EthosUCompileSpec(name) if self._is_ethos else TosaCompileSpec(name)
+        self._spec, self.memory = (
+            ethos_spec(name, memory or Memory()) if self._is_ethos else (TosaCompileSpec(name), "")
+        )
         self.float_type = "fp32" if name == _FLOAT_PROFILE else None
         self.schemes = _PROFILES.get(name, SCHEMES)
 

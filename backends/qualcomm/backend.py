@@ -23,7 +23,7 @@ from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.backends.qualcomm.target import HTP
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
-from etnpu.exir.backend.backend import Backend, Chip
+from etnpu.exir.backend.backend import Backend, Chip, Memory
 from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.lowering import Lower, Lowering
@@ -65,7 +65,7 @@ class QualcommBackend(Backend):
     def chip_names(self) -> list[str]:
         return sorted(get_soc_to_chipset_map())
 
-    def chip(self, name: str) -> Chip:
+    def chip(self, name: str, memory: Memory | None = None) -> Chip:
         return QualcommChip(name)
 
     def load_runner(self) -> None:

@@ -13,10 +13,9 @@ from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch
 from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import HtpArch, QcomChipset, QnnExecuTorchBackendType
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
-from executorch.backends.qualcomm.utils.check_qnn_version import get_sdk_build_id
 from torch.fx import GraphModule
 
-from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm import sdk
 from etnpu.exir.program import options as install_options
 from etnpu.exir.program.options import Options
 
@@ -54,11 +53,12 @@ class Target:
     def of(cls, compile_specs: list[Any]) -> Target:
         given = flatbuffer_to_option(generate_qnn_executorch_option(compile_specs))
         compiled_for = given.target_options.targets if given.target_options else [given]
-        ensure_sdk()
+        sdk.ensure_sdk()
+        sdk.warn_once_unless_measured(sdk.version())
         return cls(
             QnnExecuTorchBackendType(given.backend_options.backend_type),
             tuple(QcomChipset(each.soc_info.soc_model) for each in compiled_for),
-            get_sdk_build_id().removeprefix("v"),
+            sdk.version(),
             dumps_tensors=given.dump_intermediate_outputs,
             splits_all_heads=given.use_mha2sha,
         )

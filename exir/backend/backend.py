@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -16,10 +17,19 @@ from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.lowering import Lower, Lowering
 
 
+class Memory(NamedTuple):
+    """The memory around an NPU, for a compiler that is told. None is that compiler's default."""
+
+    system_config: str | None = None
+    memory_mode: str | None = None
+    vela_config: str | os.PathLike[str] | None = None
+
+
 class Chip(Protocol):
     """One of a backend's targets, with the choices that `etnpu.lower` makes for it."""
 
     name: str
+    memory: str = ""  # Its `Memory` in words, or nothing if it takes none.
     float_type: str | None  # None where it has only integers.
     schemes: tuple[str, ...]
     shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
@@ -62,7 +72,8 @@ class Backend(Protocol):
 
     def chip_names(self) -> Sequence[str]: ...
 
-    def chip(self, name: str) -> Chip: ...
+    def chip(self, name: str, memory: Memory | None = None) -> Chip:
+        """Raises ValueError for a `memory` that its compiler does not know."""
 
     def load_runner(self) -> None:
         """Makes this process able to run its delegates."""

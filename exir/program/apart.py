@@ -43,11 +43,9 @@ def apart(work: Callable[[], Result]) -> Result:
     return in_child(recording, lambda warning: warnings.warn_explicit(*warning)) if hasattr(os, "fork") else work()
 
 
-def each_apart(
-    ask: Callable[[Item], Result], items: Sequence[Item], if_fatal: Callable[[Crash], Result]
-) -> list[Result]:
+def each_apart(ask: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Crash]:
     """`ask` of each item. One child serves them all, unless an item ends it."""
-    answers: list[Result] = []
+    answers: list[Result | Crash] = []
 
     def ask_the_rest(tell: Tell) -> None:
         for item in items[len(answers) :]:
@@ -57,7 +55,7 @@ def each_apart(
         try:
             in_child(ask_the_rest, answers.append)
         except Crash as crash:
-            answers.append(if_fatal(crash))
+            answers.append(crash)
     return answers[: len(items)]
 
 

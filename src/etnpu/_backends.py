@@ -7,6 +7,8 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from etnpu._errors import InputError
+
 if TYPE_CHECKING:
     from etnpu.exir.backend.backend import Backend
 
@@ -48,6 +50,13 @@ def backend_running(backend_id: str) -> Backend | None:
 
 def backend_for(soc: str) -> Backend:
     return (_ARM if require_tools(soc) else _QUALCOMM).load()
+
+
+def check_tools(soc: str) -> None:
+    try:
+        require_tools(soc)
+    except ModuleNotFoundError as error:
+        raise InputError(str(error)) from None
 
 
 def require_tools(soc: str) -> bool:

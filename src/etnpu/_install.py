@@ -20,6 +20,7 @@ from etnpu.exir.speed.collector import fewer_collections
 # The seams name private parts of each.
 VERSIONS = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
 _TABLES = "etnpu._compat.executorch_1_6"
+_QNN_ADAPTOR = "executorch.backends.qualcomm.python.PyQnnManagerAdaptor"
 
 _lock = threading.RLock()
 _undo: Undo | None = None
@@ -119,12 +120,14 @@ def _apply() -> Undo:
         if _is_present("tosa_serializer"):
             stack.callback(when_imported("executorch.backends.arm", lambda: apply_all(_table("arm").SEAMS)))
         stack.callback(apply_all(seams))
+        if _is_present(_QNN_ADAPTOR):
+            stack.callback(when_imported(_table("qualcomm").RUNTIME, _table("qualcomm").for_the_runtime))
         return stack.pop_all().close
 
 
 def _seams() -> list[Seam]:
     seams = [*_table("exir").SEAMS, *_table("speed").SEAMS]
-    if _is_present("executorch.backends.qualcomm.python.PyQnnManagerAdaptor"):
+    if _is_present(_QNN_ADAPTOR):
         seams += [*_table("qualcomm").SEAMS, *_table("speed").QNN_SEAMS]
     return seams
 

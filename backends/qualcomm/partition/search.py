@@ -18,7 +18,7 @@ from torch.fx.passes.infra.partitioner import Partition
 from etnpu.backends.qualcomm.partition.cpu_rules import DYNAMIC
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.backends.transforms.rewrite.op import CASTS, is_op
-from etnpu.exir.backend.partition import constant_only_nodes, find_partitions
+from etnpu.exir.backend.partition import constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
@@ -51,10 +51,12 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
     support = ExplainedSupport(edge_program, partitioner.compiler_specs_snapshot, skips)
     is_weight = Stored.of(edge_program).is_weight
 
+    ops = [node for node in edge_program.graph.nodes if node.op.startswith("call_") and not tuple_producer(node)]
+    verdicts = support.verdicts(ops)
     supported: list[Node] = []
 
     def is_supported(node: Node) -> bool:
-        reason = support.why_not(node)
+        reason = verdicts[node]
         if reason is None:
             supported.append(node)
         if reason or cpu_reason(node):

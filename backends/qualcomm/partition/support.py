@@ -22,6 +22,8 @@ from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.backend.skip_sets import SkipSets
+from etnpu.exir.program.apart import Crash, each_apart
+from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.weights import Stored
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,13 @@ class ExplainedSupport(QnnOperatorSupport):
         self._module, self._stored, self._skips = program.graph_module, Stored.of(program), skips
         self._listeners = [_Listener(manager) for manager in self.qnn_managers]  # type: ignore[has-type]
         self.qnn_managers = self._listeners
+
+    def verdicts(self, nodes: list[Node]) -> dict[Node, Reason | None]:
+        """`why_not` of each. QNN's check is native code, which `etnpu.lower` does not trust with its process."""
+        if not self.target.options.outlives_crashes:
+            return {node: self.why_not(node) for node in nodes}
+        answers = each_apart(self.why_not, nodes)
+        return {node: _fatal(node, each) if isinstance(each, Crash) else each for node, each in zip(nodes, answers)}
 
     def why_not(self, node: Node) -> Reason | None:
         """None if QNN takes the node."""
@@ -74,6 +83,11 @@ class ExplainedSupport(QnnOperatorSupport):
             return None
         said = [listener.refusal for listener in self._listeners] + [str(warning.message) for warning in caught]
         return Reason(Cause.REJECTED, next(filter(None, said), "QNN's builder or backend refused it with no message"))
+
+
+def _fatal(node: Node, crash: Crash) -> Reason:
+    warnings.warn(f"QNN crashes ({crash}) when it checks {describe(node)}. It now runs on the CPU.", stacklevel=1)
+    return Reason(Cause.WRONG_RESULT, f"it crashes QNN's check of single ops ({crash})")
 
 
 def _follows_its_consumer(node: Node) -> bool:

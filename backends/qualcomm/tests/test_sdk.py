@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from etnpu.backends.qualcomm import sdk
+from etnpu.backends.qualcomm.tests.harness import lower
 
 INSTALL_FIRST = """
 import sys, etnpu
@@ -70,3 +72,30 @@ def test_a_wheel_without_the_libraries_is_no_sdk(monkeypatch):
     with pytest.raises(RuntimeError, match="QNN_SDK_ROOT"):
         sdk.ensure_sdk()
     assert "QNN_SDK_ROOT" not in os.environ
+
+
+@pytest.mark.parametrize("chosen", ["on_the_path", "root"])
+def test_the_library_path_wins_over_a_root_which_needs_no_library_path(monkeypatch, tmp_path, chosen):
+    folders = {name: tmp_path / name / "lib" / "x86_64-linux-clang" for name in ("on_the_path", "root")}
+    for folder in folders.values():
+        folder.mkdir(parents=True)
+        (folder / "libQnnHtp.so").write_text("not a library")
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}:{folders['on_the_path'] if chosen == 'on_the_path' else ''}")
+    monkeypatch.setenv("QNN_SDK_ROOT", str(tmp_path / "root"))
+    with pytest.raises(RuntimeError, match=f"{folders[chosen]}/libQnnHtp.so cannot be loaded"):
+        sdk.ensure_sdk()
+
+
+def test_a_saved_file_loads_quietly_in_a_new_process(installed, tmp_path):
+    lower(torch.nn.Linear(4, 4), (torch.ones(1, 4),)).to_executorch().save(str(tmp_path / "m.pte"))
+    load = (
+        f"from executorch.runtime import Runtime; Runtime.get().load_program('{tmp_path}/m.pte').load_method('forward')"
+    )
+    process = start(f"import etnpu; etnpu.install(); {load}")
+    assert "LIBNATIVE" not in process.communicate()[0] and process.returncode == 0
+
+
+def test_another_version_gets_one_warning(recwarn):
+    for version in (sdk.version(), "2.5.0", "2.5.0"):
+        sdk.warn_once_unless_measured(version)
+    assert [str(each.message)[:17] for each in recwarn] == ["This is QNN 2.5.0"]

@@ -60,6 +60,11 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
 
+    add = parser.add_argument_group("Ethos-U").add_argument
+    add("--system-config", metavar="NAME", help="Vela's system configuration, such as Ethos_U85_SYS_DRAM_High")
+    add("--memory-mode", metavar="NAME", help="Vela's memory mode, such as Shared_Sram")
+    add("--vela-config", metavar="FILE.ini", help="your own file of those, in place of Arm's")
+
 
 def with_flags(text: str) -> str:
     """Turns the options that a text names in backticks into flags: `quantize="8a8w"` into --quantize 8a8w."""

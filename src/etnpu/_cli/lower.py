@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from etnpu._backends import check_tools
 from etnpu._cli.errors import CommandError
 from etnpu._cli.flags import with_flags
 from etnpu._cli.outcome import Outcome
@@ -20,7 +21,6 @@ from etnpu._cli.worker import in_worker, stopped_by_signals
 from etnpu._files import check_readable, check_writable, replacing
 from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
-from etnpu._lower.targets import check_tools
 from etnpu._quantize.plan import Plan
 
 

@@ -1,1 +1,1 @@
-"""`etnpu.lower`. `settings`, `progress` and `targets` do not import torch."""
+"""`etnpu.lower`. `settings` and `progress` do not import torch."""

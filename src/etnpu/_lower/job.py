@@ -40,3 +40,8 @@ class Job:
     skips: Skips
     methods: Mapping[str, Method]  # In the order in which they are called.
     announce: Announce
+
+    @property
+    def target(self) -> str:
+        """For the summary."""
+        return f"{self.chip.name} ({self.chip.memory})" if self.chip.memory else self.chip.name

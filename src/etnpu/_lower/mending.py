@@ -36,7 +36,7 @@ class Mender:
     def keep_evidence(self, finding: Finding) -> None:
         if finding.fault and (folder := self.job.settings.reproductions) is not None:
             path = save_reproduction(finding.fault, finding.values, self.job, folder)
-            warnings.warn(f"{path} reproduces the fault, with none of the model's weights.", stacklevel=1)
+            warnings.warn(f"{path} lowers the op at fault alone, with none of the model's weights.", stacklevel=1)
 
     def mend(self, finding: Finding) -> bool:
         """Whether the next round will differ. Quantization error is left alone: the CPU would make it too."""

@@ -109,7 +109,7 @@ def _result(
     if verification is None:
         job.announce("Serializing")
     return LoweredModel(
-        job.chip.name,
+        job.target,
         prepared.precision,
         compiled.edge,
         compiled.serialized,
@@ -125,7 +125,7 @@ def _failure(
     job: Job, prepared: Prepared, mender: Mender, listing: Report, why: str, verification: Verification | None = None
 ) -> CheckError:
     _warn(job, prepared, mender, listing)
-    return CheckError(f"{why}\n{summarize(listing, job.chip.name, prepared.precision)}", listing, verification)
+    return CheckError(f"{why}\n{summarize(listing, job.target, prepared.precision)}", listing, verification)
 
 
 def _warn(job: Job, prepared: Prepared, mender: Mender, listing: Report) -> None:

@@ -25,7 +25,7 @@ _HOW_TO_SHARE_STATE = (
 class LoweredModel:
     """A model that is ready for its NPU. Prints as a summary."""
 
-    soc: str
+    target: str
     precision: str
     edge: EdgeProgramManager
     program: ExecutorchProgramManager
@@ -46,7 +46,7 @@ class LoweredModel:
             self.program.write_to_file(file)
 
     def __repr__(self) -> str:
-        summary = summarize(self.report, self.soc, self.precision)
+        summary = summarize(self.report, self.target, self.precision)
         if len(self.edge.methods) > 1 and any(is_stateful(self.edge.exported_program(m)) for m in self.edge.methods):
             summary += f"\n{_HOW_TO_SHARE_STATE}"
         accuracy = [self._reached] if self._reached else [f"{wording.accuracy(q)}." for q in self.report.quantization]

@@ -43,6 +43,10 @@ class Settings:
     mend: bool = True
     reproductions: str | os.PathLike[str] | None = None
 
+    system_config: str | None = None
+    memory_mode: str | None = None
+    vela_config: str | os.PathLike[str] | None = None
+
     fold_constants: bool | None = None
     estimate: bool | None = None
     max_delegate_ops: int | None = None

@@ -13,22 +13,27 @@ from typing import Any, TextIO
 import torch
 
 import etnpu
-from etnpu.backends.qualcomm import vendor_log
+from etnpu.backends.qualcomm import sdk, vendor_log
 
 _OUR_FOLDER = os.path.dirname(etnpu.__file__) + os.sep
 
 
 @contextlib.contextmanager
 def left_as_it_was() -> Iterator[None]:
-    """ExecuTorch's modules set up the root logger when they are imported."""
+    """Importing ExecuTorch sets up the root logger, and its QNN backend turns oneDNN off on AMD's processors."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
+    sdk_root, uses_onednn = os.environ.get(sdk.ROOT_VARIABLE), torch.backends.mkldnn.enabled
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
         root.setLevel(level)
         root.handlers[:] = handlers
+        if sdk_root is None:
+            os.environ.pop(sdk.ROOT_VARIABLE, None)
+        if torch.backends.mkldnn.enabled != uses_onednn:
+            torch.backends.mkldnn.enabled = uses_onednn
 
 
 @contextlib.contextmanager

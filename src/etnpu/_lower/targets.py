@@ -2,22 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from etnpu._backends import backend_for, require_tools
+from etnpu._backends import backend_for, check_tools, require_tools
 from etnpu._errors import InputError, suggestion
 from etnpu._lower.settings import Settings
-
-if TYPE_CHECKING:
-    from etnpu.exir.backend.backend import Chip
-
-
-def check_tools(soc: str) -> None:
-    """Does not load torch, so the answer comes at once."""
-    try:
-        require_tools(soc)
-    except ModuleNotFoundError as error:
-        raise InputError(str(error)) from None
+from etnpu.exir.backend.backend import Chip, Memory
 
 
 def find_target(settings: Settings) -> Chip:
@@ -28,4 +16,11 @@ def find_target(settings: Settings) -> Chip:
         others = "" if require_tools(soc) else " Arm's are named like ethos-u85-256 and TOSA-1.0+INT."
         names = known.values()
         raise InputError(f"Unknown SoC '{soc}'.{suggestion(name, names)} There are {', '.join(names)}.{others}")
-    return backend.chip(known[name])
+    memory = Memory(settings.system_config, settings.memory_mode, settings.vela_config)
+    try:
+        chip = backend.chip(known[name], memory)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if not chip.memory and (given := [option for option, value in memory._asdict().items() if value is not None]):
+        raise InputError(f"`{given[0]}` is for an Ethos-U, and has no effect on {chip.name}.")
+    return chip

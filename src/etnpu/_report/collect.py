@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
 from etnpu._report.records import UNRECORDED, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
+from etnpu.backends.qualcomm import sdk
 from etnpu.exir.backend.estimate import kept_estimate
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason
 from etnpu.exir.program.out_variants import functional_variant
@@ -101,6 +102,7 @@ def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) ->
         output_bytes=_bytes([call]),
         compiled_bytes=len(lowered.processed_bytes),
         ops=tuple(_delegated_op(node, stored) for _, node in _ops(lowered.original_module.graph_module)),
+        qnn_version=sdk.version() if lowered.backend_id == "QnnBackend" else None,
         **_estimate_fields(lowered, estimate),
     )
 

@@ -53,6 +53,7 @@ class Delegate:
     output_bytes: int | None
     compiled_bytes: int
     ops: tuple[Op, ...]
+    qnn_version: str | None = None  # A device needs this one or a newer one.
     estimated_cycles: int | None = None
     estimated_ddr_bytes: int | None = None
     estimated_on: str | None = None  # The SoC that the estimate is for.

@@ -14,6 +14,8 @@ def summarize(report: Report, target: str, precision: str) -> str:
     lines = [f"{target}, {precision}: {wording.headline(report.delegates, report.cpu_ops)}"]
     for group in by_cause(report.cpu_ops):
         lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
+    if version := wording.qnn_version(report.delegates):
+        lines.append(f"  {version}")
     return wording.printable("\n".join(lines))
 
 

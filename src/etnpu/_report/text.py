@@ -42,6 +42,7 @@ def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantiz
                 _print_quantization(console, each)
         for group in by_cause(own_ops):
             _print_group(console, group)
+    console.print(wording.qnn_version(delegates))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).rstrip()
 
 

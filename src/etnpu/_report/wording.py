@@ -32,6 +32,11 @@ def headline(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp]) -> str:
     return f"{count(len(delegates), 'delegate')} with {delegated}, {count(len(cpu_ops), 'op')} on the CPU"
 
 
+def qnn_version(delegates: Iterable[Delegate]) -> str:
+    version = next(filter(None, (delegate.qnn_version for delegate in delegates)), None)
+    return f"Compiled with QNN {version}. A device needs that version or a newer one." if version else ""
+
+
 def estimate(delegate: Delegate) -> str:
     if delegate.estimated_cycles is None:
         return ""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+
 from torch.export import ExportedProgram
 
 from etnpu._verify import graphs
@@ -61,7 +63,8 @@ def no_op_is_wrong(fault: Fault | None, program: ExportedProgram) -> str:
 
 
 def crashed(crash: Crash) -> str:
-    return f"The compiler or the emulator crashed ({crash})."
+    likely = ", most likely for lack of memory" * (crash.exit_code == -signal.SIGKILL)
+    return f"The compiler or the emulator crashed ({crash}){likely}."
 
 
 def cannot_simulate(error: Exception) -> str:

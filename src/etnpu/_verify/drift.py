@@ -20,6 +20,7 @@ from torch.fx import Node
 from etnpu._report.collect import describe_op
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
+from etnpu.backends.transforms.rewrite.driver import fired_rules
 from etnpu.exir.program.provenance import origins
 
 Values = dict[Node, torch.Tensor]
@@ -45,7 +46,8 @@ def find_drift(eager: ExportedProgram, wanted: Values, got: Values, output: int,
         if node.op != "call_function" or node not in wanted:
             return {}
         value = wanted[node]
-        candidates = (each for each in by_place[_place(node)] if _form(got[each]) == _form(value))
+        candidates = [each for each in by_place[_place(node)] if _form(got[each]) == _form(value)]
+        candidates = [each for each in candidates if not _is_inside_a_rewrite(each)] or candidates
         return {each: relative_error(got[each].reshape(value.shape), value) for each in candidates}
 
     def first_unmatched(start: Sequence[Node]) -> Node | None:
@@ -60,6 +62,8 @@ def find_drift(eager: ExportedProgram, wanted: Values, got: Values, output: int,
     if found is None:
         return None
     source, off_by = graphs.producer(found), errors(found)
+    operands = {each for node in sources for each, error in errors(node).items() if error <= tolerance}
+    off_by = {each: error for each, error in off_by.items() if each not in operands} or off_by
     nearest = min(off_by, key=lambda each: (_unlikeness(graphs.producer(each), source), off_by[each]))
     pieces = [graphs.producer(each) for each in by_place[_place(found)]]
     return Drift(source, graphs.producer(nearest), pieces, min(off_by.values()))
@@ -68,6 +72,12 @@ def find_drift(eager: ExportedProgram, wanted: Values, got: Values, output: int,
 def _place(node: Node) -> tuple:
     op = describe_op(graphs.producer(node))
     return op.module, op.source
+
+
+def _is_inside_a_rewrite(node: Node) -> bool:
+    """Such a value may be right although the rewrite's result is not."""
+    rule = fired_rules(node)[:1]
+    return bool(rule) and all(user.op != "output" and fired_rules(user)[:1] == rule for user in node.users)
 
 
 def _form(value: torch.Tensor) -> tuple:

@@ -1,6 +1,6 @@
 """Every attribute of ExecuTorch's Qualcomm backend that `etnpu.install()` changes."""
 
-from etnpu._compat.seam import EntrySeam, Seam, becomes
+from etnpu._compat.seam import EntrySeam, Seam, Undo, becomes
 from etnpu.backends.qualcomm import compile_failures, sdk
 from etnpu.backends.qualcomm._passes import pass_manager
 from etnpu.backends.qualcomm.builders import (
@@ -27,7 +27,7 @@ _BACKEND = f"{_QNN}.qnn_preprocess:QnnBackend"
 
 SEAMS: list[Seam] = [
     # The SDK and the partitioner
-    Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", sdk.with_packaged_sdk),
+    Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", becomes(sdk.ensure_sdk)),
     Seam(f"{_PARTITIONER}.partition", becomes(search.partition)),
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer
@@ -55,3 +55,12 @@ SEAMS: list[Seam] = [
     Seam(f"{_BACKEND}.preprocess", compile_failures.for_its_target),
     Seam(f"{_BACKEND}.preprocess_multimethod", compile_failures.partition_by_partition),
 ]
+
+
+RUNTIME = "executorch.extension.pybindings.portable_lib"  # Every way to run a .pte from Python imports this.
+
+
+def for_the_runtime() -> Undo:
+    """The runtime opens QNN's libraries by name. They cannot be unloaded."""
+    sdk.load_for_the_runtime()
+    return lambda: None

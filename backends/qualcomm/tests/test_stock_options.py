@@ -1,0 +1,68 @@
+"""ExecuTorch's own options for QNN, under `install()`."""
+
+import gc
+import warnings
+import weakref
+
+import pytest
+import torch
+from executorch.backends.qualcomm._passes import FoldQDQ, ResolveDebugHandle
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from executorch.backends.qualcomm.utils import utils as qnn
+from executorch.extension.llm.custom_ops import model_sharding
+from torch import nn
+
+import etnpu
+from etnpu.backends.qualcomm.tests.harness import lower
+from etnpu.exir.tests.toy import Net
+
+pytestmark = pytest.mark.usefixtures("installed")
+CUT = {"llama.fallback.default"}
+
+
+def lower_with(model, inputs, **options):
+    specs = qnn.generate_qnn_executorch_compiler_spec(
+        QcomChipset.SM8650, qnn.generate_htp_compiler_spec(True), **options
+    )
+    return qnn.to_edge_transform_and_lower_to_qnn(model, inputs, specs)
+
+
+def test_online_prepare_gives_a_program_that_runs():
+    model, x = nn.Conv2d(4, 4, 3).eval(), (torch.randn(1, 4, 8, 8),)
+    assert etnpu.verify(lower_with(model, x, online_prepare=True), model, x)
+
+
+def test_the_saver_records_the_calls_to_qnn(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="Record all"):  # ExecuTorch ends the process once it has recorded.
+        lower_with(nn.Linear(4, 4), (torch.randn(1, 4),), saver=True)
+    assert "FullyConnected" in next(tmp_path.rglob("saver_output.c")).read_text()
+
+
+def test_shards_keep_their_layers_even_where_hoisting_would_move_fewer_bytes():
+    def forward(self, x, memory):
+        for layer in self.layers:
+            x = layer(x, memory)
+        return x
+
+    layers = [Net(lambda m, x, memory: m.q(x) * m.kv(memory), q=nn.Linear(4, 4), kv=nn.Linear(64, 4)) for _ in range(4)]
+    manager = get_qnn_pass_manager_cls()
+    job, order = manager.get_capture_program_passes(), manager.get_passes_dependency_for_capture_program()
+    split, job[split] = model_sharding.get_split_graph_pass(4, shares=2)
+    order[split], order[ResolveDebugHandle] = [FoldQDQ], [each for each in job if each is not ResolveDebugHandle]
+    model, inputs = Net(forward, layers=nn.ModuleList(layers)), (torch.randn(2, 4), torch.randn(2, 64))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*llama.fallback")
+        edge = lower(model, inputs, passes_job=job, dep_table=order, skip_node_op_set=CUT)
+        lower(nn.ReLU(), inputs[:1], skip_node_op_set=CUT)
+    assert [sum("linear" in op.op for op in each.ops) for each in etnpu.report(edge).delegates] == [4, 4]
+
+
+def test_a_lowering_keeps_no_weight_alive():
+    model = nn.Linear(4, 4)
+    weight = weakref.ref(model.weight)
+    lower(model, (torch.randn(1, 4),)).to_executorch()
+    del model
+    gc.collect()
+    assert weight() is None

@@ -1,0 +1,64 @@
+import os
+import select
+import signal
+import threading
+import time
+import warnings
+
+import pytest
+
+from etnpu.exir.program.apart import Crash, apart, each_apart, in_child
+from etnpu.exir.speed.scope import turn
+
+
+def die():
+    signal.raise_signal(signal.SIGKILL)
+
+
+def test_results_errors_and_warnings_come_back():
+    class Local(Exception):
+        pass
+
+    def fail():
+        raise Local("no pickle can name this class")
+
+    with pytest.warns(UserWarning, match="careful"):
+        assert apart(lambda: warnings.warn("careful", stacklevel=1) or os.getpid()) != os.getpid()
+    with pytest.raises(ZeroDivisionError):
+        apart(lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="Local: no pickle"):
+        apart(fail)
+
+
+def test_a_fatal_item_costs_only_its_own_answer():
+    answers = each_apart(lambda n: n or die(), [1, 0, 2, 0])
+    assert [str(each) if isinstance(each, Crash) else each for each in answers] == [1, "Killed", 2, "Killed"]
+
+
+def test_a_child_dies_with_a_parent_that_is_killed():
+    reading, writing = os.pipe()  # Only the end of all who hold it closes it.
+
+    def parent():
+        in_child(lambda tell: tell("started") or time.sleep(60), lambda _: die())
+
+    with pytest.raises(Crash):
+        apart(parent)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        assert select.select([pipe], [], [], 20)[0]
+
+
+def test_a_child_forked_while_another_thread_lowers_gets_its_turn():
+    lowering, done = threading.Event(), threading.Event()
+
+    def lower():
+        with turn():
+            lowering.set()
+            done.wait()
+
+    threading.Thread(target=lower).start()
+    lowering.wait()
+    try:
+        assert apart(lambda: turn().acquire(timeout=20))
+    finally:
+        done.set()
