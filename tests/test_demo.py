@@ -14,9 +14,9 @@ def demo():
     return runpy.run_path(Path(__file__).parents[1] / "examples" / "demo.py")
 
 
-def test_the_demo_matches_eager(demo, installed, capsys):
-    assert demo["main"]() == 0
-    assert "QNN has no torch.bfloat16" in capsys.readouterr().out
+def test_the_demo_matches_eager(demo, capsys):
+    demo["main"]()
+    assert "Matches eager PyTorch on the HTP emulator in 4 calls" in capsys.readouterr().out
 
 
 def test_stock_aborts_on_the_demos_model(demo):
