@@ -100,7 +100,7 @@ class Masked(nn.Module):
 
     def forward(self, x):
         scores = self.query(self.norm(x)) @ x.T + self.mask
-        return scores.masked_fill(x[:, 0] > 1, torch.finfo(scores.dtype).min).softmax(-1) @ x
+        return scores.masked_fill(x[:, 0] > 1, torch.finfo(scores.dtype).min).softmax(-1) @ self.norm(x)
 
 
 @pytest.mark.parametrize("scheme", [None, "16a8w"])

@@ -59,8 +59,8 @@ def _make_huge(op: Op) -> None:
     if op.node.op == "get_attr" and (tensor := op.constant) is not None:
         values = tensor.detach().masked_fill(tensor == _ARMS_INFINITY, -FINITE_MASK)
         op.stored.replace(op.node, values.clamp_(-FINITE_MASK, FINITE_MASK))
-    elif op.get("fill_value") == _ARMS_INFINITY:
-        op.node.args = tuple(-FINITE_MASK if arg is op["fill_value"] else arg for arg in op.node.args)
+    elif op.name in ("full", "full_like", "scalar_tensor"):
+        op.node.args = tuple(-FINITE_MASK if arg == _ARMS_INFINITY else arg for arg in op.node.args)
 
 
 def observe_masks(module: GraphModule, observers: Mapping[type, Any] = MASK_OBSERVERS) -> set[Node]:

@@ -117,6 +117,7 @@ def _result(
         verification,
         (*prepared.notes, *mender.done),
         prepared.plan,
+        next(iter(prepared.quantized.values())) if prepared.quantized and prepared.plan else None,
         prepared.reached if compiled is prepared.compiled else "",
     )
 

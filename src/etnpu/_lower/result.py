@@ -12,6 +12,7 @@ from etnpu._quantize.plan import Plan
 from etnpu._report import wording
 from etnpu._report.result import Report
 from etnpu._report.summary import summarize
+from etnpu._verify.eager import Model
 from etnpu._verify.result import Verification
 from etnpu.exir.state.buffers import is_stateful
 
@@ -33,6 +34,7 @@ class LoweredModel:
     verification: Verification | None  # None if it was not checked.
     mended: tuple[str, ...] = ()  # What was wrong in earlier rounds, and what was done about it.
     plan: Plan | None = None  # How it was quantized, if it has one method.
+    quantized: Model | None = None  # Its Q/DQ model then, which PyTorch runs far faster than an emulator.
     _reached: str = ""
 
     @property

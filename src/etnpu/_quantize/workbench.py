@@ -59,9 +59,7 @@ class Workbench:
     ) -> None:
         self.chip, self.samples, self.announce = chip, samples, announce
         self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
-        self.four_bit: dict[
-            bytes, Tensor
-        ] = {}  # By the float weight. They take minutes, and suit any plan.
+        self.four_bit: dict[bytes, Tensor] = {}  # By the float weight. They take minutes, and suit any plan.
         if options.current().bfloat16_as_float16:
             retype_bfloat16(module, torch.float32)
         if keep_16bit and WIDE.scheme not in chip.schemes:
