@@ -155,8 +155,9 @@ class _Retyping:
         for (node, dtype), cast in self.casts.items():
             if dtype == self.dtype and self.aliases.writes(node):
                 Builder(cast, before=output)(aten.copy_.default, node, cast)
-        specs = self.program.graph_signature.output_specs if self.program else []
-        results = list(output.args[0])  # type: ignore[arg-type]
+        specs: list[Any] = self.program.graph_signature.output_specs if self.program else []
+        returned: Any = output.args[0]
+        results = list(returned)
         for at, node in enumerate(results):
             is_state = bool(specs) and specs[at].kind == OutputKind.BUFFER_MUTATION
             dtype = self.dtype if is_state else torch.bfloat16
@@ -164,7 +165,7 @@ class _Retyping:
                 results[at] = Builder(node, before=output)(aten._to_copy.default, node, dtype=dtype)
                 if specs:
                     specs[at].arg = type(specs[at].arg)(results[at].name)
-        output.args = (type(output.args[0])(results),)  # type: ignore[misc]
+        output.args = (type(returned)(results),)
 
 
 def finite_peak(tensor: torch.Tensor) -> float:

@@ -73,7 +73,7 @@ class Encodings:
     def bits(self, node: Node, reader: Node | None = None) -> int | None:
         """Those of a result, or of an operand as `reader` gets it. None is a float."""
         readers = [reader, None] if reader else [None, *node.users]
-        found = ((self._observers or {}).get((node.name, each and each.name)) for each in readers)
+        found = ((self._observers or {}).get((node.name, each.name if each else None)) for each in readers)
         observer = next((each for each in found if each is not None), None)
         if observer is None or (reader is None and format_of(node, _QUANTIZED).scheme == FLOAT):
             return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,9 +79,8 @@ class SideBranch:
             dims = {op["weight"]: 1} if is_second else {each: 0 for each in (op["weight"], op["bias"]) if each}
         else:
             dims = {each: dim for each in node.all_input_nodes if _varies(Op(each, op.stored), dim)}
-        cut = {
-            each: build.constant(op.stored.tensor(each).detach().index_select(at, kept)) for each, at in dims.items()
-        }  # type: ignore[union-attr]
+        whole: dict[Node, Any] = {each: op.stored.tensor(each) for each in dims}
+        cut = {each: build.constant(whole[each].detach().index_select(at, kept)) for each, at in dims.items()}
         node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda each: cut.get(each, each))
         if op.name == "linear" and node.args[-1] is None:
             node.args = node.args[:-1]  # Qualcomm's builder takes any third argument for a bias.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -55,7 +55,7 @@ class Workbench:
         announce: Announce,
         *,
         keep_float: Sequence[str] = (),
-        keep_16bit: Sequence[str] = (),
+        keep_16bit: Collection[str] = (),
     ) -> None:
         self.chip, self.samples, self.announce = chip, samples, announce
         self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
@@ -159,7 +159,7 @@ def _weight_digests(module: GraphModule, formats: Mapping[Node, Format]) -> dict
         if layer.node in formats and is_dense(layer):
             weight = weight_of(layer).float().contiguous()
             digests[layer.node] = (
-                hashlib.sha256(weight.numpy()).digest() + f"{weight.shape}{formats[layer.node]}".encode()
+                hashlib.sha256(weight.numpy().data).digest() + f"{weight.shape}{formats[layer.node]}".encode()
             )
     return digests
 

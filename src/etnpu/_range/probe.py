@@ -58,11 +58,14 @@ class Probe:
     def note_new_nodes(self) -> None:
         """Measures what a rewrite has added, on the samples that were kept."""
         known = set(self.peaks)
-        _Widened(self.module, lambda node, value: node in known or self._note(node, value)).run_all(self._witnesses)
+        _Widened(self.module, lambda node, value: None if node in known else self._note(node, value)).run_all(
+            self._witnesses
+        )
 
     def _measure(self, samples: Iterable[Inputs]) -> None:
         """Keeps the first sample, and those with the highest peaks. A model with state needs its calls in order."""
-        runner, kept = _Widened(self.module, self._note, on_attention=self._note_scores), []
+        runner = _Widened(self.module, self._note, on_attention=self._note_scores)
+        kept: list[tuple[Inputs, list[Any]]] = []
         inputs: list[Inputs] = []
         highest = FP16_MAX / 16
 
