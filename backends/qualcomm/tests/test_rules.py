@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import etnpu
 from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules, firings
 from etnpu.backends.transforms.rewrite.rule import Stage
@@ -78,7 +79,16 @@ def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
     assert rule.name in fired
 
 
+def cycles(sample, mode):
+    with etnpu.installed():
+        return estimated_cycles(harness.lower(*sample.example(), mode).exported_program())
+
+
 def exit_with_whether_it_fails(rule, sample, mode):
+    if sample.options.get("is_slow"):
+        mended = cycles(sample, mode)
+        with RULES.without(rule.name):
+            os._exit(cycles(sample, mode) > 1.5 * mended)
     warnings.filterwarnings("error", "HTP failed to compile")
     try:
         with RULES.without(rule.name):

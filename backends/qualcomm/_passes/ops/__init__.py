@@ -20,6 +20,7 @@ FAMILIES = {
     "resize": "Resizing",
     "pad": "Padding",
     "movement": "Copies",
+    "cliffs": "Slow forms",
     "dynamic": "Dynamic shapes",
     "scatter": "Scatter",
     "scatter_reduction": "Scatter with a reduction",

@@ -1,0 +1,108 @@
+"""Forms that HTP computes rightly, but on slow kernels. Their axes are those of the layout that was chosen."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, shape_of
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.samples import positions, sample
+
+aten = torch.ops.aten
+
+_LEAST_ELEMENTS = 8192
+_LEAST_ROWS = 32
+_SHAPE = (1, 24, 24, 32)
+
+
+def _is_large(op: Op) -> bool:
+    is_plain = QCOM_AXIS_ORDER not in op.node.meta and (not op.is_quantized or op.encoding is not None)
+    return is_plain and op.dtype.is_floating_point and op.source.value.numel() >= _LEAST_ELEMENTS
+
+
+_NEEDS = (static_shapes, Need(f"{_LEAST_ELEMENTS:,} floats or more", _is_large))
+
+
+def _gathered(op: Op, build: Builder, source: Node, dim: int, indices: Node) -> Node:
+    shape = shape_of(source)
+    if dim < len(shape) - 1 or math.prod(shape[:-1]) < _LEAST_ROWS:
+        return build(aten.index_select.default, source, dim, indices)
+    with build.encoded(op.source.encoding):
+        columns = build(aten.permute.default, build.reshape(source, [math.prod(shape[:-1]), shape[-1]]), [1, 0])
+    gathered = build(aten.index_select.default, columns, 0, indices)
+    return build.reshape(build(aten.permute.default, gathered, [1, 0]), op.shape)
+
+
+def _gathers_many_columns(op: Op) -> bool:
+    """The compiler transposes a matrix by itself, and a few columns are not worth it."""
+    is_last = op.rank > 2 and op["dim"] % op.rank == op.rank - 1
+    return is_last and math.prod(op.shape[:-1]) >= _LEAST_ROWS and 4 * op.shape[-1] >= op.source.shape[-1]
+
+
+@rule(
+    aten.index_select,
+    when=_gathers_many_columns,
+    needs=_NEEDS,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    keeps_encoding=True,
+    samples=[sample(lambda x, i: x.index_select(3, i), _SHAPE, positions(32, below=32), is_slow=True)],
+)
+def gather_along_the_last_dim(op: Op, build: Builder) -> Node:
+    """It gathers the rows of the transposed matrix."""
+    return _gathered(op, build, op["self"], op.rank - 1, op["index"])
+
+
+@rule(
+    aten.flip,
+    when=lambda op: op.is_float and len(op["dims"]) > 0,
+    needs=_NEEDS,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.flip(3, 1), _SHAPE, modes="fp16", is_slow=True)],
+)
+def large_flip(op: Op, build: Builder) -> Node:
+    """In fp16, it is a gather along each dim."""
+    result = op["self"]
+    for dim in sorted(dim % op.rank for dim in op["dims"]):
+        backwards = torch.arange(op.shape[dim] - 1, -1, -1, dtype=torch.int32)
+        result = _gathered(op, build, result, dim, build.constant(backwards, "backwards"))
+    return result
+
+
+def _steps_through_rows(op: Op) -> bool:
+    """Where the dim before it is stepped through too, the compiler has a fast kernel for both."""
+    neighbours = map(Op, (op["self"], *op.node.users))
+    is_alone = not any(each.is_(aten.slice_copy) and each["step"] > 1 for each in neighbours)
+    return op["step"] > 1 and op.rank > 1 and op["dim"] % op.rank == op.rank - 2 and op.shape[-2] > 4 and is_alone
+
+
+@rule(
+    aten.slice_copy,
+    when=_steps_through_rows,
+    needs=_NEEDS,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    keeps_encoding=True,
+    samples=[
+        sample(lambda x: x[:, 1::2], (1, 128, 128), is_slow=True),
+        sample(lambda x: (x[:, :, 5:21:3], x[:, :, ::5]), _SHAPE),
+    ],
+)
+def stepped_slice(op: Op, build: Builder) -> Node:
+    """Along the dim before the last, each step's rows are joined into one, of which a plain slice takes a part."""
+    (*outer, rows, width), step, count = op.source.shape, op["step"], op.shape[-2]
+    chosen = range(rows)[op["start"] : op["end"] : step]
+    if count * step > rows:
+        return _gathered(op, build, op["self"], op.rank - 2, build.constant(torch.tensor(chosen, dtype=torch.int32)))
+    first = min(chosen[0], rows - count * step)
+    joined = build.reshape(
+        build.cut(op["self"], op.rank - 2, first, first + count * step), [*outer, count, step * width]
+    )
+    return build.cut(joined, op.rank - 1, (chosen[0] - first) * width, (chosen[0] - first + 1) * width)
