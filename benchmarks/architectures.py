@@ -9,19 +9,13 @@ The error is the largest difference from eager PyTorch in fp32, over the largest
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-import os
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-import torch
 from architecture_zoo import ARCHITECTURES, Example
+from sides import SIDES, on_side, start
 
 import etnpu
-from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests import harness
-
-_SIDES = ("stock", "etnpu")
 
 
 def measure(example: Example, mode: str) -> tuple[str, str]:
@@ -35,42 +29,31 @@ def measure(example: Example, mode: str) -> tuple[str, str]:
     return f"{len(report.delegates)} | {len(report.cpu_ops)} | {error:.3f}", str(report) if report.cpu_ops else ""
 
 
-def _child(name: str, mode: str, side: str) -> tuple[str, str]:
-    silence = os.open(os.devnull, os.O_WRONLY)  # The vendor's libraries write to both.
-    os.dup2(silence, 1)
-    os.dup2(silence, 2)
-    if side == "stock":
-        etnpu.uninstall()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        return measure(ARCHITECTURES[name](), mode)
+def _measure_by_name(name: str, mode: str) -> tuple[str, str]:
+    return measure(ARCHITECTURES[name](), mode)
 
 
 def in_own_process(name: str, mode: str, side: str) -> tuple[str, str]:
-    """A crash in the vendor's compiler is a result too."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        try:
-            return pool.submit(_child, name, mode, side).result()
-        except BrokenProcessPool:
-            return "crashes | |", ""
-        except Exception as error:
-            return "raises | |", str(error.__cause__)
+    try:
+        return on_side(side, _measure_by_name, name, mode)
+    except BrokenProcessPool:
+        return "crashes | |", ""
+    except Exception as error:
+        return "raises | |", str(error.__cause__)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(ARCHITECTURES)}")
     parser.add_argument("--mode", choices=harness.TOLERANCE, default="fp16")
-    parser.add_argument("--only", choices=_SIDES, help="measure one side")
+    parser.add_argument("--only", choices=SIDES, help="measure one side")
     parser.add_argument("--why", action="store_true", help="print the reason for each CPU op and failure")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in ARCHITECTURES]:
         parser.error(f"unknown architecture {unknown[0]!r}; choose from {', '.join(ARCHITECTURES)}")
 
-    torch.set_num_threads(1)
-    ensure_sdk()
-    etnpu.install()
-    sides = [args.only] if args.only else _SIDES
+    start()
+    sides = [args.only] if args.only else SIDES
     print(f"| Model | {' | '.join(f'{side}: delegates | CPU ops | error' for side in sides)} |")
     print(f"| --- |{' ---: |' * 3 * len(sides)}", flush=True)
     for name in args.names or ARCHITECTURES:
