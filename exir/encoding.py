@@ -78,13 +78,16 @@ class Encoding:
     def negated(self) -> Encoding:
         return dataclasses.replace(self, zero_point=self.lowest + self.highest - self.zero_point, folded=None)
 
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """The nearest codes, as floats."""
+        return (torch.round(values / self.scale) + self.zero_point).clamp(self.lowest, self.highest)
+
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return (codes.to(torch.float32) - self.zero_point) * self.scale
 
     def round(self, values: torch.Tensor) -> torch.Tensor:
         """The nearest values that have a code."""
-        codes = (torch.round(values / self.scale) + self.zero_point).clamp(self.lowest, self.highest)
-        return self.decode(codes).to(values.dtype)
+        return self.decode(self.encode(values)).to(values.dtype)
 
 
 def is_quantize(node: Any) -> bool:

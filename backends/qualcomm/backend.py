@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.utils.constants import QCOM_QUANTIZED_IO
 from executorch.backends.qualcomm.utils.utils import get_soc_to_chipset_map
 from executorch.exir import EdgeProgramManager
 from executorch.exir.lowered_backend_module import LoweredBackendModule
@@ -73,6 +74,9 @@ class QualcommBackend(Backend):
 
     def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
         return emulator.folded_encoding(node, reader)
+
+    def keep_codes(self, node: Node) -> None:
+        node.meta = {**node.meta, QCOM_QUANTIZED_IO: True}
 
     def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
         return LoadedPte(delegate.buffer()).run(delegate.original_module, inputs)

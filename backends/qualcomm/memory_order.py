@@ -10,11 +10,11 @@ from typing import Any
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from etnpu.backends.transforms.cpu.rules import is_permuted
 from etnpu.exir.backend.reasons import Cause, Reason, record_reason
+from etnpu.exir.program.weights import set_user_result, user_results
 
 _CONVERSION = Reason(Cause.BOUNDARY, "QNN takes and returns only contiguous tensors")
 _CHANNELS_LAST = (0, 2, 3, 1)
@@ -40,13 +40,7 @@ def make_boundaries_contiguous(program: ExportedProgram) -> None:
 def _convert_result(program: ExportedProgram, result: Any, inner: ExportedProgram) -> None:
     """Serialization learns the order of a delegate's result by tracing `inner`, so that has to tell the truth."""
     call, index = result.args
-    output: Any = inner.graph.output_node()
-    specs = inner.graph_signature.output_specs
-    position = [i for i, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT][index]
-    values = list(output.args[0])
-    values[position] = contiguous = _reordered(values[position], before=output)
-    output.args = (tuple(values),)
-    specs[position].arg = TensorArgument(contiguous.name)
+    set_user_result(inner, index, _reordered(user_results(inner)[index], before=inner.graph.output_node()))
     inner.graph_module.recompile()
 
     if result.meta["val"].dim_order() == _CHANNELS_LAST:  # The CPU kernel can make no other permuted order.

@@ -81,6 +81,9 @@ class Backend(Protocol):
     def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
         """Quantization that it keeps outside a delegate's graph: of `node`, or what that becomes for `reader`."""
 
+    def keep_codes(self, node: Node) -> None:
+        """Has a delegate take or return the codes of a tensor that has such an encoding, and not its real values."""
+
     def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]: ...
 
     def run_part(self, delegate: LoweredBackendModule, part: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import io
 import os
 import pickle
 import signal
@@ -22,6 +23,7 @@ Tell = Callable[[Any], None]
 
 _PR_SET_PDEATHSIG = 1
 _NEWS, _RESULT, _ERROR = range(3)
+_WIDE_UNSIGNED = ("torch.uint16", "torch.uint32", "torch.uint64")
 
 
 class Crash(ChildProcessError):
@@ -98,9 +100,17 @@ def _wait_for(child: int) -> int:
         return 1
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch pickles its wide unsigned types, and then cannot load them."""
+        is_unsigned = type(value).__module__ == "torch" and str(getattr(value, "dtype", "")) in _WIDE_UNSIGNED
+        return (sys.modules["torch"].from_numpy, (value.numpy(),)) if is_unsigned else NotImplemented
+
+
 def _serve(work: Callable[[Tell], Any], sender: BinaryIO, parent: int) -> NoReturn:
     def send(kind: int, value: Any) -> None:
-        sender.write(pickle.dumps((kind, value)))
+        _Pickler(message := io.BytesIO()).dump((kind, value))
+        sender.write(message.getbuffer())
         sender.flush()
 
     try:

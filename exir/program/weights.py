@@ -6,6 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._export.utils import _detect_fake_mode_from_gm
@@ -105,6 +106,23 @@ class Stored:
 def user_inputs(program: ExportedProgram) -> list[Node]:
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+def _user_positions(program: ExportedProgram) -> list[int]:
+    return [at for at, spec in enumerate(program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
+
+
+def user_results(program: ExportedProgram) -> list[Any]:
+    results: Any = program.graph.output_node().args[0]
+    return [results[at] for at in _user_positions(program)]
+
+
+def set_user_result(program: ExportedProgram, index: int, node: Node) -> None:
+    output: Any = program.graph.output_node()
+    position, results = _user_positions(program)[index], list(output.args[0])
+    results[position] = node
+    output.args = (tuple(results),)
+    program.graph_signature.output_specs[position].arg = TensorArgument(node.name)
 
 
 def lift_constants(program: ExportedProgram) -> ExportedProgram:

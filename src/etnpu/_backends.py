@@ -45,6 +45,10 @@ def backend_running(backend_id: str) -> Backend | None:
     """The backend of a delegate that is to be run on the desktop."""
     if backend_id in _ARM.delegates:
         _require_arm("tosa_reference_model")
+    return backend_of_delegate(backend_id)
+
+
+def backend_of_delegate(backend_id: str) -> Backend | None:
     return next((entry.load() for entry in (_QUALCOMM, _ARM) if backend_id in entry.delegates), None)
 
 

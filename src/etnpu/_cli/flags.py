@@ -31,6 +31,12 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--save-plan", metavar="FILE.json", help="save every choice of the quantization, to read, edit and pass back")
     add("--plan", metavar="FILE.json", help="quantize as a saved plan says, in place of --quantize")
 
+    boundaries = parser.add_argument_group("inputs and outputs")
+    add = boundaries.add_mutually_exclusive_group().add_argument
+    add("--nhwc-input", dest="nhwc_inputs", action="append", metavar="NAME", help="take this input as [N, H, W, C]")
+    add("--nhwc-inputs", action="store_const", const=True, help="the same for each image of up to four channels")
+    boundaries.add_argument("--quantized-io", action="store_true", help="take and return codes in place of floats")
+
     add = parser.add_argument_group("checks").add_argument
     add("--verify", action="store_true", help="run the result on the desktop, compare it with PyTorch, and mend it")
     add("--tolerance", type=_share, metavar="SHARE", help="for --verify (default: 0.02, or 0.1 if quantized)")

@@ -12,6 +12,7 @@ import torch
 
 from etnpu._errors import CheckError, CompilerCrashError
 from etnpu._install import install, installed
+from etnpu._lower.boundaries import nhwc_positions, with_boundaries
 from etnpu._lower.checking import check_lowered
 from etnpu._lower.compilation import Compiled, compile_programs
 from etnpu._lower.job import Job
@@ -66,6 +67,7 @@ def lower_with(settings: Settings, model: Model, inputs: Any, kwargs: Any, annou
 def _lower(job: Job) -> LoweredModel:
     mender, settings = Mender(job), job.settings
     shares = settings.share_weights and job.chip.shares_weights and len(job.methods) > 1
+    nhwc_positions(job)  # A wrong name fails before the work.
     prepared = prepare(job, programs := mender.programs)
     for rounds_left in reversed(range(MAX_ROUNDS)):
         if mender.programs is not programs:
@@ -81,6 +83,7 @@ def _lower(job: Job) -> LoweredModel:
             return _result(job, prepared, mender, compiled, listing, None)
         finding = check_lowered(job, prepared, compiled)
         if finding.verification and shares and listing.delegates:
+            with_boundaries(job, compiled, finding.verification.tolerance)  # Only the twin can be run to check them.
             compiled = compile_programs(job, prepared.programs, mender.left_on_cpu, share_weights=True)
             of_twin = dataclasses.replace(finding.verification, is_of_twin=True)
             return _result(job, prepared, mender, compiled, _report(compiled, prepared), of_twin)
@@ -105,14 +108,17 @@ def _result(
             f"Native code crashed ({compiled.crash}) while compiling for {job.chip.name}. "
             + ("It did not with `share_weights=False`." if verification else _HOW_TO_FIND_A_CRASH)
         )
+    tolerance = verification.tolerance if verification and not verification.is_of_twin else None
+    final = with_boundaries(job, compiled, tolerance)
+    listing = listing if final is compiled else _report(final, prepared)
     _warn(job, prepared, mender, listing)
     if verification is None:
         job.announce("Serializing")
     return LoweredModel(
         job.target,
         prepared.precision,
-        compiled.edge,
-        compiled.serialized,
+        final.edge,
+        final.serialized,
         listing,
         verification,
         (*prepared.notes, *mender.done),

@@ -26,6 +26,8 @@ class Settings:
     skip_ops: Collection[Any] = ()
     skip_nodes: Collection[str] = ()
     require_full_delegation: bool = False
+    nhwc_inputs: bool | Collection[str] = ()
+    quantized_io: bool = False
     share_weights: bool = True
 
     min_sqnr: float | None = None
@@ -122,6 +124,9 @@ class Settings:
                 raise InputError(f"`{field.name}` must be True or False, not {value!r}.")
             if field.name.startswith("max_") and value is not field.default and (type(value) is not int or value < 1):
                 raise InputError(f"`{field.name}` must be a whole number from 1 up, not {value!r}.")
+        names = () if isinstance(self.nhwc_inputs, bool) else self.nhwc_inputs
+        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"`nhwc_inputs` must be True or the names of inputs, not {names!r}.")
         check_tolerance(self.tolerance)
 
 

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
-from etnpu._report.records import UNRECORDED, CostlyOp, CpuOp, Delegate, IntegerOp, Op
+from etnpu._report.records import UNRECORDED, Boundary, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
 from etnpu.backends.qualcomm import sdk
 from etnpu.exir.backend.estimate import kept_estimate
@@ -26,6 +26,7 @@ from etnpu.exir.program.out_variants import functional_variant
 from etnpu.exir.program.provenance import get_note, op_name, origins, source_line
 from etnpu.exir.program.weights import Stored
 
+BOUNDARIES = "etnpu_boundaries"  # in the notes of a method's module
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)
 
 
@@ -36,13 +37,15 @@ def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram
     """
     delegates: list[Delegate] = []
     cpu_ops: list[CpuOp] = []
+    boundaries: list[Boundary] = []
     for method, program in _programs(edge).items():
+        boundaries += program.graph_module.meta.get(BOUNDARIES, ())
         for step, (scope, nodes) in enumerate(_steps(program.graph_module)):
             if nodes[0].target is executorch_call_delegate:
                 delegates.append(_delegate(nodes[0], scope, method, step, estimate))
             else:
                 cpu_ops.append(_cpu_op(nodes, method, step))
-    return Report(tuple(delegates), tuple(cpu_ops))
+    return Report(tuple(delegates), tuple(cpu_ops), boundaries=tuple(boundaries))
 
 
 def describe_op(node: Node) -> Op:

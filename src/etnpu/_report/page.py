@@ -11,7 +11,7 @@ import jinja2
 
 from etnpu._report import sqnr_plot, wording
 from etnpu._report.causes import by_cause
-from etnpu._report.records import CpuOp, Delegate, Quantization
+from etnpu._report.records import Boundary, CpuOp, Delegate, Quantization
 
 _ROW_WIDTH = 1040
 _GAP = 16
@@ -31,7 +31,12 @@ class _Block:
     first: Delegate | CpuOp
 
 
-def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantization: Sequence[Quantization]) -> str:
+def render_page(
+    delegates: Sequence[Delegate],
+    cpu_ops: Sequence[CpuOp],
+    quantization: Sequence[Quantization],
+    boundaries: Sequence[Boundary],
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -45,6 +50,7 @@ def render_page(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantiz
     page = environment.get_template("page.html.jinja").render(
         delegates=delegates,
         cpu_ops=cpu_ops,
+        boundaries=boundaries,
         groups=by_cause(cpu_ops),
         pictures=pictures,
         quantization=quantization,

@@ -85,3 +85,19 @@ class Quantization:
     are_unseen: bool  # Whether calibration was without these samples.
     ops: tuple[QuantizedOp, ...]
     method: str = "forward"
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """An input or output whose form is not the model's. A code `q` stands for `(q - zero_point) * scale`."""
+
+    method: str
+    kind: str  # "input" or "output"
+    index: int
+    dtype: str
+    shape: tuple[int | None, ...]  # None for a dynamic size.
+    is_nhwc: bool
+    scale: float | None = None
+    zero_point: int | None = None
+    quant_min: int | None = None
+    quant_max: int | None = None

@@ -10,7 +10,7 @@ from pathlib import Path
 from etnpu._files import replacing
 from etnpu._report.causes import by_cause
 from etnpu._report.page import render_page
-from etnpu._report.records import FORMAT, VERSION, CpuOp, Delegate, Quantization
+from etnpu._report.records import FORMAT, VERSION, Boundary, CpuOp, Delegate, Quantization
 from etnpu._report.text import render_text
 from etnpu.exir.backend.reasons import Cause
 
@@ -22,6 +22,7 @@ class Report:
     delegates: tuple[Delegate, ...]
     cpu_ops: tuple[CpuOp, ...]
     quantization: tuple[Quantization, ...] = ()  # For each method that `etnpu.lower` has quantized.
+    boundaries: tuple[Boundary, ...] = ()
 
     @property
     def fully_delegated(self) -> bool:
@@ -41,14 +42,14 @@ class Report:
         if suffix == ".json":
             text = self._json()
         elif suffix in (".html", ".htm"):
-            text = render_page(self.delegates, self.cpu_ops, self.quantization)
+            text = render_page(self.delegates, self.cpu_ops, self.quantization, self.boundaries)
         else:
             raise ValueError(f"A report is saved as .json or .html, and '{path}' is neither.")
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return render_text(self.delegates, self.cpu_ops, self.quantization)
+        return render_text(self.delegates, self.cpu_ops, self.quantization, self.boundaries)
 
     def _json(self) -> str:
         advice = {group.cause: group.advice for group in by_cause(self.cpu_ops)}

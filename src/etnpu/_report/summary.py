@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from etnpu._report import wording
 from etnpu._report.causes import by_cause
+from etnpu._report.records import Delegate
 from etnpu._report.result import Report
 from etnpu.exir.backend.reasons import Cause
 
@@ -16,7 +17,18 @@ def summarize(report: Report, target: str, precision: str) -> str:
         lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
     if version := wording.qnn_version(report.delegates):
         lines.append(f"  {version}")
+    if report.boundaries:
+        lines.append("  " + wording.first(list(map(wording.boundary, report.boundaries)), _MOST_SHOWN, "\n  "))
+    if estimated := [delegate for delegate in report.delegates if wording.estimate(delegate)]:
+        lines.append("  " + wording.first(list(map(_estimate, estimated)), _MOST_SHOWN, "\n  "))
+        lines.append(f"  {wording.NOT_MEASURED}")
     return wording.printable("\n".join(lines))
+
+
+def _estimate(delegate: Delegate) -> str:
+    blamed = [f"- {wording.blame(op)} {wording.short_source(op.source)}".rstrip() for op in delegate.costly_ops]
+    headline = f"{delegate.name} of {delegate.method}: {wording.estimate(delegate)}."
+    return "\n    ".join([headline, *[wording.COSTLY] * bool(blamed), *blamed])
 
 
 def nothing_delegated(report: Report, target: str) -> str:

@@ -12,7 +12,7 @@ from rich.table import Column, Table
 
 from etnpu._report import wording
 from etnpu._report.causes import CauseGroup, by_cause
-from etnpu._report.records import CpuOp, Delegate, Quantization
+from etnpu._report.records import Boundary, CpuOp, Delegate, Quantization
 
 # A terminal shows this much. The saved forms hold everything.
 _MOST_ROWS = 25
@@ -21,7 +21,12 @@ _MOST_OP_KINDS = 12
 _MOST_SENSITIVE = 5
 
 
-def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantization: Sequence[Quantization]) -> str:
+def render_text(
+    delegates: Sequence[Delegate],
+    cpu_ops: Sequence[CpuOp],
+    quantization: Sequence[Quantization],
+    boundaries: Sequence[Boundary],
+) -> str:
     file = io.StringIO()
     width = max(shutil.get_terminal_size((120, 0)).columns, 100)
     console = Console(
@@ -32,6 +37,8 @@ def render_text(delegates: Sequence[Delegate], cpu_ops: Sequence[CpuOp], quantiz
         own_delegates = [delegate for delegate in delegates if delegate.method == method]
         own_ops = [op for op in cpu_ops if op.method == method]
         console.print(wording.printable(f"{method}: {wording.headline(own_delegates, own_ops)}\n"))
+        if lines := [wording.boundary(each) for each in boundaries if each.method == method]:
+            console.print(wording.printable(wording.first(lines, _MOST_ROWS, "\n") + "\n"))
         if own_delegates:
             _print_delegates(console, own_delegates)
             _print_estimates(console, [delegate for delegate in own_delegates if wording.estimate(delegate)])

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from etnpu._report.records import CostlyOp, CpuOp, Delegate, Op, Quantization, QuantizedOp
+from etnpu._report.records import Boundary, CostlyOp, CpuOp, Delegate, Op, Quantization, QuantizedOp
 
 NOT_MEASURED = "Estimates come from Qualcomm's compiler and are not measurements. They leave out CPU ops and hand-offs."
 COSTLY = "These ops cost far more than their arithmetic and bytes explain:"
@@ -119,3 +119,11 @@ def lineage(op: CpuOp) -> str:
     elif op.runs_as != (op.op,):
         notes.append(f"runs as {op.runs_as[0]}")
     return "; ".join(notes)
+
+
+def boundary(each: Boundary) -> str:
+    shape = ", ".join("?" if size is None else str(size) for size in each.shape)
+    forms = [f"{each.dtype}[{shape}]", *["NHWC"] * each.is_nhwc]
+    if each.scale is not None:
+        forms.append(f"scale {each.scale:.9g}, zero point {each.zero_point}")
+    return f"{each.kind.capitalize()} {each.index} of {each.method}: {', '.join(forms)}"

@@ -1,0 +1,177 @@
+"""Changes the form in which a lowered method takes an input or returns an output.
+
+The conversion goes into each delegate that touches the tensor, where its compiler cancels it against the one that
+it had to make. Whatever else reads the tensor gets it converted back on the CPU.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from etnpu.exir.backend.backend import Backend
+from etnpu.exir.backend.reasons import Cause, Reason, record_reason
+from etnpu.exir.encoding import FOLDED, Encoding, is_dequantize, is_quantize
+from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import set_user_result, user_inputs, user_results
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_PERMUTE = exir_ops.edge.aten.permute_copy.default
+_QUANTIZE = exir_ops.edge.quantized_decomposed.quantize_per_tensor.default
+_DEQUANTIZE = exir_ops.edge.quantized_decomposed.dequantize_per_tensor.default
+_CODE_TYPES = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32)
+_CONVERSION = Reason(Cause.BOUNDARY, "converts an input or an output for an op on the CPU")
+
+
+class BoundaryEditor:
+    """Edits `program`, a copy that shares no delegate with the original. Its delegates must then be compiled again."""
+
+    def __init__(self, program: ExportedProgram, backend_of: Callable[[str], Backend | None]) -> None:
+        self.program, self._backend_of = copy_without_weights(program), backend_of
+        self.delegates: list[LoweredBackendModule] = []
+        self.has_edited_a_delegate = False
+        for name, delegate in list(self.program.graph_module.named_children()):
+            if isinstance(delegate, LoweredBackendModule):
+                self.delegates.append(own := copy.copy(delegate))
+                own._original_exported_program = copy_without_weights(delegate.original_module)
+                setattr(self.program.graph_module, name, own)
+
+    def take_as_nhwc(self, tensor: Node) -> None:
+        old, readers = tensor.meta["val"], list(tensor.users)
+        _set_value(tensor, old.permute(TO_NHWC).contiguous())
+        others = []
+        for reader in readers:
+            if is_quantize(reader) and reader.graph is self.program.graph:
+                self.take_as_nhwc(reader)
+            elif reader.target is executorch_call_delegate:
+                self.take_as_nhwc(self._inside(reader, tensor))
+                self.has_edited_a_delegate = True
+            else:
+                others.append(reader)
+        if not others:
+            return
+        restored = self._read_through(tensor, others, _PERMUTE, (list(TO_NCHW),), old)
+        if tensor.graph is not self.program.graph:  # What the backend noted for the readers now belongs to the permute.
+            restored.meta = {**tensor.meta, "val": old}
+            tensor.meta = {key: value for key, value in tensor.meta.items() if key in ("val", FOLDED)}
+
+    def take_codes(self, tensor: Node) -> Encoding | None:
+        """Returns the encoding in which the input is now taken, or None if nothing quantizes it."""
+        wanted = {reader: self._encoding_for(reader, tensor) for reader in tensor.users}
+        encoding = next(filter(None, wanted.values()), None)
+        if encoding is None:
+            return None
+        old, encoding, others = tensor.meta["val"], _in_fewest_bits(encoding), []
+        _set_value(tensor, old.to(encoding.dtype))
+        for reader, own in wanted.items():
+            if own == encoding and reader.target is executorch_call_delegate:
+                inner = self._inside(reader, tensor)
+                _set_value(inner, inner.meta["val"].to(encoding.dtype))
+                self._read_through(inner, list(inner.users), _DEQUANTIZE, encoding.arguments, old)
+                self._keep_codes(reader, inner)
+            elif own == encoding and reader.meta["val"].dtype == encoding.dtype and not _is_output(reader):
+                reader.replace_all_uses_with(tensor)
+                reader.graph.erase_node(reader)
+            else:
+                others.append(reader)
+        if others:
+            self._read_through(tensor, others, _DEQUANTIZE, encoding.arguments, old)
+        return encoding
+
+    def return_codes(self) -> dict[int, Encoding]:
+        """Returns the encoding of each output that is now quantized, by its position among the user's outputs."""
+        outputs = user_results(self.program)
+        results = {node: self._codes_of(node) for node in dict.fromkeys(outputs) if isinstance(node, Node)}
+        encodings = {}
+        for index, node in enumerate(outputs):
+            if found := results.get(node):
+                set_user_result(self.program, index, found[0])
+                encodings[index] = found[1]
+        for node in results:
+            if is_dequantize(node) and not node.users:
+                node.graph.erase_node(node)
+        return encodings
+
+    def finish(self) -> ExportedProgram:
+        for program in (self.program, *(delegate.original_module for delegate in self.delegates)):
+            program.graph_module.recompile()
+        return self.program
+
+    def _codes_of(self, result: Node) -> tuple[Node, Encoding] | None:
+        if is_dequantize(result):
+            encoding = Encoding.of(result)
+            return encoding and (result.all_input_nodes[0], encoding)
+        call: Any = result.args[0] if result.target is operator.getitem else result
+        if call.target is not executorch_call_delegate or not result.meta["val"].is_floating_point():
+            return None
+        inner, index = self._delegate(call).original_module, int(result.args[1])  # type: ignore[arg-type]
+        source, old = user_results(inner)[index], result.meta["val"]
+        encoding = self._folded_encoding(call, source, inner.graph.output_node())
+        if encoding is None:
+            return None
+        encoding = _in_fewest_bits(encoding)
+        _set_value(result, old.to(encoding.dtype))
+        _set_value(call, [result.meta["val"] if at == index else each for at, each in enumerate(call.meta["val"])])
+        set_user_result(inner, index, self._read_through(source, [], _QUANTIZE, encoding.arguments, result.meta["val"]))
+        self._keep_codes(call, source)
+        if others := [reader for reader in result.users if reader.op != "output"]:
+            self._read_through(result, others, _DEQUANTIZE, encoding.arguments, old)
+        return result, encoding
+
+    def _encoding_for(self, reader: Node, tensor: Node) -> Encoding | None:
+        if reader.target is executorch_call_delegate:
+            return self._folded_encoding(reader, self._inside(reader, tensor))
+        return Encoding.of(reader) if is_quantize(reader) else None
+
+    def _folded_encoding(self, call: Node, inner: Node, reader: Node | None = None) -> Encoding | None:
+        backend = self._backend_of(self._delegate(call).backend_id)
+        return backend and (backend.encoding(inner, reader) or backend.encoding(inner))
+
+    def _keep_codes(self, call: Node, inner: Node) -> None:
+        if backend := self._backend_of(self._delegate(call).backend_id):
+            backend.keep_codes(inner)
+        self.has_edited_a_delegate = True
+
+    def _delegate(self, call: Node) -> LoweredBackendModule:
+        return getattr(self.program.graph_module, str(call.all_input_nodes[0].target))
+
+    def _inside(self, call: Node, operand: Node) -> Node:
+        return user_inputs(self._delegate(call).original_module)[call.args.index(operand) - 1]
+
+    def _read_through(self, tensor: Node, readers: list[Node], op: Any, arguments: tuple, value: Any) -> Node:
+        with tensor.graph.inserting_before(min(readers, default=tensor.graph.output_node())):
+            node = tensor.graph.call_function(op, (tensor, *arguments))
+        node.meta["val"] = value
+        for reader in readers:
+            reader.replace_input_with(tensor, node)
+        if tensor.graph is self.program.graph:
+            record_reason(node, _CONVERSION)
+            for index, output in enumerate(user_results(self.program)):
+                if output is node:
+                    set_user_result(self.program, index, node)
+        return node
+
+
+def _in_fewest_bits(encoding: Encoding) -> Encoding:
+    """A quantizer may keep 16-bit codes in int32."""
+    ranges = ((dtype, torch.iinfo(dtype)) for dtype in _CODE_TYPES)
+    dtype = next(dtype for dtype, each in ranges if each.min <= encoding.lowest and encoding.highest <= each.max)
+    return dataclasses.replace(encoding, dtype=dtype)
+
+
+def _set_value(node: Node, value: Any) -> None:
+    node.meta = {**{key: item for key, item in node.meta.items() if key not in ("tensor_meta", "spec")}, "val": value}
+
+
+def _is_output(node: Node) -> bool:
+    return any(user.op == "output" for user in node.users)
