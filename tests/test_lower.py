@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as builders
 from executorch.exir.program import _program
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -104,3 +105,11 @@ def test_vela_gets_the_memory_that_was_named():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         etnpu.lower(**{"model": nn.ReLU(), "inputs": (torch.randn(2),), "soc": SOC} | change)
+
+
+def test_a_custom_op_is_built_by_the_builder_that_the_caller_registered(monkeypatch):
+    squash = torch.library.custom_op("etnpu_test::squash", torch.tanh, mutates_args=(), schema="(Tensor x) -> Tensor")
+    squash.register_fake(torch.empty_like)
+    monkeypatch.setitem(builders, "etnpu_test.squash.default", builders["aten.tanh.default"])
+    result = etnpu.lower(Fn(lambda x: squash(x * 2)), torch.randn(2, 4), soc=SOC)
+    assert result.report.fully_delegated and result.report.delegates[0].ops[-1].op == "etnpu_test.squash.default"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.quant_fusion_pass import quant_fusion_and_const_prop_pass
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
@@ -37,31 +38,36 @@ def with_state(stock: Serialize) -> Serialize:
         config = config or ExecutorchBackendConfig()
         edge = copy.copy(self)
         edge._edge_programs = {method: copy_without_weights(p) for method, p in self._edge_programs.items()}
-        planners = _prepare(edge._edge_programs, config)
+        config = _prepare(edge._edge_programs, config)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
-            return stock(edge, dataclasses.replace(config, memory_planning_pass=planners))
+            return stock(edge, config)
 
     return to_executorch
 
 
-def _prepare(programs: Mapping[str, ExportedProgram], config: ExecutorchBackendConfig) -> Any:
-    """Edits the programs, and returns the memory planning that completes them."""
+def _prepare(programs: dict[str, ExportedProgram], config: ExecutorchBackendConfig) -> ExecutorchBackendConfig:
+    """Edits the programs, and returns `config` with the memory planning that completes them."""
     for program in programs.values():
         write_back(program)
     given = config.memory_planning_pass
     passes = {m: given.get(m, MemoryPlanningPass()) if isinstance(given, dict) else given for m in programs}
     if not all(getattr(each, "alloc_mutable_buffers", True) for each in passes.values()):
-        return given  # The caller brings the memory, with its contents.
+        return config  # The caller brings the memory, with its contents.
 
     by_name = any(getattr(each, "share_mutable_buffers", False) for each in passes.values())
+    for group in _groups(programs, by_name):
+        for method, members in group.items():
+            set_new_values(programs[method], {each.name: each.node for each in members if not each.new_value})
+    if config.do_quant_fusion_and_const_prop:  # Now, or it would drop the first values, which nothing reads yet.
+        programs.update({method: quant_fusion_and_const_prop_pass(each) for method, each in programs.items()})
+
     arena = _StateArena() if len(programs) > 1 else None
     planners = {method: _Planner(each, arena) for method, each in passes.items()}
     for number, group in enumerate(_groups(programs, by_name)):
         started, is_shared = torch.zeros(1, dtype=torch.bool), len(group) > 1
         for method, members in group.items():
             planner = planners[method]
-            set_new_values(programs[method], {each.name: each.node for each in members if not each.new_value})
             planner.identities.update({each.name: each.identity(by_name) for each in members})
             if config.emit_mutable_buffer_names and not is_shared:  # The caller may use them before the first call.
                 planner.set_at_load.update(each.name for each in members)
@@ -71,7 +77,7 @@ def _prepare(programs: Mapping[str, ExportedProgram], config: ExecutorchBackendC
             planner.identities[start.flag] = number
             if not is_shared:
                 planner.set_at_load.add(start.flag)
-    return planners
+    return dataclasses.replace(config, memory_planning_pass=planners, do_quant_fusion_and_const_prop=False)
 
 
 def _groups(programs: Mapping[str, ExportedProgram], by_name: bool) -> list[dict[str, list[Buffer]]]:

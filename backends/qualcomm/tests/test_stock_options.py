@@ -8,6 +8,7 @@ import pytest
 import torch
 from executorch.backends.qualcomm._passes import FoldQDQ, ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
 from executorch.extension.llm.custom_ops import model_sharding
@@ -15,7 +16,7 @@ from torch import nn
 
 import etnpu
 from etnpu.backends.qualcomm.tests.harness import lower
-from etnpu.exir.tests.toy import Net
+from etnpu.exir.tests.toy import Fn, Net
 
 pytestmark = pytest.mark.usefixtures("installed")
 CUT = {"llama.fallback.default"}
@@ -66,3 +67,19 @@ def test_a_lowering_keeps_no_weight_alive():
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_an_op_package_takes_its_custom_op():
+    """The package stands for one of QNN's own ops, so that no library has to be built."""
+    negate = torch.library.custom_op("etnpu_test::negate", torch.neg, mutates_args=(), schema="(Tensor x) -> Tensor")
+    negate.register_fake(torch.empty_like)
+    package = qc_schema.QnnExecuTorchOpPackageInfo(
+        op_package_name="qti.aisw",
+        custom_op_name="etnpu_test.negate.default",
+        qnn_op_type_name="ElementWiseNeg",
+        target=qc_schema.QnnExecuTorchOpPackageTarget.HTP,
+        platform=qc_schema.QnnExecuTorchOpPackagePlatform.AARCH64_ANDROID,
+    )
+    model, x = Fn(lambda x: negate(x.relu()) + x), (torch.randn(2, 4),)
+    edge = lower_with(model, x, op_package_options=qc_schema.QnnExecuTorchOpPackageOptions([package]))
+    assert etnpu.report(edge).fully_delegated and etnpu.verify(edge, model, x)

@@ -157,3 +157,11 @@ def test_compact_drops_exactly_the_repeats(dims, dtype):
     smallest = torch.Size(1 if repeats else size for size, repeats in dims)
     value = torch.arange(smallest.numel()).reshape(smallest).to(dtype).expand([size for size, _ in dims]).contiguous()
     assert compact(value).shape == smallest and torch.equal(compact(value).expand_as(value), value)
+
+
+def test_constant_propagation_keeps_first_values_and_state_that_a_method_only_reads():
+    parts = {"p": torch.randn(4, 4), "q": torch.zeros(4, 4)}
+    methods = {"write": [("add", "p", "p"), ("rows", "q", "q")], "read": [("read", "p", "p")]}
+    methods = {name: (stepping(plan, parts), step_inputs()) for name, plan in methods.items()}
+    calls = [(name, *step_inputs()) for name in ("read", "write", "read")]
+    check(methods, calls, do_quant_fusion_and_const_prop=True)

@@ -37,12 +37,8 @@ def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0
     return max(difference - step, 0.0) / max(float(wanted[counted].abs().max()), scale, 1e-6)
 
 
-def ordinary(values: torch.Tensor) -> torch.Tensor:
-    """Where the values are numbers, and neither masks nor NaN."""
-    return values.abs().double() < _AS_GOOD_AS_INFINITE
-
-
 def peak(values: Any) -> float:
+    """The largest magnitude, masks and NaN apart."""
     if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
         return 0.0
-    return float(values.abs().where(ordinary(values), 0).max())
+    return float(values.abs().where(values.abs().double() < _AS_GOOD_AS_INFINITE, 0).max())

@@ -38,7 +38,7 @@ class Verification:
 
     def __repr__(self) -> str:
         measured = f"error {percent(self.error)}, tolerance {percent(self.tolerance)}"
-        measured += "" if self.sqnr is None or self.sqnr == math.inf else f", SQNR {self.sqnr:.1f} dB"
+        measured += "" if self.sqnr is None or not self.error else f", SQNR {self.sqnr:.1f} dB"
         measured += "" if self.top1 is None else f", top-1 agreement {percent(self.top1)}"
         if self:
             calls = f" in {self.calls} calls" if self.calls > 1 else ""

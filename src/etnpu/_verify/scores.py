@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,8 +11,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._inputs import Call
+from etnpu._quantize.scores import decibels, signal_and_noise
 from etnpu._verify import graphs
-from etnpu._verify.error import ordinary
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 _SCORING = {"linear", "addmm", "mm", "matmul", "bmm", "softmax", "log_softmax"}
@@ -31,19 +30,11 @@ def scores(
             if is_float and pair[0].shape == pair[1].shape:
                 by_output[call.method, index].append(pair)
     logits = [pairs for (m, index), pairs in by_output.items() if _is_logits(graphs.output_nodes(programs[m])[index])]
-    return min(map(sqnr, by_output.values()), default=None), min(map(_top1, logits), default=None)
+    return min(map(_sqnr, by_output.values()), default=None), min(map(_top1, logits), default=None)
 
 
-def sqnr(pairs: Pairs) -> float:
-    """In dB. Each pair is a result and what was wanted."""
-    signal = noise = 0.0
-    for got, wanted in pairs:
-        counted = ordinary(wanted)
-        signal += float(wanted[counted].double().square().sum())
-        noise += float((got.double() - wanted)[counted].square().sum())
-    if not noise:
-        return math.inf
-    return 10 * math.log10(signal / noise) if signal and math.isfinite(noise) else -math.inf
+def _sqnr(pairs: Pairs) -> float:
+    return decibels(*map(sum, zip(*(signal_and_noise(*pair) for pair in pairs))))
 
 
 def _top1(pairs: Pairs) -> float:
