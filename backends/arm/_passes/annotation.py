@@ -56,6 +56,15 @@ class ScalarsToAttributePass(stock.ScalarsToAttributePass):
         return modified
 
 
+class ReplaceScalarWithTensorByProfilePass(stock.ReplaceScalarWithTensorByProfilePass):
+    def call_operator(self, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+        """As above."""
+        result, before = super().call_operator(op, args, kwargs, meta), meta.data.get("val")
+        if isinstance(before, torch.Tensor) and result.data.dim() > before.dim() == 0:
+            return super().call_operator(aten.reshape.default, (result, []), {}, meta)
+        return result
+
+
 class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
     def _copy_attr(self, graph_module: GraphModule, node: Node) -> str:
         """Stock gives each reader a name of its own. State under two names is two tensors in a `.pte`."""
@@ -67,7 +76,11 @@ class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
         return super().call(graph_module)
 
 
-_REPLACED = {each.__base__: each for each in (ScalarsToAttributePass, DeduplicateGetAttrPass)}
+_REPLACED = {
+    stock.ScalarsToAttributePass: ScalarsToAttributePass,
+    stock.ReplaceScalarWithTensorByProfilePass: ReplaceScalarWithTensorByProfilePass,
+    stock.DeduplicateGetAttrPass: DeduplicateGetAttrPass,
+}
 
 
 def _mended(step: Any) -> Any:

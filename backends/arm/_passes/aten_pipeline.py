@@ -35,7 +35,8 @@ def rewrite_aten(module: GraphModule, spec: TosaSpecification, program: Exported
         Functionalize(lambda _: True).call(module)  # Stock folds an integer tensor as if nothing wrote to it.
     DecomposeAsStrided(program, _U55_LIMITS if spec.is_U55_subset else None).call(module)
     FoldConstants(program).call(module)  # A rule would turn one constant op into several.
-    apply_rules(module, rules, stored_values(module, program))
+    if apply_rules(module, rules, stored_values(module, program)):
+        FoldConstants(program).call(module)
     module.recompile()
 
 

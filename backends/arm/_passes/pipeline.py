@@ -14,6 +14,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.int64_range import CastInt64BuffersToInt32Pass
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
+from etnpu.backends.arm._passes.stored_scalars import UnsqueezeScalarPlaceholdersPass
 from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
 
@@ -23,6 +24,10 @@ Rewrite = Callable[[GraphModule], bool]
 _BEFORE: dict[type, list[Rewrite]] = {
     stock.FuseQuantizedActivationPass: [unfuse_activations],  # for a graph that no `EdgeProgramManager` prepared
     stock.EnsureUniqueOutputNodesPass: [copy_forwarded_inputs],
+}
+_REPLACED: dict[type, type] = {
+    stock.CastInt64BuffersToInt32Pass: CastInt64BuffersToInt32Pass,
+    stock.UnsqueezeScalarPlaceholdersPass: UnsqueezeScalarPlaceholdersPass,
 }
 
 
@@ -41,8 +46,8 @@ def with_our_passes(transform: Callable[..., GraphModule]) -> Callable[..., Grap
 
 def _in_place_of(stock_pass: Any) -> Iterator[Any]:
     yield from map(_as_pass, _BEFORE.get(type(stock_pass), ()))
-    if type(stock_pass) is stock.CastInt64BuffersToInt32Pass:
-        yield CastInt64BuffersToInt32Pass(stock_pass.exported_program)
+    if type(stock_pass) in _REPLACED:
+        yield _REPLACED[type(stock_pass)](stock_pass.exported_program)
     else:
         yield stock_pass
 

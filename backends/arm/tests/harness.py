@@ -80,7 +80,7 @@ def run(edge, *batches):
     """The outputs for each batch in turn."""
     module = edge.exported_program().module()
     with ReferenceModel():
-        return [tree_leaves(module(*fresh(batch))) for batch in batches]
+        return [fresh(tree_leaves(module(*fresh(batch)))) for batch in batches]
 
 
 def tosa_ops(edge):

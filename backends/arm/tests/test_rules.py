@@ -111,3 +111,13 @@ def test_a_write_to_a_buffer_survives_quantization(dtype):
 def test_constants_are_folded():
     module = Net(lambda m, x: x * m.gain.lgamma() + torch.arange(8).cumprod(0), gain=torch.rand(8) + 1)
     check(module, (torch.randn(8),), whole=True)
+
+
+@pytest.mark.parametrize("mode", TOLERANCE)
+def test_rank_0_stays_rank_0(mode):
+    def f(m, x):
+        return torch.stack([x * m.gain, x]).expand(2, 2), x >= 0.5, x + m.shift
+
+    module = Net(f, gain=torch.tensor(0.7))
+    module.register_buffer("shift", torch.tensor(3.0), persistent=False)
+    check(module, (torch.tensor(2.0),), mode)

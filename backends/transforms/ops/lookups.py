@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +11,37 @@ from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 
 aten = torch.ops.aten
+
+
+def holds_positions(index: Node) -> bool:
+    return dtype_of(index) not in (torch.bool, torch.uint8)
+
+
+def indices_by_dim(op: Op) -> dict[int, Node]:
+    return {dim: index for dim, index in enumerate(op["indices"]) if index is not None}
+
+
+def from_start(build: Builder, index: Node, size: int) -> Node:
+    return build(aten.where.self, build(aten.lt.Tensor, index, 0), build(aten.add.Tensor, index, size), index)
+
+
+def may_be_negative(op: Op, index: Node) -> bool:
+    maker = Op(index, op.stored)
+    is_order = index.target is operator.getitem and index.args[1] == 1 and maker.source.is_(aten.topk, aten.sort)
+    if is_order or maker.is_(aten.argmax, aten.argmin, aten.argsort):
+        return False
+    stored = maker.constant
+    return holds_positions(index) and (stored is None or bool((stored < 0).any()))
+
+
+def with_positions_from_start(op: Op, build: Builder) -> Node:
+    pairs = zip(op["indices"], op.source.shape)
+    return build.update(indices=[from_start(build, i, n) if i and may_be_negative(op, i) else i for i, n in pairs])
 
 
 @rule(
@@ -43,3 +70,14 @@ def repeat_interleave(op: Op, build: Builder) -> Node:
     folded = build.reshape(op["self"], [rows, 1, math.prod(before) // rows])
     spread = build(aten.expand.default, folded, [-1, op["repeats"], -1])
     return build(aten.reshape.default, build(aten.clone.default, spread), op.shape)
+
+
+@rule(
+    torch.ops.prims.copy_strided,
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x + 1).mT.index_fill(2, torch.tensor([0]), 1).mT * 2, (2, 5, 6), modes="fp16")],
+)
+def restored_strides(op: Op, build: Builder) -> Node:
+    """torch's decompositions restore a transposed operand's strides with an op that has no kernel. It is dropped."""
+    return op["a"]

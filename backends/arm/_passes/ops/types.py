@@ -1,4 +1,4 @@
-"""Masks, integers and casts."""
+"""Masks, integers, positions and casts."""
 
 from __future__ import annotations
 
@@ -9,9 +9,15 @@ from torch.fx import Node
 
 from etnpu.backends.arm._passes.int64_range import is_marked_wide
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
+from etnpu.backends.transforms.ops.lookups import (
+    holds_positions,
+    indices_by_dim,
+    may_be_negative,
+    with_positions_from_start,
+)
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_integer, is_tensor
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import narrower_operands, promote, truncated
 from etnpu.exir.backend.reasons import Cause
@@ -27,7 +33,7 @@ _PRODUCTS = aten.mm, aten.bmm, aten.addmm, aten.linear, aten.convolution
 
 
 def _is_pointwise(op: Op) -> bool:
-    return torch.Tag.pointwise in op.aten.tags and not op.is_(aten.clone)
+    return (torch.Tag.pointwise in op.aten.tags or op.is_(aten.floor_divide)) and not op.is_(aten.clone)
 
 
 def _int32(*shape: int) -> Any:
@@ -40,7 +46,7 @@ def _int32(*shape: int) -> Any:
     otherwise=cpu("TOSA promotes no types", Cause.DTYPE),
     samples=[
         sample(lambda m, i: (m.cos(), i * 0.5, i < 1.5, i + m), masks(8), _int32(8), modes="tosa-fp", whole=False),
-        sample(lambda x, i: x.clamp(max=i), (8,), _int32(8), modes="tosa-int", whole=False),
+        sample(lambda x, i: (x.clamp(max=i), (i > 0) // 2), (8,), _int32(8), modes="tosa-int", whole=False),
     ],
 )
 def mixed_kinds(op: Op, build: Builder) -> Node:
@@ -164,3 +170,26 @@ def wide_constant(op: Op) -> bool:
     A cast to int32 is let through to that error: the quantizer adds such casts, and the CPU would wrap.
     """
     return any(map(is_marked_wide, op.node.all_input_nodes)) and op.node.kwargs.get("dtype") != torch.int32
+
+
+@rule(
+    aten.index.Tensor,
+    aten.index_put.default,
+    when=lambda op: any(may_be_negative(op, index) for index in indices_by_dim(op).values()),
+    needs=[
+        static_shapes,
+        Need("positions, not a mask", lambda op: all(map(holds_positions, indices_by_dim(op).values()))),
+    ],
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x, i: (x.abs()[[-1, 0]], x.abs()[:, i]),
+            *((3, 4), integers(2, low=-4, high=0, dtype=torch.int32)),
+            modes="tosa-fp tosa-int",
+            whole=False,
+        )
+    ],
+)
+def negative_positions(op: Op, build: Builder) -> Node:
+    """TOSA's gather and scatter are undefined at negative positions. They are counted from the start."""
+    return with_positions_from_start(op, build)

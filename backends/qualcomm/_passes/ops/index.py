@@ -10,10 +10,16 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.ops.lookups import (
+    from_start,
+    holds_positions,
+    indices_by_dim,
+    may_be_negative,
+    with_positions_from_start,
+)
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
-    dtype_of,
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
@@ -25,19 +31,7 @@ aten = torch.ops.aten
 def is_single_lookup(op: Op) -> bool:
     """Whether `op` has just one tensor, last in its list, that holds positions and has a dim."""
     *leading, last = op["indices"]
-    return all(each is None for each in leading) and last is not None and _holds_positions(last) and Op(last).rank > 0
-
-
-def _holds_positions(index: Node) -> bool:
-    return dtype_of(index) not in (torch.bool, torch.uint8)
-
-
-def _indices(op: Op) -> dict[int, Node]:
-    return {dim: index for dim, index in enumerate(op["indices"]) if index is not None}
-
-
-def _from_start(build: Builder, index: Node, size: int) -> Node:
-    return build(aten.where.self, build(aten.lt.Tensor, index, 0), build(aten.add.Tensor, index, size), index)
+    return all(each is None for each in leading) and last is not None and holds_positions(last) and Op(last).rank > 0
 
 
 @rule(
@@ -46,7 +40,10 @@ def _from_start(build: Builder, index: Node, size: int) -> Node:
     when=lambda op: not is_single_lookup(op),
     needs=[
         static_shapes,
-        Need("positions, not a mask", lambda op: _indices(op) and all(map(_holds_positions, _indices(op).values()))),
+        Need(
+            "positions, not a mask",
+            lambda op: indices_by_dim(op) and all(map(holds_positions, indices_by_dim(op).values())),
+        ),
         Need("fewer than 2³¹ elements", lambda op: all(tensor.numel() < 2**31 for tensor in op.tensors)),
         Need("a model quantized with etnpu", lambda op: not op.source.is_quantized),
     ],
@@ -63,7 +60,7 @@ def _from_start(build: Builder, index: Node, size: int) -> Node:
 )
 def several_indices(op: Op, build: Builder) -> Node:
     """Stock reads only the last index. `x[rows, columns]` becomes `x.flatten()[rows * width + columns]`."""
-    data, indices, shape = op["self"], _indices(op), op.source.shape
+    data, indices, shape = op["self"], indices_by_dim(op), op.source.shape
     dims = list(indices)
     others = [dim for dim in range(len(shape)) if dim not in indices]
     # Adjacent indices put their result in their own place. Separated ones put it first.
@@ -77,7 +74,7 @@ def several_indices(op: Op, build: Builder) -> Node:
     position: Any = None
     for dim, index in indices.items():
         index = build.reshape(build.cast(index, torch.int64), [*[1] * (rank - Op(index).rank), *shape_of(index)])
-        index = _from_start(build, index, shape[dim])
+        index = from_start(build, index, shape[dim])
         if position is not None:
             index = build(aten.add.Tensor, build(aten.mul.Tensor, position, shape[dim]), index)
         position = index
@@ -92,12 +89,7 @@ def _indexed_size(op: Op) -> Any:
 def _may_misread_positions(op: Op) -> bool:
     if not is_single_lookup(op) or (op.is_edge and op.dtype.is_floating_point):
         return False
-    return _may_be_negative(op, op["indices"][-1])
-
-
-def _may_be_negative(op: Op, index: Node) -> bool:
-    stored = Op(index, op.stored).constant
-    return _holds_positions(index) and (stored is None or bool((stored < 0).any()))
+    return may_be_negative(op, op["indices"][-1])
 
 
 @rule(
@@ -115,14 +107,16 @@ def _may_be_negative(op: Op, index: Node) -> bool:
 )
 def negative_positions(op: Op, build: Builder) -> Node:
     """Except in fp16, Gather misreads negative positions. They are counted from the start."""
-    *leading, last = op["indices"]
-    return build.update(indices=[*leading, _from_start(build, last, _indexed_size(op))])
+    return with_positions_from_start(op, build)
 
 
 @rule(
     aten.index_put.default,
-    when=lambda op: any(_may_be_negative(op, index) for index in _indices(op).values()),
-    needs=[static_shapes, Need("positions, not a mask", lambda op: all(map(_holds_positions, _indices(op).values())))],
+    when=lambda op: any(may_be_negative(op, index) for index in indices_by_dim(op).values()),
+    needs=[
+        static_shapes,
+        Need("positions, not a mask", lambda op: all(map(holds_positions, indices_by_dim(op).values()))),
+    ],
     at=Stage.EXPORT,
     otherwise=as_usual(),
     samples=[
@@ -131,8 +125,7 @@ def negative_positions(op: Op, build: Builder) -> Node:
 )
 def negative_positions_written(op: Op, build: Builder) -> Node:
     """ScatterND misplaces a write to a negative position. It is counted from the start."""
-    pairs = zip(op["indices"], op.shape)
-    return build.update(indices=[_from_start(build, i, n) if i and _may_be_negative(op, i) else i for i, n in pairs])
+    return with_positions_from_start(op, build)
 
 
 @rule(

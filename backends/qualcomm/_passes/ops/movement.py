@@ -204,18 +204,6 @@ def indexed_write_of_rank_5(op: Op) -> bool:
     return op.rank >= 5
 
 
-@rule(
-    torch.ops.prims.copy_strided,
-    at=Stage.EDGE,
-    on=Trait.QNN,
-    otherwise=as_usual(),
-    samples=[sample(lambda x: (x + 1).mT.index_fill(2, torch.tensor([0]), 1).mT * 2, (2, 5, 6), modes="fp16")],
-)
-def restored_strides(op: Op, build: Builder) -> Node:
-    """torch's decompositions restore a transposed operand's strides with an op that has no kernel. It is dropped."""
-    return op["a"]
-
-
 def _source_of_pair(cat: Node) -> Node | None:
     """The tensor of which `cat` joins two slices."""
     parts = Op(cat)["tensors"] if is_op(cat, aten.cat) else []
