@@ -68,7 +68,10 @@ def add_start_branch(module: GraphModule, start: Start, placeholders: dict[str, 
         copy.meta.update(spec=outer.meta["spec"], val=outer.meta["val"], stack_trace="")
         record_reason(copy, _STARTS_STATE)
     graph = module.graph
-    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for late in [node for node in graph.find_nodes(op="placeholder") if node > first]:
+        first.prepend(late)  # A pass may have put an op among them.
+    with graph.inserting_before(first):
         branches = []
         for label, body in (("skip", skip), ("fill", fill)):
             body.output([])

@@ -19,7 +19,7 @@ _LOWERED_TO_THE_LIKE = (
     " log10 log1p tan asin acos atan2 trunc remainder fmod floor_divide"
 )
 _ADDS_A_DIM = "repeat_interleave"
-_WRONG_IN_FIVE = "where masked_fill expand expand_as broadcast_to index_put embedding"  # in some shapes
+_WRONG_IN_FIVE = "where masked_fill expand expand_as broadcast_to index index_put embedding"  # in some shapes
 _AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_WRONG_IN_FIVE} {_LOWERED_TO_THE_LIKE} {_ADDS_A_DIM}".split())
 
 

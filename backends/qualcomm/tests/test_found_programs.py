@@ -27,12 +27,30 @@ def constant_is_unbound(m, x):
     return (m.table.abs() + 1).log().unbind(0)[0], x.tanh()
 
 
-@pytest.mark.parametrize(
-    ("f", "mode"),
-    [(state_gets_another_buffer, "fp16"), (old_state_is_returned, "fp16"), (constant_is_unbound, "fp16")],
-)
+def written_tensor_is_made_from_another(m, x):
+    y = x + 1
+    y[0] = -3
+    z = y * 2
+    z[:, 1] = 4
+    return z
+
+
+def state_is_filled_first(m, x):
+    m.state.fill_(1)
+    return m.state.mul_(m.state.clone()) - torch.arange(3, dtype=torch.int32), x
+
+
+def lookup_has_rank_5(m, x):
+    return m.table.tanh().mul(x)[torch.tensor([1, 0, 0, 1]).view(2, 1, 2, 1)]
+
+
+PROGRAMS = state_gets_another_buffer, old_state_is_returned, constant_is_unbound, written_tensor_is_made_from_another
+PROGRAMS += state_is_filled_first, lookup_has_rank_5
+
+
+@pytest.mark.parametrize("f", PROGRAMS)
 @torch.no_grad()
-def test_it_is_right_over_three_calls(f, mode):
+def test_it_is_right_over_three_calls(f):
     case = Case(Net(f, state=torch.randn(2, 3), table=torch.randn(2, 3)), [(torch.randn(2, 3),) for _ in range(3)])
-    outcome, detail = judge(case, TARGETS["SM8650"], MODES[mode])
+    outcome, detail = judge(case, TARGETS["SM8650"], MODES["fp16"])
     assert outcome in RIGHT, detail

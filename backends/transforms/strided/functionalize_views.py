@@ -79,7 +79,7 @@ class _Functionalizer:
             if targets:
                 self._write(node, targets)
                 replaced.append(node)
-            elif self.aliases.owner(node) not in self.owners:
+            elif node in self.owners or self.aliases.owner(node) not in self.owners:
                 for x in node.all_input_nodes:
                     node.replace_input_with(x, self._read(x, node))
         for owner, value in self.latest.items():

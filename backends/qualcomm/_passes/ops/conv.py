@@ -198,10 +198,11 @@ def bias_beside_blocks(op: Op, build: Builder) -> Node:
     samples=[
         sample(
             lambda conv, x: (conv(x * 20), conv(x * 0.3)), (1, 3, 6, 6), layer=lambda: nn.Conv2d(3, 4, 3), modes="8a8w"
-        )
+        ),
+        sample(lambda fc, x: (fc(x), fc.bias), (2, 3), layer=lambda: nn.Linear(3, 4), modes="8a8w", whole=False),
     ],
 )
 def shared_bias(op: Op, build: Builder) -> Node:
     """A bias has the scale of its call's input, so a layer that is called twice quantizes it for each call."""
-    with build.graph.inserting_before(op.node):
-        return build.update(bias=build.graph.node_copy(op["bias"]))
+    # The same tensor, under a name of its own: the quantizer deletes the one that it has folded.
+    return build.update(bias=build.constant(op.stored.tensor(op["bias"]), "bias"))  # type: ignore[arg-type]

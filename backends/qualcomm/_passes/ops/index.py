@@ -23,7 +23,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
 
 aten = torch.ops.aten
 
@@ -126,6 +126,26 @@ def negative_positions(op: Op, build: Builder) -> Node:
 def negative_positions_written(op: Op, build: Builder) -> Node:
     """ScatterND misplaces a write to a negative position. It is counted from the start."""
     return with_positions_from_start(op, build)
+
+
+@rule(
+    aten.index_put.default,
+    when=lambda op: op["accumulate"] and len(op["indices"]) >= 4,
+    needs=[static_shapes, Need("one index, of positions", is_single_lookup)],
+    at=Stage.ANNOTATION | Stage.EDGE,
+    otherwise=cpu("HTP crashes when it adds at positions of four coordinates"),
+    samples=[sample(lambda x, i, y: x.index_add(3, i, y), (3, 5, 8, 4), positions(3, below=4), (3, 5, 8, 3))],
+    keeps_encoding=True,
+)
+def sum_at_four_coordinates(op: Op, build: Builder) -> Node:
+    """An accumulating write to the fourth dim crashes when it runs. The dims before it are merged."""
+    *leading, index = op["indices"]
+    before, after = op.shape[: len(leading)], op.shape[len(leading) + 1 :]
+    written, values = [*before, *shape_of(index), *after], op["values"]
+    if shape_of(values) != written:
+        values = build(aten.expand.default, values, written)
+    data, values = (build.reshape(x, [math.prod(before), *shape_of(x)[len(before) :]]) for x in (op["self"], values))
+    return build.reshape(build.again(self=data, indices=[None, index], values=values), op.shape)
 
 
 @rule(

@@ -29,7 +29,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats
-from etnpu.backends.transforms.rewrite.samples import between, integers, sample
+from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 
 aten = torch.ops.aten
 
@@ -230,3 +230,35 @@ def log_of_stretched(op: Op, build: Builder) -> Node:
     stretched = build(aten.mul.Tensor, op["self"], number(factor))
     logs = build(aten.log.default, build.encode(stretched, replace(source, scale=source.scale * factor)))
     return build(aten.sub.Tensor, build.encode(logs, result.spanning(low, high)), number(math.log(factor)))
+
+
+def _floors_16_bits(op: Op) -> bool:
+    return op.dtype.is_floating_point and op.encoding is not None and op.encoding.bits > 8
+
+
+_TRUNCATED_QUOTIENT = cpu("HTP's 16-bit floor division rounds toward zero")
+
+
+@rule(
+    aten.floor_divide.default,
+    when=_floors_16_bits,
+    at=Stage.BUILD,
+    on=Trait.FP16,
+    otherwise=_TRUNCATED_QUOTIENT,
+    samples=[sample(lambda x: (x // 2, x // -0.5), distinct(24), modes="16a8w")],
+)
+def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
+    """In 16 bits, `//` rounds toward zero. It is computed in fp16."""
+    quotient = qnn.step(qnn_ops.OpElementWiseDivide, *map(qnn.dequantized, op.args))
+    return qnn.quantized(qnn.step(qnn_ops.OpElementWiseFloor, quotient))
+
+
+@unfixable(
+    aten.floor_divide.default,
+    on=Trait.NO_FP16,
+    otherwise=_TRUNCATED_QUOTIENT,
+    samples=[sample(lambda x: x // 2, distinct(24), modes="16a8w", socs="SM7675", whole=False)],
+)
+def floor_division_in_16_bits(op: Op) -> bool:
+    """The same fault, with no fp16 to turn to."""
+    return _floors_16_bits(op)
