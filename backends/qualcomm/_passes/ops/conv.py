@@ -20,7 +20,7 @@ from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import Sample, sample
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.program.provenance import get_note
@@ -206,3 +206,22 @@ def shared_bias(op: Op, build: Builder) -> Node:
     """A bias has the scale of its call's input, so a layer that is called twice quantizes it for each call."""
     # The same tensor, under a name of its own: the quantizer deletes the one that it has folded.
     return build.update(bias=build.constant(op.stored.tensor(op["bias"]), "bias"))  # type: ignore[arg-type]
+
+
+def _shares_second_operand(op: Op) -> bool:
+    first, second = op.args[:2]
+    return op.dtype.is_floating_point and (first is second or (second.op == "placeholder" and len(second.users) > 1))
+
+
+@rule(
+    *(aten.matmul, aten.mm.default, aten.bmm.default),
+    when=_shares_second_operand,
+    needs=[static_shapes],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: (x @ x, y.tanh() @ y), (4, 4), (4, 4), modes="16a8w")],
+)
+def shared_matmul_operand(op: Op, build: Builder) -> Node:
+    """In 16 bits, the second operand needs a symmetric encoding, so one that is read elsewhere gets a view."""
+    name = list(op.arguments)[1]
+    return build.update(**{name: build(aten.view.default, op[name], op.operand(name).shape)})
