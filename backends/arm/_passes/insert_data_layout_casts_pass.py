@@ -80,7 +80,7 @@ def _carry(node: Node, carried: _Carried) -> None:
         if node.target in _PADS:
             _, *others, value = arguments(node).values()
             rest, kwargs = (*others, _split_number(int(value or 0))[index]), {}
-        parts.append(build(node.target, first, *rest, **kwargs))  # type: ignore[arg-type]
+        parts.append(build(node.target, first, *rest, **kwargs))
     integers = [build(_CAST, part, dtype=dtype) for part in parts]
     result = build(_aten.add.Tensor, *integers) if len(integers) > 1 else integers[0]
     carried[result, dtype] = parts

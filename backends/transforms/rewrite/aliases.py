@@ -61,7 +61,7 @@ def stored_values(module: GraphModule, program: ExportedProgram | None = None) -
 
     @functools.cache
     def written() -> set[tuple[str, Any]]:
-        found = set()
+        found: set[tuple[str, Any]] = set()
         for graph in {module.graph, (program or module).graph}:
             if targets := [target for node in graph.nodes for target in written_by(node)]:
                 found.update(map(key, map(Aliases(graph, for_any_strides=True).owner, targets)))

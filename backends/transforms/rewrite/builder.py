@@ -136,7 +136,7 @@ class Builder:
         else:
             for item in list(self.original.users):
                 if item.users:
-                    item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index]
+                    item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index, arg-type]
                 self.graph.erase_node(item)
         self.graph.erase_node(self.original)
 

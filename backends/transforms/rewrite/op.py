@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the edge dialect's cast)
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
@@ -138,7 +138,7 @@ class Op:
     @property
     def stored(self) -> Stored:
         if self._stored is None:
-            self._stored = stored_values(self.node.graph.owning_module)
+            self._stored = stored_values(cast(GraphModule, self.node.graph.owning_module))
         return self._stored
 
     def uses(self, index: int) -> bool:

@@ -81,7 +81,7 @@ class Site:
         values = {k: self.plans(v, self.build) if isinstance(v, Step) else v for k, v in changes.items()}
         args = [values.pop(name, value) for name, value in zip(names, self.node.args)]
         kwargs = {k: v for k, v in {**self.node.kwargs, **values}.items() if k != "dim_order"}
-        result = self.build(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
+        result = self.build(self.node.target, *args, **kwargs)
         if isinstance(result.meta["val"], torch.Tensor):
             return source_of(result)
         return [source_of(self.build(operator.getitem, result, at)) for at in range(len(result.meta["val"]))]

@@ -81,7 +81,8 @@ def _has_stored_statistics(op: Op) -> bool:
 
 def _as_affine(op: Op) -> tuple[Tensor, Tensor]:
     """The factor and the shift of each channel."""
-    weight, bias, mean, variance = (op[name] and op.operand(name).constant for name in _STATISTICS)
+    given: list[Any] = [op[name] and op.operand(name).constant for name in _STATISTICS]
+    weight, bias, mean, variance = given
     factor = (1 if weight is None else weight.detach()) * (variance.double() + op["eps"]).rsqrt()
     shift = (0 if bias is None else bias.detach()) - factor * mean
     return factor.to(op.dtype), shift.to(op.dtype)

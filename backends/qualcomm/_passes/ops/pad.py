@@ -133,7 +133,10 @@ def pad_value_out_of_range(op: Op, build: Builder) -> Node | None:
     samples=[sample(_pads, (1, 4, 4, 6), modes="16a8w")],
 )
 def quantized_pad_border(op: Op, build: Builder) -> Node | None:
-    """HTP can leave zeros or stale data after the end of the last axis. A select writes that border again."""
+    """HTP can leave zeros or stale data after the end of the last axis, which in NHWC is the channels.
+
+    Whether it does depends on the ops around it, so a select always writes that border again.
+    """
     return _with_border(op, build, _end_of_last_axis(op), op["value"])
 
 
