@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from executorch.backends.qualcomm._passes.qnn_pass_manager import QnnPassManager
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY
+from executorch.exir.program._program import _transform
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -20,6 +21,7 @@ from etnpu.backends.qualcomm.target import HTP, Target
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.weights import lift_constants
 from etnpu.exir.speed.scope import sped_up
 
 _PREPARED = "etnpu_qnn_export_passes_ran"
@@ -100,8 +102,19 @@ class PassManager(QnnPassManager):
         return program
 
     @sped_up(QNN_SPEEDUPS)
-    def transform_for_to_edge_pipeline(self, *args: Any, **kwargs: Any) -> ExportedProgram:
-        return super().transform_for_to_edge_pipeline(*args, **kwargs)
+    def transform_for_to_edge_pipeline(
+        self,
+        exported_program: ExportedProgram,
+        passes_job: Any = None,
+        dep_table: Any = None,
+        convert_linear_to_conv2d: bool = False,
+    ) -> ExportedProgram:
+        """Edits the program in place. Stock's drops each graph that a pass retraces, and the new types with it."""
+        passes = self.get_to_edge_transform_passes(
+            exported_program, passes_job, dep_table, convert_linear_to_conv2d=convert_linear_to_conv2d
+        )
+        vars(exported_program).update(vars(lift_constants(_transform(exported_program, *passes))))
+        return exported_program
 
     def transform_for_preprocess_pipeline(self, exported_program: ExportedProgram, use_mha2sha: bool = False) -> Any:
         self._target = Target.attached_to(exported_program.graph_module, self.backend)

@@ -18,6 +18,7 @@ from etnpu.backends.qualcomm._passes.match_operand_encodings import MatchOperand
 from etnpu.backends.qualcomm._passes.recompose_pixel_unshuffle import RecomposePixelUnshuffle
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm._passes.reduce_htp_rank import ReduceHtpRank
+from etnpu.backends.qualcomm._passes.remove_redundancy import RemoveRedundancy
 from etnpu.backends.qualcomm._passes.rule_passes import (
     AnnotationRules,
     DelegateRules,
@@ -129,6 +130,7 @@ REPLACED: dict[type, type | None] = {
     stock.FuseBatchNormWithConv: fusion_checks.FuseBatchNormWithConv,
     stock.FuseConsecutiveCast: FuseConsecutiveCast,
     stock.I64toI32: I64toI32,
+    stock.RemoveRedundancy: RemoveRedundancy,
     stock.LayoutTransform: LayoutTransform,
     stock.RecomposeHadamard: fusion_checks.RecomposeHadamard,
     stock.RecomposePixelUnshuffle: RecomposePixelUnshuffle,

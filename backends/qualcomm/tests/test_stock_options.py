@@ -6,8 +6,10 @@ import weakref
 
 import pytest
 import torch
+from executorch import exir
 from executorch.backends.qualcomm._passes import FoldQDQ, ResolveDebugHandle
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
@@ -15,7 +17,7 @@ from executorch.extension.llm.custom_ops import model_sharding
 from torch import nn
 
 import etnpu
-from etnpu.backends.qualcomm.tests.harness import lower
+from etnpu.backends.qualcomm.tests.harness import lower, quantize, specs
 from etnpu.exir.tests.toy import Fn, Net
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -23,10 +25,10 @@ CUT = {"llama.fallback.default"}
 
 
 def lower_with(model, inputs, **options):
-    specs = qnn.generate_qnn_executorch_compiler_spec(
+    chosen = qnn.generate_qnn_executorch_compiler_spec(
         QcomChipset.SM8650, qnn.generate_htp_compiler_spec(True), **options
     )
-    return qnn.to_edge_transform_and_lower_to_qnn(model, inputs, specs)
+    return qnn.to_edge_transform_and_lower_to_qnn(model, inputs, chosen)
 
 
 def test_online_prepare_gives_a_program_that_runs():
@@ -83,3 +85,19 @@ def test_an_op_package_takes_its_custom_op():
     model, x = Fn(lambda x: negate(x.relu()) + x), (torch.randn(2, 4),)
     edge = lower_with(model, x, op_package_options=qc_schema.QnnExecuTorchOpPackageOptions([package]))
     assert etnpu.report(edge).fully_delegated and etnpu.verify(edge, model, x)
+
+
+@torch.no_grad()
+def test_the_steps_of_executorchs_llama_export_give_one_delegate():
+    def forward(self, x, position):
+        return self.cache.index_put_((position,), x.tanh()).sum(0) * self.table[position]
+
+    model = Net(forward, cache=torch.zeros(4, 8), table=torch.randn(4, 8))
+    inputs = torch.randn(1, 8), torch.tensor([1])
+    program = torch.export.export(quantize(model, inputs, "16a16w"), inputs)
+    edge = exir.to_edge(program, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True))
+    get_qnn_pass_manager_cls()().transform_for_to_edge_pipeline(edge.exported_program())
+    edge = edge.to_backend(QnnPartitioner(specs("16a16w"), skip_mutable_buffer=True))
+    assert etnpu.report(edge).fully_delegated
+    serialized = edge.to_executorch(exir.ExecutorchBackendConfig(do_quant_fusion_and_const_prop=True))
+    assert etnpu.verify(serialized, model, inputs, tolerance=0.01)

@@ -130,6 +130,7 @@ def _converts(clone: Op) -> bool:
 
 @rule(
     torch.ops.dim_order_ops._clone_dim_order,
+    aten.clone,
     when=_converts,
     at=Stage.EDGE,
     on=Trait.QNN,
