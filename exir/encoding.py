@@ -11,6 +11,8 @@ from torch.fx import Node
 
 # Where a backend that deletes Q and DQ nodes keeps their arguments, by name.
 FOLDED = "quant_attrs"
+# On a tensor that enters or leaves such a backend's delegates as codes, whatever type the graph gives it.
+CROSSES_AS_CODES = "q_tensor_io"
 _FIELDS = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"

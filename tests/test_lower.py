@@ -39,7 +39,7 @@ def test_one_quiet_call_gives_a_right_file_and_changes_nothing_else(tmp_path, ca
     images = torch.randn(7, 3, 6, 6)
     loader = DataLoader(TensorDataset(images, torch.arange(7)), batch_size=3)
     compiles, compile_programs = [], pipeline.compile_programs
-    monkeypatch.setattr(pipeline, "compile_programs", lambda *args: compiles.append(args) or compile_programs(*args))
+    monkeypatch.setattr(pipeline, "compile_programs", lambda *a, **k: compiles.append(a) or compile_programs(*a, **k))
     monkeypatch.delenv("QNN_SDK_ROOT", raising=False)
     weights, before = copy.deepcopy(model.state_dict()), process_state()
     capfd.readouterr()

@@ -39,7 +39,7 @@ def apart(work: Callable[[], Result]) -> Result:
 
     def recording(tell: Tell) -> Result:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, kind, file, line, *_: tell((str(text), kind, file, line))  # type: ignore[assignment]
+            warnings.showwarning = lambda text, kind, file, line, *_: tell((str(text), kind, file, line))
             return work()
 
     return in_child(recording, lambda warning: warnings.warn_explicit(*warning)) if hasattr(os, "fork") else work()

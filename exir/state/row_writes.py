@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.encoding import CROSSES_AS_CODES
 from etnpu.exir.program.program_copy import copy_without_weights
 from etnpu.exir.program.weights import lift_constants
 from etnpu.exir.state.buffers import Buffer, call_before, set_new_values, state
@@ -93,6 +94,8 @@ def with_row_writes(program: ExportedProgram) -> ExportedProgram:
 
 def _writes(buffer: Buffer) -> list[RowWrite] | None:
     """The writes that lead from the old value to the new one, in their order. None if anything else is on the way."""
+    if CROSSES_AS_CODES in buffer.node.meta:  # Its rows would leave as floats.
+        return None
     node: Any = buffer.new_value
     writes: list[RowWrite] = []
     while node is not buffer.node:

@@ -7,12 +7,13 @@ import weakref
 import pytest
 import torch
 from executorch import exir
-from executorch.backends.qualcomm._passes import FoldQDQ, ResolveDebugHandle
+from executorch.backends.qualcomm._passes import FoldQDQ, ResolveDebugHandle, TagQuantIO
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import utils as qnn
+from executorch.backends.qualcomm.utils.constants import QCOM_PASS_ACTIVATE_KEY, QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY
 from executorch.extension.llm.custom_ops import model_sharding
 from torch import nn
 
@@ -88,16 +89,23 @@ def test_an_op_package_takes_its_custom_op():
 
 
 @torch.no_grad()
-def test_the_steps_of_executorchs_llama_export_give_one_delegate():
+def test_the_steps_of_executorchs_llama_export_give_one_delegate_and_a_cache_of_codes():
     def forward(self, x, position):
-        return self.cache.index_put_((position,), x.tanh()).sum(0) * self.table[position]
+        return self.cache.index_put_((position,), x.sigmoid()).amax(0) * self.table[position]
 
-    model = Net(forward, cache=torch.zeros(4, 8), table=torch.randn(4, 8))
+    model = Net(forward, cache=torch.zeros(4, 8), table=torch.linspace(1, 0.5, 4).outer(torch.ones(8)))
     inputs = torch.randn(1, 8), torch.tensor([1])
+    later = inputs[0].flip(1) / 2, torch.tensor([2])
     program = torch.export.export(quantize(model, inputs, "16a16w"), inputs)
     edge = exir.to_edge(program, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True))
-    get_qnn_pass_manager_cls()().transform_for_to_edge_pipeline(edge.exported_program())
+    manager = get_qnn_pass_manager_cls()
+    job = manager.get_capture_program_passes()
+    as_codes = lambda node: torch.uint16 if node.name == "b_cache" or "index_put" in node.name else None
+    job[TagQuantIO].update(
+        {QCOM_PASS_ACTIVATE_KEY: True, QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: {"get_quant_io_dtype_fn": as_codes}}
+    )
+    manager().transform_for_to_edge_pipeline(edge.exported_program(), job)
     edge = edge.to_backend(QnnPartitioner(specs("16a16w"), skip_mutable_buffer=True))
     assert etnpu.report(edge).fully_delegated
     serialized = edge.to_executorch(exir.ExecutorchBackendConfig(do_quant_fusion_and_const_prop=True))
-    assert etnpu.verify(serialized, model, inputs, tolerance=0.01)
+    assert etnpu.verify(serialized, model, inputs, samples=[later], tolerance=0.01)

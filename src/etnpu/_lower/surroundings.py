@@ -41,7 +41,7 @@ def our_warnings(verbose: bool) -> Iterator[list[Warning]]:
     """Collects etnpu's own warnings, each once. Those of other libraries are shown only with `verbose`."""
     ours: list[Warning] = []
 
-    def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+    def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
         if category is UserWarning and filename.startswith(_OUR_FOLDER):
             if str(message) not in map(str, ours):
                 ours.append(message)
@@ -77,7 +77,7 @@ def quiet(verbose: bool) -> Iterator[None]:
     out, err, disabled = _Muted(sys.stdout), _Muted(sys.stderr), logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with vendor_log.capture(), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
+        with vendor_log.capture(), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield
     finally:
         out.is_muted = err.is_muted = False

@@ -138,7 +138,7 @@ class _Search:
             elif ran:
                 yield self._fault(stretch[0], math.inf, alone=True, crash=ran)
             return
-        copies = dict(zip(ran.part.graph.output_node().args[0], outputs))  # type: ignore[arg-type]
+        copies = dict(zip(ran.part.graph.output_node().args[0], outputs))
         errors = {}
 
         def compare(copy: Node, wanted: Any) -> Any:

@@ -83,7 +83,7 @@ def check(
     `fitted` are the programs that were lowered, where their ranges are not the model's.
     """
     programs = {m: without_out_variants(lowered.exported_program(m)) for m in dict.fromkeys(c.method for c in calls)}
-    _warn_if_constant([flat_inputs(programs[method], *arguments) for method, *arguments in calls])
+    _warn_if_constant([flat_inputs(programs[method], args, kwargs) for method, args, kwargs in calls])
     if tolerance is None:
         tolerance = QUANTIZED_TOLERANCE if any(map(is_quantized, programs.values())) else FLOAT_TOLERANCE
     judge = Judge(eager, calls, tolerance, min(filter(None, map(activation_bits, programs.values())), default=None))

@@ -62,8 +62,8 @@ class Decision:
             return math.inf
         first, second = self._before_moves(got, values), self._before_moves(other, values)
         if graphs.kind(self.op) in _THRESHOLDS:
-            left, right = map_arg(self.op.args[:2], values.__getitem__)
-            margins = (left - right).where(first != second, 0)
+            sides: Any = map_arg(self.op.args[:2], values.__getitem__)
+            margins = (sides[0] - sides[1]).where(first != second, 0)
             return relative_error(margins, torch.zeros_like(margins), scale=scale)
         picked = [self._picked(each, values, is_whole=got.numel() == first.numel()) for each in (first, second)]
         return math.inf if any(each is None for each in picked) else relative_error(*picked, scale=scale)

@@ -151,5 +151,5 @@ def _with_drift(result: Verification, trial: Trial) -> Finding:
         explanation = advice.quantization(drift, judge.bits)
     else:
         explanation = advice.rewrite(drift, after_right_calls=judge.eager.is_stateful and at > 0)
-    result = replace(result, op=drift and describe_op(drift.lowered), explanation=explanation)
+    result = replace(result, op=describe_op(drift.lowered) if drift else None, explanation=explanation)
     return Finding(result, drift=drift, values=wanted)

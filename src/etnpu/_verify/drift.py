@@ -57,8 +57,8 @@ def find_drift(eager: ExportedProgram, wanted: Values, got: Values, output: int,
 
     found, result = None, graphs.output_nodes(eager)[output]
     sources = [result] if isinstance(result, Node) else []
-    while node := first_unmatched(sources):
-        found, sources = node, node.all_input_nodes
+    while unmatched := first_unmatched(sources):
+        found, sources = unmatched, unmatched.all_input_nodes
     if found is None:
         return None
     source, off_by = graphs.producer(found), errors(found)

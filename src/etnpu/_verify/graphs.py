@@ -50,7 +50,7 @@ def delegate_result(node: Any) -> tuple[Node, LoweredBackendModule] | None:
 
 
 def output_nodes(program: ExportedProgram) -> list[Any]:
-    return user_outputs(program, program.graph.output_node().args[0])  # type: ignore[arg-type]
+    return user_outputs(program, program.graph.output_node().args[0])
 
 
 def is_plumbing(node: Node) -> bool:
