@@ -15,6 +15,7 @@ import etnpu
 from etnpu._cli.flags import _shapes
 from etnpu._cli.main import main
 from etnpu._cli.shapes import examples_for, resized
+from etnpu.backends.qualcomm import emulator
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.tests.toy import Net, assert_matches
@@ -99,6 +100,16 @@ def test_weights_are_stored_once_and_a_twin_is_checked():
     result = etnpu.lower(model, {"prefill": call(0, 4, 1024), "decode": call(4, 1, 1024)}, soc="SM8650")
     assert len(result.buffer) < 1.2 * model.layer.weight.half().nbytes
     assert result.verification and "twin" in str(result.verification)
+
+
+def test_a_check_does_not_wait_for_the_threads_of_a_loaded_method():
+    model, inputs = decoder(), call(0, 2)
+    ensure_sdk()
+    program = Runtime.get().load_program(etnpu.lower(model, inputs, soc="SM8650", verify=False).buffer)
+    method = program.load_method("forward")
+    assert emulator.is_running()
+    assert etnpu.lower(model, inputs, soc="SM8650").verification
+    assert_matches(method.execute(inputs), [model(*inputs).detach()], 0.01)
 
 
 def dynamic(model):

@@ -72,6 +72,9 @@ class QualcommBackend(Backend):
     def load_runner(self) -> None:
         sdk.ensure_sdk()
 
+    def runs_in_a_fork(self) -> bool:
+        return not emulator.is_running()
+
     def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
         return emulator.folded_encoding(node, reader)
 

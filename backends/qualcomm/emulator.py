@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,3 +47,12 @@ def folded_encoding(node: Node, reader: Node | None = None) -> Encoding | None:
     else:
         attributes = node.meta.get(constants.QCOM_REQUANTIZE, {}).get(reader.name)
     return Encoding.of_notes(attributes)  # Other encodings are of weights, whose DQ nodes stay in the graph.
+
+
+def is_running() -> bool:
+    """Whether a method is loaded. The emulator then has threads, for which a forked child would wait for ever."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if name.read_bytes().startswith(b"thr_hvx"):
+                return True
+    return False

@@ -78,6 +78,10 @@ class Backend(Protocol):
     def load_runner(self) -> None:
         """Makes this process able to run its delegates."""
 
+    def runs_in_a_fork(self) -> bool:
+        """Whether a child that is forked now could run them."""
+        return True
+
     def encoding(self, node: Node, reader: Node | None = None) -> Encoding | None:
         """Quantization that it keeps outside a delegate's graph: of `node`, or what that becomes for `reader`."""
 

@@ -44,7 +44,8 @@ def _write_rows(
     for owner, dim, index, values in zip(owners, dims, indices, rows):
         shape = rows_shape(new[owner], dim, index)
         fitted = values.reshape(shape) if values.numel() == shape.numel() else values
-        new[owner][(*[slice(None)] * dim, index.reshape(-1))] = fitted
+        place: Any = (*[slice(None)] * dim, index.reshape(-1))
+        new[owner][place] = fitted
     return new
 
 

@@ -65,8 +65,8 @@ def _is_view_of(value: Any, buffers: Collection[Node]) -> bool:
 
 def _functional_twin(buffer: Node, writes: list[RowWrite]) -> Node | None:
     """The op that computes the whole new value on the CPU, if it is all that reads the old one."""
-    twin, *others = list(buffer.users) or [None]
-    is_twin = twin and not others and twin.args[0] is buffer and [as_row_write(twin)] == writes
+    twin = next(iter(buffer.users), None)
+    is_twin = twin and len(buffer.users) == 1 and twin.args[0] is buffer and [as_row_write(twin)] == writes
     return twin if is_twin else None
 
 

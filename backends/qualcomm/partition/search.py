@@ -35,8 +35,10 @@ _NOT_WORTH_A_DELEGATE = Reason(Cause.BOUNDARY, "it only moves or converts a valu
 _NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
 
 aten = torch.ops.aten
-_ONLY_MOVES = (*CASTS, aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy, aten.expand_copy)
-_ONLY_MOVES += aten.slice_copy, aten.select_copy, torch.ops.quantized_decomposed.dequantize_per_tensor
+_ONLY_MOVES = (
+    *(*CASTS, aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy, aten.expand_copy),
+    *(aten.slice_copy, aten.select_copy, torch.ops.quantized_decomposed.dequantize_per_tensor),
+)
 
 
 def partition(partitioner: Any, edge_program: ExportedProgram) -> PartitionResult:

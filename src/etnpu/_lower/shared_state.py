@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -64,7 +64,7 @@ def _tensors(program: ExportedProgram) -> dict[Node, Tensor]:
     return {node: value for node, value in values.items() if value is not None and value.numel()}
 
 
-def _writing(program: ExportedProgram, tensors: set[Hashable]) -> ExportedProgram:
+def _writing(program: ExportedProgram, tensors: Collection[Hashable]) -> ExportedProgram:
     def readers(each: ExportedProgram) -> list[Node]:
         return [node for node, value in _tensors(each).items() if node.users and identity_of(value) in tensors]
 

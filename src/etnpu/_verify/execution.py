@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -48,7 +49,8 @@ def run_lowered(lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]]) ->
         loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
         return [user_outputs(programs[method], loaded.run(programs[method], x, method)) for method, x in calls]
 
-    return apart(on_the_runtime if all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch)
+    run = on_the_runtime if all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch
+    return apart(run) if all(each.runs_in_a_fork() for each in backends) else run()
 
 
 def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None) -> list[Any]:
@@ -58,7 +60,8 @@ def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBacken
         return run_lowered(EdgeProgramManager(part, compile_config=unchecked), [("forward", inputs)])[0]
     if backend := backend_running(inside.backend_id):
         backend.load_runner()
-        return apart(lambda: backend.run_part(inside, part, inputs))
+        run = functools.partial(backend.run_part, inside, part, inputs)
+        return apart(run) if backend.runs_in_a_fork() else run()
     return apart(lambda: _run_delegate(to_backend(inside.backend_id, part, inside.compile_specs), inputs))
 
 
