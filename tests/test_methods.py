@@ -85,6 +85,14 @@ def test_four_bit_weights_are_rounded_once_for_all_methods():
     assert torch.equal(max(short, key=torch.numel), max(long, key=torch.numel))
 
 
+def test_bfloat16_state_is_still_shared_in_fp16():
+    model = Net(lambda m, x: m.total.add_(x.sum(0)) * 2, total=torch.ones(8)).bfloat16()
+    methods = {name: (torch.ones(rows, 8).bfloat16(),) for name, rows in (("long", 4), ("short", 1))}
+    result = etnpu.lower(model, methods, soc="SM8650", share_weights=False, verify=False)
+    assert len(result.report.delegates) == 2
+    assert_runs_as_eager(result.buffer, model, methods.items())
+
+
 def test_a_method_that_only_reads_the_state_does_not_freeze_it():
     def step(m, x):
         return m.memory.copy_(x.mean(0)).tanh() if len(x) > 1 else x * m.memory

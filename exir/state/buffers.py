@@ -14,6 +14,8 @@ from torch.fx.node import map_arg
 
 from etnpu.exir.program.weights import Stored
 
+_SOURCE = "_etnpu_converted_from"
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -28,7 +30,13 @@ class Buffer:
 
 
 def identity_of(tensor: Any) -> tuple[Hashable, ...]:
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    source = getattr(tensor, _SOURCE, tensor)
+    return source.data_ptr(), source.shape, source.stride(), tensor.dtype
+
+
+def note_conversion(source: torch.Tensor, converted: torch.Tensor) -> None:
+    """Methods that each convert a buffer to the same type still share it."""
+    setattr(converted, _SOURCE, getattr(source, _SOURCE, source))
 
 
 def buffers(program: ExportedProgram) -> list[Buffer]:

@@ -23,6 +23,7 @@ from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
 from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
 from etnpu.exir.program.provenance import describe
+from etnpu.exir.state.buffers import note_conversion
 
 aten = torch.ops.aten
 
@@ -104,6 +105,8 @@ class _Retyping:
         if tensor.dtype != self.dtype:  # Two nodes can read one attribute.
             converted = tensor.detach().to(self.dtype)
             limits = torch.finfo(self.dtype)
+            if self.stored.is_state(node):
+                note_conversion(tensor, converted)
             self.stored.replace(node, converted.clamp_(limits.min, limits.max))
         with detect_fake_mode([node.meta["val"]]) or torch.no_grad():
             node.meta["val"] = node.meta["val"].detach().to(self.dtype)

@@ -11,6 +11,8 @@ from etnpu._verify.backend_fault import Fault
 from etnpu._verify.drift import Drift
 from etnpu._verify.result import percent
 from etnpu.exir.program.apart import Crash
+from etnpu.exir.state.buffers import is_stateful
+from etnpu.exir.state.placement import is_for_an_npu
 
 
 def quantization(drift: Drift | None, activation_bits: int | None) -> str:
@@ -78,9 +80,9 @@ def _off_by(drift: Drift | None) -> str:
 
 def _state_hint(program: ExportedProgram) -> str:
     programs = [program, *(delegate.original_module for delegate in graphs.delegates(program))]
-    if not any(each.graph_signature.buffers_to_mutate for each in programs):
+    if is_for_an_npu(program) or not any(map(is_stateful, programs)):
         return ""
     return (
-        " The model writes to a buffer, whose first value a .pte leaves undefined. To keep it, serialize with "
-        "InitializedMutableBufferPass and, for QNN, lower with skip_mutable_buffer=True."
+        " The model writes to a buffer, whose first value a .pte leaves undefined. To keep it, lower for an NPU "
+        "after etnpu.install(), or serialize with InitializedMutableBufferPass."
     )
