@@ -19,8 +19,17 @@ class Mode:
         """`x` as rounding might leave it, for a `direction` from -1 to 1."""
         if not x.is_floating_point() or not x.numel():
             return x.clone()
-        size = x.max().clamp(min=0) - x.min().clamp(max=0) if self.is_quantized else x.abs()
-        return x + size * (step or self.step) * direction
+        return x + self._size(x) * (step or self.step) * direction
+
+    def rounded(self, x: torch.Tensor, step: float | None = None) -> torch.Tensor:
+        """`x` on a grid twice as coarse as the mode's own, which zero is on."""
+        if not x.is_floating_point() or not x.numel() or not x.any():
+            return x.clone()
+        gap = 2 * (step or self.step) * (self._size(x) if self.is_quantized else 2 ** x.frexp().exponent.float())
+        return (x / gap).round() * gap
+
+    def _size(self, x: torch.Tensor) -> torch.Tensor:
+        return x.max().clamp(min=0) - x.min().clamp(max=0) if self.is_quantized else x.abs()
 
 
 MODES = {

@@ -87,6 +87,7 @@ def _check_conditioning(case: Case, mode: Mode) -> None:
     try:
         wanted = tree_leaves(case.model(*fresh(inputs)))
         nudged = [[mode.nudged(x, torch.rand(x.shape) * 2 - 1) for x in inputs] for _ in range(_NUDGES)]
+        nudged.append([mode.rounded(x) if mode.is_quantized else x for x in inputs])
         nearby = [tree_leaves(case.model(*call)) for call in nudged]
     except Exception as error:
         raise LeftOut("eager refuses it") from error

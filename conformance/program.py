@@ -24,7 +24,8 @@ from etnpu.exir.tests.toy import Net
 """
 _NAME = re.compile(r"\b(?:m\.[wcs]|[xv])\d+\b")
 _WEIGHT_STEP = 2**-8
-_NUDGES = (1, -1, 2, -2, 3, -3)  # A seed and its negative move every value opposite ways.
+_TO_GRID = 4  # Real rounding, which makes near values equal. It is what `x != 0` or a tie would see.
+_NUDGES = (1, -1, 2, -2, 3, -3, _TO_GRID)  # A seed and its negative move every value opposite ways.
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,9 @@ class _Run:
         return getattr(self.scope["m"], name[2:]) if name.startswith("m.") else self.scope[name]
 
     def _round(self, x: torch.Tensor, step: float | None = None) -> None:
-        if self.nudge and x.is_floating_point():
+        if self.nudge == _TO_GRID:
+            x.copy_(self.mode.rounded(x, step))
+        elif self.nudge and x.is_floating_point():
             signs = torch.randint(2, x.shape, generator=self.generator) * 2 - 1
             x.copy_(self.mode.nudged(x, signs if self.nudge > 0 else -signs, step))
 

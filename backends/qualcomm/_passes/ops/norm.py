@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -106,6 +107,25 @@ def batch_norm_before_quantizing(op: Op, build: Builder) -> Node:
     weight, bias = build.constant(factor.view(-1, 1, 1, 1), "weight"), build.constant(shift, "bias")
     image = build(aten.conv2d.default, _as_image(build, op["input"]), weight, bias, [1, 1], [0, 0], [1, 1], len(shift))
     return build.reshape(image, op.shape)
+
+
+@rule(
+    aten.batch_norm,
+    when=lambda op: op["training"] and op["running_mean"] is None,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.batch_norm(x, None, None, training=True), (2, 3, 4))],
+)
+def batch_norm_of_the_batch(op: Op, build: Builder) -> Node:
+    """With no stored statistics, stock builds an instance norm, and quantizes it wrongly. It is written out."""
+    x, dims = op["input"], [dim for dim in range(op.rank) if dim != 1]
+    centred = build(aten.sub.Tensor, x, build(aten.mean.dim, x, dims, True))
+    variance = build(aten.mean.dim, build(aten.mul.Tensor, centred, centred), dims, True)
+    result = build(aten.mul.Tensor, centred, build(aten.rsqrt.default, build(aten.add.Tensor, variance, op["eps"])))
+    for name, combine in (("weight", aten.mul.Tensor), ("bias", aten.add.Tensor)):
+        if op[name] is not None:
+            result = build(combine, result, build.reshape(op[name], [op.shape[1], *[1] * (op.rank - 2)]))
+    return result
 
 
 def _is_folded(op: Op) -> bool:
