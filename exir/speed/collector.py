@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 _YOUNG_OBJECTS = 20_000
 # Each retrace leaves a dead graph, which is a cycle. The older generations must keep their pace, or those pile up.
 _OLDER_COLLECTIONS = (1, 4)
+_MOST_GROWTH = 1.1  # of the peak memory, between two collections of everything
+_peak_at_last_collection = 0
 
 
 @contextlib.contextmanager
@@ -18,3 +21,24 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def collecting_new_objects() -> Iterator[None]:
+    """Fewer collections, which also pass over all that is older than the block, such as the imported modules.
+
+    Older garbage, such as an earlier lowering's weights, is collected first if the process has grown since last time.
+    """
+    global _peak_at_last_collection
+    with fewer_collections(), contextlib.ExitStack() as stack:
+        is_as_usual = gc.isenabled() and gc.get_threshold()[0] and not gc.get_freeze_count()
+        if is_as_usual and sys.platform != "win32":
+            import resource
+
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            if peak > _MOST_GROWTH * _peak_at_last_collection:
+                gc.collect()
+                _peak_at_last_collection = peak
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield

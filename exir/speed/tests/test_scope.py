@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import threading
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.export import _trace, decomp_utils, exported_program, graph_signature
 from torch.fx.passes.utils import fuser_utils
 
 import etnpu
+from etnpu.exir.speed import collector
 from etnpu.exir.speed.collector import fewer_collections
 from etnpu.exir.speed.scope import AVAILABLE, disabled, sped_up
 from etnpu.exir.speed.tests.programs import AllBut, ListingBackend, chain, export
@@ -135,3 +137,22 @@ def test_a_collector_that_the_user_turned_off_stays_off():
             assert gc.get_threshold()[0] == 0
     finally:
         gc.set_threshold(*before)
+
+
+def test_old_garbage_waits_only_until_the_process_grows(monkeypatch):
+    def garbage():
+        cycle = torch.nn.Identity()
+        cycle.me = [cycle]
+        return weakref.ref(cycle)
+
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    for peak, is_collected in ((float("inf"), False), (0, True)):
+        monkeypatch.setattr(collector, "_peak_at_last_collection", peak)
+        gc.collect()
+        old = garbage()
+        with collector.collecting_new_objects():
+            new = garbage()
+            gc.collect()
+            assert (old() is None, new()) == (is_collected, None)
+        gc.collect()
+        assert old() is None

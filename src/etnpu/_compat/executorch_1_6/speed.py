@@ -22,7 +22,7 @@ from etnpu.exir.speed import (
     unlifting,
 )
 from etnpu.exir.speed.attribute_names import ResumedNames
-from etnpu.exir.speed.collector import fewer_collections
+from etnpu.exir.speed.collector import collecting_new_objects
 from etnpu.exir.speed.deferred_code import deferring
 from etnpu.exir.speed.gate import Gate
 from etnpu.exir.speed.signature_cache import Tables
@@ -154,7 +154,7 @@ _FOR_ALL = (
     batched_insertion,
 )
 SEAMS: list[Seam] = [
-    EntrySeam(_AVAILABLE, becomes(fewer_collections), "fewer_collections"),
+    EntrySeam(_AVAILABLE, becomes(collecting_new_objects), "fewer_collections"),
     *(ScopedSeams.listed_by(_AVAILABLE, speedup) for speedup in _FOR_ALL),
 ]
 QNN_SEAMS: list[Seam] = [ScopedSeams.listed_by(_AVAILABLE, speedup) for speedup in (shared_weights, resumed_names)]
