@@ -3,6 +3,7 @@
 Each function lists the seams of the speed-up of its name, with fresh caches.
 """
 
+import typing
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,11 @@ def direct_unlifting() -> list[Seam]:
 
 
 def templated_decomposition() -> list[Seam]:
-    return [Seam(f"{_PROGRAM}:_decompose_exported_program", decomposition.from_templates)]
+    return [
+        Seam(f"{_PROGRAM}:_decompose_exported_program", decomposition.from_templates),
+        # Each of thousands of kernel overrides evaluates a `Callable[...]` annotation, and only typing's are cached.
+        Seam("torch._ops:Callable", becomes(typing.Callable)),
+    ]
 
 
 def templated_functionalization() -> list[Seam]:
