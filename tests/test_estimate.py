@@ -87,3 +87,10 @@ def test_a_qnn_without_estimates_lowers_as_ever(lacking, monkeypatch):
     with etnpu.installed(estimate=True):
         report = etnpu.report(lower({"forward": linear()}, X))
     assert report.fully_delegated and report.delegates[0].estimated_cycles is None and "estimate" not in str(report)
+
+
+def test_only_a_compile_that_someone_listens_to_stays_in_this_process():
+    assert not profile.is_listening()
+    with profile.listening():
+        assert profile.is_listening()
+    assert not profile.is_listening()

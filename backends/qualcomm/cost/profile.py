@@ -24,7 +24,6 @@ _DDR_TRAFFIC = (2011, 2012, 2013, 2016)  # Reading inputs and weights, fills, sp
 
 _Pointer = ctypes.c_void_p
 _lock = threading.RLock()
-_taps: list[_Tap] = []
 
 
 class Profile(NamedTuple):
@@ -65,19 +64,19 @@ def listening() -> Iterator[list[Profile | None]]:
             _CONTEXT_CREATE: _signature(4)(tap.create_context),
             _GRAPH_FINALIZE: _signature(3)(tap.finalize_graph),
         }
-        _taps.append(tap)
         try:
             for index, wrapper in wrappers.items():
                 table[index] = ctypes.cast(wrapper, _Pointer).value
             yield tap.profiles
         finally:
-            _taps.pop()
             for index in wrappers:
                 table[index] = tap.functions[index]
 
 
 def is_listening() -> bool:
-    return bool(_taps)
+    """Whether `listening`, or another profiler in this process, has wrapped the function that finalizes a graph."""
+    table = _function_table()
+    return table is not None and b"libQnn" not in _mapping(table[_GRAPH_FINALIZE])[-1]
 
 
 class _Tap:
@@ -154,9 +153,13 @@ def _function_table() -> Any:
 
 def _is_writable(address: int) -> bool:
     """Another build of QNN may keep its table in read-only memory, where a write would kill the process."""
+    return b"w" in _mapping(address)[1]
+
+
+def _mapping(address: int) -> list[bytes]:
+    """The fields of its line in the process's memory map: the second has its permissions, and the last its file."""
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, permissions = line.split()[:2]
-        start, end = (int(bound, 16) for bound in span.split(b"-"))
+        start, end = (int(bound, 16) for bound in line.split()[0].split(b"-"))
         if start <= address < end:
-            return b"w" in permissions
-    return False
+            return line.split(maxsplit=5)
+    return [b"", b""]
