@@ -32,8 +32,39 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]
     middle = order.narrow(dim, (x.shape[dim] - 1) // 2, 1)
     has_nan, first_nan = (x != x).int().max(dim, keepdim=True)
     position = torch.where(has_nan > 0, first_nan, middle)
-    value = x.gather(dim, position)
+    return _squeezed(x.gather(dim, position), position, dim, keepdim)
+
+
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, order = _sort(x, dim)
+    if not x.dim():
+        return values, order
+    return _squeezed(values.narrow(dim, k - 1, 1), order.narrow(dim, k - 1, 1), dim, keepdim)
+
+
+def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The end of the first of the longest runs in a sort."""
+    values, order = _sort(x, dim)
+    if not x.dim():
+        return values, order
+    place = torch.arange(x.shape[dim]).view([-1 if d == dim % x.dim() else 1 for d in range(x.dim())])
+    before = values.index_select(dim, (place.flatten() - 1).clamp(min=0))
+    last = (place - scan(torch.where(values != before, place, 0), dim, torch.maximum)).argmax(dim, keepdim=True)
+    return _squeezed(values.gather(dim, last), order.gather(dim, last), dim, keepdim)
+
+
+def _squeezed(value: Tensor, position: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     return (value, position) if keepdim else (value.squeeze(dim), position.squeeze(dim))
+
+
+def _histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
+    x = x.flatten()
+    if low == high:
+        slack = (x.amin(0) == x.amax(0)).to(x.dtype)
+        low, high = x.amin(0) - slack, x.amax(0) + slack
+    is_inside = (x >= low) & (x <= high)
+    place = torch.where(is_inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, place, is_inside.to(x.dtype))
 
 
 def searchsorted(
@@ -80,6 +111,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.sort.stable: _sort,
     aten.median.dim: _median,
     aten.median.default: lambda x: _median(x.flatten(), 0)[0],
+    aten.kthvalue.default: _kthvalue,
+    aten.mode.default: _mode,
+    aten.histc.default: _histc,
     aten.searchsorted.Tensor: searchsorted,
     aten.cumprod.default: _cumprod,
     aten.logcumsumexp.default: lambda x, dim: scan(x, dim, torch.logaddexp),

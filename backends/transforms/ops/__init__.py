@@ -9,6 +9,7 @@ FAMILIES = {
     "composite": "Composite elementwise ops",
     "statistics": "Statistics",
     "lookups": "Lookups",
+    "indexing": "Reads and writes by position",
     "transcendental": "Transcendental functions",
     "piecewise": "Functions with steps",
     "scans": "Products and running values",

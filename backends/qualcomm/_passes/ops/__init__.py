@@ -12,6 +12,7 @@ FAMILIES = {
     "reduction": "Reductions",
     "index": "Indexing",
     "integer": "Masks and integers",
+    "integer_forms": "Other ops on integers",
     "cast": "Casts",
     "conv": "Convolutions and linear layers",
     "norm": "Normalization layers",
