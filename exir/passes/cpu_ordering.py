@@ -36,6 +36,8 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]
 
 
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not x.is_floating_point():
+        raise ValueError("among equal integers, eager's index follows no rule: take it from sort(stable=True)")
     values, order = _sort(x, dim)
     if not x.dim():
         return values, order

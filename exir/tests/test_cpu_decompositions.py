@@ -52,6 +52,9 @@ def with_specials(x):
 CALLS = {
     "sort": lambda x, y, d: (x.sort(d), with_specials(x).sort(dim=d, descending=True, stable=True), (x > 0).sort(d)),
     "median": lambda x, y, d: (x.median(), with_specials(x).median(d), x.long().median(d, keepdim=True)),
+    "kthvalue": lambda x, y, d: (x.kthvalue(1, d).values, (x + y.flatten().argsort().view(y.shape) / 2048).kthvalue(1, d)),
+    "mode": lambda x, y, d: (x.mode(d), x.long().mode(d, keepdim=True)),
+    "histc": lambda x, y, d: (x.histc(5), with_specials(x).histc(3, -1, 2)),
     "searchsorted": lambda x, y, d: (
         torch.searchsorted(x, with_specials(y), sorter=x.argsort()),
         torch.searchsorted(x.flatten().sort().values, y, right=True, out_int32=True),

@@ -136,7 +136,7 @@ def edge_pad(x: Tensor, pad: list[int], mode: str) -> Tensor:
 def _by_table(parts: list[Tensor], sources: Tensor) -> Tensor:
     flat = [part.reshape(-1) for part in parts]
     flat = [flat[0].new_zeros(1), *flat] if (has_zeros := bool(sources.min() == 0)) else flat
-    return (torch.cat(flat) if len(flat) > 1 else flat[0]).index_select(0, sources - (not has_zeros))
+    return (torch.cat(flat) if len(flat) > 1 else flat[0]).index_select(0, sources if has_zeros else sources - 1)
 
 
 @rule(
