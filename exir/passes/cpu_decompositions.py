@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -143,6 +144,16 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
     return torch.einsum(*(each for x in operands for each in (x, every)), kept)
 
 
+def _gcd(a: Tensor, b: Tensor) -> Tensor:
+    """Euclid's steps with the smaller of two remainders, which shrinks at least by the silver ratio."""
+    steps = math.ceil(torch.iinfo(torch.result_type(a, b)).bits / math.log2(1 + math.sqrt(2))) + 1
+    a, b = a.abs(), b.abs()
+    for _ in range(steps):
+        rest = a.fmod(b.clamp(min=1))
+        a, b = torch.where(b == 0, a, b), torch.minimum(rest, b - rest)
+    return a
+
+
 def _like(draw: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, *, dtype=None, **_: draw(x.shape, dtype=dtype or x.dtype)
 
@@ -166,6 +177,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.erfc.default: _in_double(lambda x: 1 - x.erf()),
     aten.hypot.default: _in_double(lambda a, b: (a * a + b * b).sqrt()),
     aten.round.decimals: _round,
+    aten.gcd.default: _gcd,
+    aten.lcm.default: lambda a, b: (a.div(_gcd(a, b).clamp(min=1), rounding_mode="trunc") * b).abs(),
     aten.addbmm.default: _addbmm,
     aten._trilinear.default: _trilinear,
     **cpu_ordering.DECOMPOSITIONS,

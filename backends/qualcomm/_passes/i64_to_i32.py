@@ -16,6 +16,8 @@ from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import is_op
 from etnpu.exir.program.provenance import inherit
 
+_NO_INT32 = torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool3d  # HTP takes no integers, and the CPU only int64.
+
 
 class I64toI32(stock.I64toI32):
     # Stock has the edge op, although exir leaves this one in ATen's dialect.
@@ -36,7 +38,7 @@ class I64toI32(stock.I64toI32):
     def _cast_constant_to_int32(self, graph_module: GraphModule) -> None:
         """Stock takes every `get_attr` for a tensor, and narrows an input that is returned as it came."""
         for node in graph_module.graph.nodes:
-            if isinstance(node.target, HigherOrderOperator):
+            if isinstance(node.target, HigherOrderOperator) or is_op(node, *_NO_INT32):
                 self._widen_operands(node)
         skipped, output = self.skip_node, graph_module.graph.output_node()
         returned = output.args

@@ -110,7 +110,7 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
 
 
 def _is_edge_pad(op: Op) -> bool:
-    if op["mode"] not in ("reflect", "replicate"):
+    if op["mode"] == "constant":
         return False
     is_plain_reflection = op["mode"] == "reflect" and len(op["pad"]) < 6 and min(op["pad"]) >= 0
     return not (is_plain_reflection and op.dtype.is_floating_point and op.rank == len(op["pad"]) // 2 + 2)
@@ -125,7 +125,7 @@ def _is_edge_pad(op: Op) -> bool:
 )
 @formula
 def edge_pad(x: Tensor, pad: list[int], mode: str) -> Tensor:
-    """A pad that repeats edges, or one that reflects in 3-d, crops or has no batch, is a lookup for each dim."""
+    """Any pad with copies but a plain reflection in 1-d or 2-d is a lookup for each dim."""
     for dim, amounts in zip(reversed(range(x.dim())), zip(pad[::2], pad[1::2])):
         if any(amounts):
             picks = F.pad(torch.arange(x.shape[dim], dtype=torch.float64)[None], amounts, mode)[0].int()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, is_static
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, is_known, traced
 
@@ -24,7 +24,7 @@ _GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 @rule(
     aten.bilinear,
-    needs=[floats, static_shapes],
+    needs=[static_shapes],
     otherwise=as_usual(),
     samples=[sample(operator.call, (2, 3, 4), (2, 3, 5), layer=lambda: nn.Bilinear(4, 5, 6), tolerance=0.01)],
 )

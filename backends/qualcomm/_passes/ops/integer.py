@@ -154,6 +154,18 @@ def number_operand(op: Op, build: Builder) -> Node:
     return build(op.aten.overloadpacket.Tensor, build.cast(op["self"], common), build.tensor(op["other"], common))
 
 
+@_edge_rule(
+    *(aten.add.Scalar, aten.sub.Scalar, aten.mul.Scalar, aten.div.Scalar, aten.pow.Tensor_Scalar),
+    when=lambda op: all(isinstance(n, int | float) for n in op.args[1:]) and not (op.is_quantized or op.source.is_quantized),
+    needs=[Need("no `alpha`", lambda op: op.get("alpha", 1) == 1)],
+    samples=[sample(lambda i, j: torch.isclose(i, j, 0.3, 1.0), integers(8), integers(8), modes="fp16")],
+)
+def number_in_arithmetic(op: Op, build: Builder) -> Node:
+    """The same, for the arithmetic that decompositions leave."""
+    overload = aten.pow.Tensor_Tensor if op.is_(aten.pow) else op.aten.overloadpacket.Tensor
+    return build(overload, build.cast(op["self"], op.dtype), build.tensor(op.args[1], op.dtype))
+
+
 def _needs_boolean_op(op: Op) -> bool:
     operands = op.node.args
     if op.dtype != torch.bool or op.node.kwargs or not all(is_tensor(n) and not is_quantized(n) for n in operands):
