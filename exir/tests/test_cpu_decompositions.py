@@ -52,7 +52,10 @@ def with_specials(x):
 CALLS = {
     "sort": lambda x, y, d: (x.sort(d), with_specials(x).sort(dim=d, descending=True, stable=True), (x > 0).sort(d)),
     "median": lambda x, y, d: (x.median(), with_specials(x).median(d), x.long().median(d, keepdim=True)),
-    "kthvalue": lambda x, y, d: (x.kthvalue(1, d).values, (x + y.flatten().argsort().view(y.shape) / 2048).kthvalue(1, d)),
+    "kthvalue": lambda x, y, d: (
+        x.kthvalue(1, d).values,
+        (x + y.flatten().argsort().view(y.shape) / 2048).kthvalue(1, d),
+    ),
     "mode": lambda x, y, d: (x.mode(d), x.long().mode(d, keepdim=True)),
     "gcd": lambda x, y, d: ((x.int() * 701408733).gcd(y.int() * 433494437), (x * 6).long().lcm((y * 4).long())),
     "histc": lambda x, y, d: (x.histc(5), with_specials(x).histc(3, -1, 2)),

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
 from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.transforms.cpu.mend import refuse_what_cannot_run
 from etnpu.backends.transforms.precision.mask_annotation import prepare_masks
 
 _UNANNOTATED = types.SimpleNamespace(annotate_fn=lambda node, config: None)
@@ -38,6 +39,7 @@ def deciding_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Grap
 
     @functools.wraps(stock)
     def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
+        refuse_what_cannot_run(model)
         discarded = (quantizer.supported_ops - quantizer.quant_ops) | getattr(quantizer, "_other_discarded_ops", set())
         quantizer._treatments = Treatments(quantizer, model, discarded)
         with Target(quantizer.backend, is_trained=_trains(quantizer)).attached(model):

@@ -30,11 +30,16 @@ def mend_cpu_ops(program: ExportedProgram) -> None:
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
             if apply_rules(module, rules, also_pinned=True):
                 module.recompile()
-        for node in module.graph.nodes:
-            if reason := refusal(Op(node), rules):
-                raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
+        refuse_what_cannot_run(module)
     lift_constants(program)
     _copy_what_is_overwritten(program)
+
+
+def refuse_what_cannot_run(module: GraphModule) -> None:
+    """Also for a quantizer, whose calibration would fail on such a form with no word of why."""
+    for node in module.graph.nodes:
+        if reason := refusal(Op(node), RULES.rules_for({CPU})):
+            raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
 
 
 def _copy_what_is_overwritten(program: ExportedProgram) -> None:

@@ -8,6 +8,7 @@ from etnpu.backends.transforms.ops.registry import SHARED
 FAMILIES = {
     "composite": "Composite elementwise ops",
     "statistics": "Statistics",
+    "moments": "Norms and distances",
     "lookups": "Lookups",
     "indexing": "Reads and writes by position",
     "transcendental": "Transcendental functions",

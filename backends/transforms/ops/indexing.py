@@ -140,9 +140,9 @@ def _by_table(parts: list[Tensor], sources: Tensor) -> Tensor:
 
 
 @rule(
-    *(aten.diag_embed, aten.diag, aten.diagflat, aten.diagonal_scatter, aten.block_diag, aten.im2col),
+    *(aten.diag_embed, aten.diag, aten.diagflat, aten.diagonal_scatter, aten.block_diag),
     *(aten.diagonal_copy, aten.tril, aten.triu),
-    when=lambda op: not op.is_(aten.im2col, aten.tril, aten.triu) or not op.dtype.is_floating_point,
+    when=lambda op: not op.is_(aten.tril, aten.triu) or not op.dtype.is_floating_point,
     needs=[static_shapes, Need(f"at most {LARGEST_TABLE:,} elements", lambda op: op.value.numel() <= LARGEST_TABLE)],
     otherwise=as_usual(),
     samples=[

@@ -36,6 +36,19 @@ def bilinear(x: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 @rule(
+    *(aten.addmm, aten.addmv, aten.addbmm, aten.baddbmm),
+    when=lambda op: all(map(is_static, op.tensors)) and op.value.numel() and not Op(op.args[1]).value.numel(),
+    needs=[Need("a `beta` that is not zero", lambda op: op["beta"])],
+    otherwise=as_usual(),
+    samples=[sample(lambda c, a: c.addmm(a, a.t(), beta=2), (3,), (3, 0))],
+)
+@formula
+def sum_with_no_products(x: Tensor, beta: float, op: Op) -> Tensor:
+    """A product over an empty dim adds nothing."""
+    return x.expand(op.shape) * torch.tensor(beta).to(x.dtype)
+
+
+@rule(
     aten.addbmm,
     needs=[static_shapes],
     otherwise=as_usual(),

@@ -25,6 +25,7 @@ FAMILIES = {
     "dynamic": "Dynamic shapes",
     "scatter": "Scatter",
     "scatter_reduction": "Scatter with a reduction",
+    "ranks": "Other ranks",
     "sorting": "Sorting",
     "nonfinite": "NaN and infinity",
 }

@@ -19,8 +19,9 @@ from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
+    per_dim,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import Sample, sample
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.program.provenance import get_note
@@ -225,3 +226,36 @@ def shared_matmul_operand(op: Op, build: Builder) -> Node:
     """In 16 bits, the second operand needs a symmetric encoding, so one that is read elsewhere gets a view."""
     name = list(op.arguments)[1]
     return build.update(**{name: build(aten.view.default, op[name], op.operand(name).shape)})
+
+
+@rule(
+    *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(operator.call, (1, 3, 6, 7), layer=lambda: nn.Conv2d(3, 4, (2, 3), padding="same", dilation=3))],
+)
+def named_padding(op: Op, build: Builder) -> Node:
+    """exir pads for `padding="same"` after the quantizer has run. It is done first."""
+    kernel = op.operand("weight").shape[2:]
+    gaps = per_dim(op["dilation"], len(kernel))
+    totals = [(size - 1) * gap * (op["padding"] == "same") for size, gap in zip(kernel, gaps)]
+    extra, x = [amount for total in reversed(totals) for amount in (0, total % 2)], op["input"]
+    x = build(aten.pad.default, x, extra) if any(extra) else x
+    window = per_dim(op["stride"], len(kernel)), [total // 2 for total in totals], gaps
+    return build(op.aten.overloadpacket.default, x, op["weight"], op["bias"], *window, op["groups"])
+
+
+@unfixable(
+    aten.convolution,
+    otherwise=cpu(
+        "QNN's output padding must be less than the stride", Cause.SHAPE, hidden_from=[stock.CanonicalizeConv]
+    ),
+    on=Trait.QNN,
+    samples=[
+        sample(operator.call, (1, 2, 4, 4), layer=lambda: nn.ConvTranspose2d(2, 3, 2, 1, 0, 2, dilation=3), whole=False)
+    ],
+)
+def output_padding_beyond_stride(op: Op) -> bool:
+    """Stock writes a dilation into the weight, which aborts if the output padding relies on that dilation."""
+    sizes = (per_dim(op[name], op.rank - 2) for name in ("output_padding", "stride"))
+    return op["transposed"] and any(map(operator.ge, *sizes))

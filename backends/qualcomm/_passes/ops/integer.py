@@ -156,7 +156,9 @@ def number_operand(op: Op, build: Builder) -> Node:
 
 @_edge_rule(
     *(aten.add.Scalar, aten.sub.Scalar, aten.mul.Scalar, aten.div.Scalar, aten.pow.Tensor_Scalar),
-    when=lambda op: all(isinstance(n, int | float) for n in op.args[1:]) and not (op.is_quantized or op.source.is_quantized),
+    when=lambda op: (
+        all(isinstance(n, int | float) for n in op.args[1:]) and not (op.is_quantized or op.source.is_quantized)
+    ),
     needs=[Need("no `alpha`", lambda op: op.get("alpha", 1) == 1)],
     samples=[sample(lambda i, j: torch.isclose(i, j, 0.3, 1.0), integers(8), integers(8), modes="fp16")],
 )

@@ -23,6 +23,7 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.backend.reasons import Cause
 
 aten = torch.ops.aten
@@ -80,11 +81,12 @@ def _window(op: Op) -> list[Any]:
     return [op[name] for name in ("kernel_size", "dilation", "padding", "stride")]
 
 
-def _is_tiling(fold: Op) -> bool:
+def _is_tiling(op: Op) -> bool:
     """Stock makes this a pixel shuffle."""
-    (height, width), dilation, padding, stride = _window(fold)
+    (height, width), dilation, padding, stride = _window(op)
+    image = op if op.is_(aten.col2im) else op.source
     is_plain = {*stride, height} == {width} and {*dilation} == {1} and {*padding} == {0}
-    return is_plain and fold.rank == 4 and not any(size % width for size in fold.shape[2:])
+    return is_plain and image.rank == 4 and not any(size % width for size in image.shape[2:])
 
 
 @rule(
@@ -112,16 +114,21 @@ def _sources_of_pixels(size: list[int], window: list[Any]) -> Tensor:
     return table
 
 
-@unfixable(
+@rule(
     aten.im2col,
+    when=lambda op: not _is_tiling(op),
+    needs=[static_shapes],
     otherwise=as_usual(hidden_from=[stock.DecomposeColIm]),
     on=Trait.QNN,
-    samples=[sample(lambda x: F.unfold(x, 2, stride=2), (1, 2, 5, 7), modes="fp16", whole=False)],
+    samples=[sample(lambda x: (F.unfold(x, 2, stride=2), F.unfold(x[0], (2, 3), 2, 1, (1, 2))), (1, 2, 5, 7))],
 )
-def unfold_with_pixels_left_over(op: Op) -> bool:
-    """Stock takes windows that do not overlap for a tiling, even where pixels are left over."""
-    dims = zip(op.source.shape[-2:], op["kernel_size"], op["stride"], op["padding"])
-    return any(kernel == stride and (size + 2 * pad) % kernel for size, kernel, stride, pad in dims)
+@formula
+def unfold(x: Tensor, op: Op) -> Tensor:
+    """Unless its windows tile the image, it is a lookup in each plane."""
+    pixels = x.shape[-2] * x.shape[-1]
+    labels = torch.arange(1, pixels + 1, dtype=torch.float64).view(1, *x.shape[-2:])  # The padding gets 0.
+    sources, planes = aten.im2col(labels, *op.args[1:]).flatten().int(), x.reshape(-1, pixels)
+    return F.pad(planes, (1, 0)).index_select(1, sources) if sources.min() == 0 else planes.index_select(1, sources - 1)
 
 
 @rule(

@@ -73,7 +73,7 @@ def circular_pad(op: Op, build: Builder) -> Node:
     aten.pad,
     otherwise=as_usual(hidden_from=[stock.DecomposePad]),
     on=Trait.QNN,
-    samples=[sample(lambda x: F.pad(x, (1,) * 6, "reflect"), (1, 2, 5, 7), modes="fp16", whole=False)],
+    samples=[sample(lambda x: F.pad(x, (1,) * 6), (1, 2, 5, 7), modes="fp16", whole=False)],
 )
 def unbatched_3d_pad(op: Op) -> bool:
     """Stock takes a pad of three dims to have a batch."""

@@ -61,7 +61,7 @@ def _elu_constants(op: Op) -> tuple[float, float, float]:
     aten.elu,
     aten.selu,
     aten.celu,
-    when=lambda op: _elu_constants(op)[1:] != (1, 1),
+    when=lambda op: op.is_(aten.celu) or _elu_constants(op)[1:] != (1, 1),
     needs=[floats],
     otherwise=cpu("QNN's Elu has no scales"),
     on=Trait.QNN,

@@ -110,6 +110,21 @@ def function_of_integers(op: Op, build: Builder) -> Node:
     return promote(op, build)
 
 
+def _float_operands(op: Op) -> list[str]:
+    return [name for name, each in op.arguments.items() if is_tensor(each) and dtype_of(each).is_floating_point]
+
+
+@rule(
+    *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not),
+    when=_float_operands,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: (x.relu().logical_and(y), y.relu().logical_not()), distinct(8), distinct(8))],
+)
+def logic_of_floats(op: Op, build: Builder) -> Node:
+    """They are compared with zero, which is quantized along with them."""
+    return build.update(**{name: build(aten.ne.Tensor, op[name], 0) for name in _float_operands(op)})
+
+
 @rule(
     aten.to,
     aten._to_copy,

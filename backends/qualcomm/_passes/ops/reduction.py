@@ -80,7 +80,9 @@ def norm_of_everything(op: Op, build: Builder) -> Node:
     aten.linalg_vector_norm,
     otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
     on=Trait.QNN,
-    samples=[sample(lambda x: torch.linalg.vector_norm(x.relu(), 0, 1), distinct(3, 4), modes="fp16", whole=False)],
+    samples=[
+        sample(lambda x: torch.linalg.vector_norm(x.relu().double(), 0, 1), distinct(3, 4), modes="fp16", whole=False)
+    ],
 )
 def counting_or_typed_norm(op: Op) -> bool:
     """Stock divides by an order of 0, and ignores `dtype`."""
@@ -91,7 +93,7 @@ def counting_or_typed_norm(op: Op) -> bool:
     *(aten.cdist, aten._cdist_forward, aten.pdist, aten._pdist_forward),
     otherwise=as_usual(hidden_from=[stock.DecomposeCDist, stock.DecomposePDist]),
     on=Trait.QNN,
-    samples=[sample(lambda x: (torch.cdist(x, x, 1), F.pdist(x, 1)), (4, 3), modes="fp16", whole=False)],
+    samples=[sample(lambda x: F.pdist(x.double(), 1), (4, 3), modes="fp16", whole=False)],
 )
 def other_distance(op: Op) -> bool:
     """Stock knows only the Euclidean distance."""

@@ -19,12 +19,14 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
@@ -36,7 +38,7 @@ _as_interpolate_calls_it = Need("a call by `F.interpolate`", lambda op: "scale_f
 
 
 def _resized_dims(op: Op) -> int:
-    return 1 if op.name.endswith("1d") else op.rank - 2 if "upsample" in op.name else 2
+    return int(op.name.removesuffix("_aa")[-2])  # as in upsample_nearest2d
 
 
 _short_dims = Need(
@@ -52,9 +54,9 @@ def _along(op: Op, dim: int) -> Callable[[Tensor], Tensor]:
     def only(value: Any, others: Any) -> list[Any]:
         return [value if i == dim + rank else others for i in range(rank)]
 
-    def resized(rows: Tensor) -> Tensor:
+    def resized(lines: Tensor) -> Tensor:
         # The other dims get two elements: torch's antialiasing kernel misreads a width of one.
-        spread = rows.view(len(rows), 1, *only(-1, 1)).expand(-1, -1, *only(-1, 2)).contiguous()
+        spread = lines.view(len(lines), 1, *only(-1, 1)).expand(-1, -1, *only(-1, 2)).contiguous()
         return op.aten(spread, **options)[(slice(None), 0, *only(slice(None), 0))]
 
     options = {name: value for name, value in op.arguments.items() if not isinstance(value, Node)}
@@ -134,6 +136,15 @@ def uneven_adaptive_pool(op: Op, build: Builder) -> Node:
     return _resample(op, build)
 
 
+def _is_mean(op: Op, old: int, new: int) -> bool:
+    return "pool" in op.name and not old % new
+
+
+def _has_small_matrices(op: Op) -> bool:
+    sizes = list(zip(op.source.shape, op.shape))[-_resized_dims(op) :]
+    return all(max(old, new) <= LONGEST_RESAMPLED or _is_mean(op, old, new) for old, new in sizes)
+
+
 def _is_16_bit_at_even_factor(op: Op) -> bool:
     sizes = zip(op.source.shape[2:], op.shape[2:])
     return bool(op.encoding and op.encoding.bits > 8) and not any(new % (2 * old) for old, new in sizes)
@@ -177,3 +188,29 @@ def bicubic_in_float(op: Op, qnn: OpSequence) -> Any:
 def bicubic_without_float(op: Op) -> bool:
     """The same fault, with no fp16 to compute it in."""
     return _is_16_bit_at_even_factor(op)
+
+
+@rule(
+    *(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool3d, aten.upsample_trilinear3d.vec),
+    needs=[
+        static_shapes,
+        floats,
+        Need(f"even windows, or dims of up to {LONGEST_RESAMPLED:,}", _has_small_matrices),
+    ],
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x: (F.adaptive_avg_pool3d(x, (3, None, 2)), F.adaptive_avg_pool1d(x[0, 0], 1)), (2, 5, 3, 4)),
+        sample(lambda x: F.interpolate(x, scale_factor=1.7, mode="trilinear"), (1, 2, 3, 4, 2)),
+    ],
+)
+@formula
+def resized_dim_by_dim(x: Tensor, op: Op) -> Tensor:
+    """In 1-d and 3-d, each dim is a mean over even windows, or else a matrix product."""
+    for dim in range(-1 if op.is_(aten.adaptive_avg_pool1d) else -3, 0):
+        old, new = x.shape[dim], op.shape[dim]
+        if not _is_mean(op, old, new):
+            x = from_rows(rows(x, dim) @ _along(op, dim)(torch.eye(old)).to(x.dtype), x, dim)
+        elif old != new:
+            after = x.shape[dim:][1:]
+            x = x.reshape(-1, old // new, math.prod(after)).mean(1).reshape(*x.shape[:dim], new, *after)
+    return x

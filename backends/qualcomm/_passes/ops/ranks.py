@@ -1,0 +1,76 @@
+"""Ops in other ranks than the one that HTP has them in."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.tracing import formula
+
+aten = torch.ops.aten
+
+_RANKS = {
+    **dict.fromkeys((aten.avg_pool2d, aten.max_pool2d, aten.adaptive_avg_pool2d, aten.adaptive_max_pool2d), 4),
+    **dict.fromkeys((aten.pixel_shuffle, aten.pixel_unshuffle), 4),
+    aten.avg_pool1d: 3,
+    aten.avg_pool3d: 5,
+}
+
+
+@rule(
+    *_RANKS,
+    when=lambda op: op.rank < _RANKS[op.aten.overloadpacket] and isinstance(op.node.meta["val"], Tensor),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x: (F.avg_pool1d(x[0], 2), F.avg_pool2d(x, 2), F.max_pool2d(x, 2), F.pixel_shuffle(x, 2)), (4, 4, 6)
+        )
+    ],
+)
+def pool_without_batch(op: Op, build: Builder) -> Node:
+    """A pool or a pixel shuffle with no batch dim gets one."""
+    return build.reshape(build.again(self=build.reshape(op["self"], [1, *op.source.shape])), op.shape)
+
+
+@rule(
+    aten.matmul,
+    aten.linear,
+    when=lambda op: any(Op(operand).rank == 1 for operand in op.args[:2]),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x, v: (x @ v, v @ x.mT, v @ v, F.linear(v, x[0])), (2, 3, 4), (4,), tolerance=0.02)],
+)
+@formula
+def product_with_a_vector(x: Tensor, other: Any = None, weight: Any = None, bias: Tensor | None = None) -> Tensor:
+    """The vector becomes a row or a column."""
+    x = x[None] if x.dim() == 1 else x
+    if other is None:
+        return F.linear(x, weight[None] if weight.dim() == 1 else weight, bias)
+    return x @ (other[:, None] if other.dim() == 1 else other)
+
+
+@rule(
+    aten.layer_norm,
+    when=lambda op: len(op["normalized_shape"]) > 1 or op.rank == 1,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(operator.call, (2, 3, 4), layer=lambda: nn.LayerNorm((3, 4)), tolerance=0.01)],
+)
+@formula
+def layer_norm_of_several_dims(x: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
+    """HTP normalizes the last dim, so the dims are merged."""
+    size = math.prod(normalized_shape)
+    weight, bias = (each if each is None else each.reshape(size) for each in (weight, bias))
+    return F.layer_norm(x.reshape(-1, size), [size], weight, bias, eps)

@@ -1,0 +1,102 @@
+"""Norms that return their statistics or take them from the batch, and distances."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from etnpu.backends.transforms.ops.frames import around
+from etnpu.backends.transforms.ops.registry import rule
+from etnpu.backends.transforms.rewrite.op import Op, is_static
+from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import distinct, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
+
+aten = torch.ops.aten
+
+_float_rule = functools.partial(rule, needs=[floats, static_shapes], otherwise=as_usual())
+
+
+def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean, and the reciprocal of the deviation."""
+    mean = x.mean(dims, keepdim=True)
+    centred = x - mean
+    factor = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    return centred * factor, mean, factor
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Along the middle one of three dims."""
+    x = x if weight is None else x * weight.reshape(1, -1, 1)
+    return x if bias is None else x + bias.reshape(1, -1, 1)
+
+
+@_float_rule(
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    when=lambda op: op.uses(1) or op.uses(2),
+    samples=[
+        sample(
+            lambda x, w: (
+                *aten.native_layer_norm(x, [4], w, w, 0.1),
+                *aten.native_group_norm(x, w, None, 2, 4, 4, 2, 0.1),
+            ),
+            *((2, 4, 4), (4,)),
+        )
+    ],
+)
+@formula
+def norm_with_statistics(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) -> list[Tensor]:
+    """Where the mean or the deviation is read too, the norm is written out."""
+    if op.is_(aten.native_group_norm):
+        result, *statistics = _standardized(x.reshape(op["N"] * op["group"], -1), [1], eps)
+        return [_affine(result.reshape(op["N"], op["C"], -1), weight, bias), *statistics]
+    result, *statistics = _standardized(x.reshape(-1, math.prod(op["normalized_shape"]), 1), [1], eps)
+    return [_affine(result, weight, bias), *statistics]
+
+
+@rule(
+    aten.batch_norm,
+    aten.native_batch_norm,
+    when=lambda op: op["training"] and op["running_mean"] is None,
+    needs=[floats, Need("a static shape", lambda op: is_static(op.value) and op.value.numel())],
+    otherwise=as_usual(),
+    samples=[sample(lambda x, w: F.batch_norm(x, None, None, w, w, True), (4, 3, 5), (3,))],
+)
+@formula
+def norm_by_the_batch(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) -> Any:
+    """A batch norm with no stored statistics is written out."""
+    result, *statistics = _standardized(around(x, 1), [0, 2], eps)
+    result = _affine(result, weight, bias)
+    return result if op.is_(aten.batch_norm) else [result, *statistics]
+
+
+@_float_rule(
+    aten.linalg_vector_norm,
+    when=lambda op: op["ord"] == 0 and op.source.rank,
+    samples=[sample(lambda x: torch.linalg.vector_norm(x.relu(), 0, 1), distinct(3, 4))],
+)
+@formula
+def counting_norm(x: Tensor, dim: list[int] | None) -> Tensor:
+    """The norm of order 0 is a count."""
+    return (x != 0).int().sum(dim or list(range(x.dim())))
+
+
+@_float_rule(
+    *(aten.cdist, aten._cdist_forward, aten.pdist, aten._pdist_forward),
+    when=lambda op: op["p"] != 2,
+    samples=[sample(lambda x: (torch.cdist(x, x[1:] * 2, 1), F.pdist(x, math.inf), F.pdist(x, 3)), (4, 3))],
+)
+@formula
+def distances(x: Tensor, p: float, x2: Tensor | None = None) -> Tensor:
+    """Any but the Euclidean one is a norm of all the differences."""
+    if x2 is None:
+        first, second = (x.index_select(0, rows) for rows in torch.triu_indices(len(x), len(x), 1))
+    else:
+        first, second = x.unsqueeze(-2), x2.unsqueeze(-3)
+    return torch.linalg.vector_norm(first - second, p, [-1])
