@@ -100,3 +100,11 @@ def distances(x: Tensor, p: float, x2: Tensor | None = None) -> Tensor:
     else:
         first, second = x.unsqueeze(-2), x2.unsqueeze(-3)
     return torch.linalg.vector_norm(first - second, p, [-1])
+
+
+@_float_rule(aten.renorm, when=lambda op: op["maxnorm"] > 0, samples=[sample(lambda x: x.renorm(2, 1, 2), (3, 6, 2))])
+@formula
+def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """A division by the norm, which is clamped from below."""
+    x = around(x, dim)
+    return x / (torch.linalg.vector_norm(x, p, [0, 2], True) * (1 / maxnorm)).clamp(min=1)

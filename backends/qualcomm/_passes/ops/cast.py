@@ -26,6 +26,8 @@ from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
+_FINE_IN_FP16 = 64  # Up to here, fp16 holds a value to 1/64.
+
 
 @rule(
     *CASTS,
@@ -85,29 +87,30 @@ def integer_to_quantized(op: Op, qnn: OpSequence) -> Any:
     return qnn.quantized(qnn.step(qnn_ops.OpCast, whole))
 
 
-def _casts_8_bits_to_integer(op: Op) -> bool:
-    """HTP refuses 16 bits, so the CPU casts those."""
+def _casts_codes_to_integer(op: Op) -> bool:
+    """HTP refuses 16 bits, so the CPU casts those of them that fp16 would round too coarsely."""
     source = op.source.encoding
-    return bool(source and source.bits <= 8) and is_integer(op.dtype) and not op.is_quantized
+    fits = source and (source.bits <= 8 or max(map(abs, source.range)) <= _FINE_IN_FP16)
+    return bool(fits) and is_integer(op.dtype) and not op.is_quantized
 
 
 @rule(
     *CASTS,
-    when=_casts_8_bits_to_integer,
+    when=_casts_codes_to_integer,
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast rounds to nearest"),
-    samples=[sample(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x), distinct(2, 3, 4), modes="8a8w")],
+    samples=[sample(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x), distinct(2, 3, 4), modes="8a8w 16a8w")],
 )
 def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
-    """HTP's cast of 8-bit values rounds to nearest. The fraction is dropped in fp16."""
+    """HTP's cast of quantized values rounds to nearest. The fraction is dropped in fp16."""
     real, encoding = qnn.dequantized(op["self"]), op.source.encoding
     # Quantizing can leave a whole number up to half a step short, and that must not cost it one.
     slack = qnn.number(min(encoding.scale if encoding else 0.0, 1.0) / 2)
     size = qnn.step(qnn_ops.OpElementWiseAdd, qnn.step(qnn_ops.OpElementWiseAbs, real), slack)
     size = qnn.step(qnn_ops.OpElementWiseFloor, size)
     whole = qnn.step(qnn_ops.OpElementWiseMultiply, size, qnn.step(qnn_ops.OpElementWiseSign, real))
-    if op.dtype == torch.int64:
+    if op.dtype != torch.int32:
         whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
     return qnn.add(qnn_ops.OpCast, [whole], qnn.result())
 

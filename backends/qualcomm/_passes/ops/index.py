@@ -6,6 +6,8 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm.builders.node_visitor import dq_ops
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
@@ -161,3 +163,21 @@ def positions_of_a_sort(op: Op, build: Builder) -> list[Node]:
     """HTP returns them as int32, which stock lets fill half of an int64 output. They are cast."""
     values, indices = build.results(build.again())
     return [values, build.cast(build.cast(indices, torch.int32), torch.int64)]
+
+
+def _has_computed_table(op: Op) -> bool:
+    table = op.operand("weight")
+    return not (table.is_weight or table.is_quantized or table.node.target in dq_ops)
+
+
+@rule(
+    aten.embedding,
+    when=_has_computed_table,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda table, i: F.embedding(i, table), (5, 4), positions(2, 3, below=5))],
+)
+def computed_embedding(op: Op, build: Builder) -> Node:
+    """Stock's builder needs a stored table. It becomes `index_select`."""
+    flat = build.reshape(op["indices"], [op.operand("indices").value.numel()])
+    return build.reshape(build(aten.index_select.default, op["weight"], 0, flat), op.shape)

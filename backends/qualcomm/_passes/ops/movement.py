@@ -255,3 +255,15 @@ def paired_slices(op: Op, build: Builder) -> Node:
     shortest = min(parts, key=lambda part: part.meta["val"].numel())
     longer = build.as_original(build(aten.cat.default, [*parts, shortest], dim))
     return build.as_original(build(aten.slice.Tensor, longer, dim, 0, op.shape[dim]))
+
+
+@rule(
+    *(aten.split, aten.split_with_sizes, aten.split_with_sizes_copy, aten.chunk, aten.unbind),
+    when=lambda op: len(op.node.meta["val"]) == 1,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x.split(4, 1)[0].tanh(), x[:1].unbind()[0].exp()), (3, 4))],
+)
+def split_into_one(op: Op, build: Builder) -> list[Node]:
+    """QNN splits into two parts or more. One part is the tensor itself."""
+    return [build.reshape(op["self"], op.shape)]

@@ -262,3 +262,15 @@ def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
 def floor_division_in_16_bits(op: Op) -> bool:
     """The same fault, with no fp16 to turn to."""
     return _floors_16_bits(op)
+
+
+@rule(
+    aten.reciprocal,
+    when=lambda op: op.is_float and op.source.is_float,
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: torch.renorm(x, 2, 0, 0.0) + x, (3, 4), modes="fp16")],
+)
+def late_reciprocal(op: Op, build: Builder) -> Node:
+    """HTP has none, and stock misses those that decompositions make. It is a division."""
+    return build(aten.div.Tensor, 1.0, op["self"])

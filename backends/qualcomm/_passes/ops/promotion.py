@@ -185,3 +185,15 @@ def number_beyond_the_type(op: Op, build: Builder) -> Node:
 def copy_across_types(op: Op, build: Builder) -> Node:
     """The source is cast first."""
     return build.update(src=build.cast(op["src"], op.dtype))
+
+
+@rule(
+    aten.fill.Scalar,
+    when=lambda op: op.dtype.is_floating_point and isinstance(op["value"], int),
+    otherwise=as_usual(),
+    on=Trait.QNN,
+    samples=[sample(lambda x: torch.fill(x, True) * x, (8,), modes="8a8w")],
+)
+def fill_with_another_kind(op: Op, build: Builder) -> Node:
+    """Stock gives a filled tensor the type of the number, and then cannot quantize it. The number becomes a float."""
+    return build.update(value=float(op["value"]))

@@ -74,3 +74,15 @@ def layer_norm_of_several_dims(x: Tensor, normalized_shape: list[int], weight: A
     size = math.prod(normalized_shape)
     weight, bias = (each if each is None else each.reshape(size) for each in (weight, bias))
     return F.layer_norm(x.reshape(-1, size), [size], weight, bias, eps)
+
+
+@rule(
+    aten.repeat,
+    when=lambda op: op.source.rank < op.rank,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.repeat(2, 3), (4,))],
+)
+def repeat_into_more_dims(op: Op, build: Builder) -> Node:
+    """The tensor gets the new dims first."""
+    return build.update(self=build.reshape(op["self"], [1] * (op.rank - op.source.rank) + op.source.shape))
