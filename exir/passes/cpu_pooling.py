@@ -45,6 +45,10 @@ def _avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    if not (x.is_floating_point() or divisor_override):  # Each dim's mean would be truncated.
+        window, ones = (kernel_size, stride, padding, ceil_mode, count_include_pad), torch.ones(x.shape)
+        counts = (_avg_pool3d(ones, *window, 1) / _avg_pool3d(ones, *window)).round().long()
+        return _avg_pool3d(x, *window, 1).div(counts, rounding_mode="trunc")
     windows = [(list(sizes) * 3)[:3] for sizes in (kernel_size, stride or kernel_size, padding)]
     for dim, (kernel, step, pad) in enumerate(zip(*windows), x.dim() - 3):
         lines = x.reshape(x.shape[:dim].numel(), x.shape[dim], -1)

@@ -69,6 +69,7 @@ CALLS = {
         F.avg_pool3d(x.repeat(1, 3, 3, 3), (3, 2, 3), 2, (1, 0, 1), d > 0, counts, divisor)
         for counts, divisor in ((True, None), (False, None), (True, 5))
     ],
+    "integer_pool": lambda x, y, d: F.avg_pool3d(x.long().repeat(1, 3, 3, 3) * 5, 3, 2, 1, d > 0, d % 2 == 0),
     "index_reduce": lambda x, y, d: x.index_reduce(d, torch.arange(x.shape[d]) // 2, y, "mean", include_self=d > 0),
     "put": lambda x, y, d: x.put(torch.tensor([0, -1, 0]), torch.ones(3), accumulate=True),
     "view_scatters": lambda x, y, d: (

@@ -124,6 +124,7 @@ REPLACED: dict[type, type | None] = {
     stock.AnnotateUnbind: annotate_parts.AnnotateUnbind,
     stock.DecomposeAsStrided: None,
     stock.DecomposeFloorDivide: None,
+    stock.DecomposeLinalgVectorNorm: None,
     stock.DecomposeMinMaxDim: None,
     stock.DecomposeWrapWithAutocast: None,
     stock.RecomposePadMaxPool2d: None,

@@ -113,9 +113,7 @@ def test_rewritten_norms_and_reductions_of_scalars_equal_eager(shape, order, dim
     def reductions(x):
         return torch.linalg.vector_norm(x, order, keepdim=True), x.max().mean(dim, True), (x.min() > 0).all(dim)
 
-    assert_rewrite_is_equal(
-        reductions, torch.randn(shape), "reduction_of_scalar", *["norm_of_everything"] * bool(shape)
-    )
+    assert_rewrite_is_equal(reductions, torch.randn(shape), "reduction_of_scalar", *["vector_norm"] * bool(shape))
 
 
 def in_8_bits(x, scale):

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
+from etnpu.backends.transforms.ops.statistics import has_dims, reduced_dims
+from etnpu.backends.transforms.ops.transcendental import TINY
 from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
@@ -76,15 +78,29 @@ def norm_by_the_batch(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) -> 
     return result if op.is_(aten.batch_norm) else [result, *statistics]
 
 
-@_float_rule(
+@rule(
     aten.linalg_vector_norm,
-    when=lambda op: op["ord"] == 0 and op.source.rank,
-    samples=[sample(lambda x: torch.linalg.vector_norm(x.relu(), 0, 1), distinct(3, 4))],
+    needs=[floats, has_dims, Need("no `dtype`", lambda op: op["dtype"] in (None, op.source.dtype)), static_shapes],
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x: [torch.linalg.vector_norm(x, p, keepdim=True) for p in (1, 2, math.inf)], (2, 3, 4)),
+        sample(lambda x: ((x * 90).norm(5, 1), x.norm(-2, 0), x.relu().norm(0, 1)), distinct(3, 4), tolerance=0.01),
+    ],
 )
 @formula
-def counting_norm(x: Tensor, dim: list[int] | None) -> Tensor:
-    """The norm of order 0 is a count."""
-    return (x != 0).int().sum(dim or list(range(x.dim())))
+def vector_norm(x: Tensor, ord: float, op: Op) -> Tensor:
+    """A sum of powers. Beyond the usual orders, the values are first divided by the one that dominates."""
+    dims = reduced_dims(op)
+    if ord == 0:
+        return (x != 0).int().sum(dims)
+    if ord in (1, 2):
+        return x.abs().sum(dims) if ord == 1 else (x * x).sum(dims).sqrt()
+    size = x.abs()
+    top = size.amax(dims, True) if ord > 0 else size.amin(dims, True)
+    if math.isinf(ord):
+        return top
+    shares = size / top.clamp(min=TINY) if ord > 0 else top.clamp(min=TINY) / size.clamp(min=TINY)
+    return (shares ** abs(ord)).sum(dims, True).clamp(min=1) ** (1 / ord) * top
 
 
 @_float_rule(

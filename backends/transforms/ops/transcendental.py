@@ -16,14 +16,14 @@ from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
-_TINY = 2**-14  # The smallest normal fp16 number.
+TINY = 2**-14  # The smallest normal fp16 number.
 _SINC_IS_ONE = 2**-7  # Below this, to within 1e-4.
 _float_rule = functools.partial(rule, needs=[floats, static_shapes], otherwise=as_usual())
 
 
 def length(a: Tensor, b: Tensor) -> Tensor:
     """sqrt(a² + b²), with no square above 1."""
-    size = torch.maximum(a.abs(), b.abs()).clamp(min=_TINY)
+    size = torch.maximum(a.abs(), b.abs()).clamp(min=TINY)
     a, b = a / size, b / size
     return size * (a * a + b * b).sqrt()
 
@@ -31,7 +31,7 @@ def length(a: Tensor, b: Tensor) -> Tensor:
 def angle(y: Tensor, x: Tensor) -> Tensor:
     """The arctangent of a ratio of at most 1, mirrored into the right octant."""
     across, up = x.abs(), y.abs()
-    turn = (torch.minimum(across, up) / torch.maximum(across, up).clamp(min=_TINY)).atan()
+    turn = (torch.minimum(across, up) / torch.maximum(across, up).clamp(min=TINY)).atan()
     turn = torch.where(up > across, math.pi / 2 - turn, turn)
     turn = torch.where(x < 0, math.pi - turn, turn)
     return torch.where(y < 0, -turn, turn)

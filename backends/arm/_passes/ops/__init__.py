@@ -7,7 +7,7 @@ from etnpu.backends.transforms.ops import SHARED
 # Stock lowers these as well or better.
 NATIVE = (
     *("softplus", "lower_triangle", "repeat_interleave"),
-    *("arcsine", "inverse_hyperbolic", "logit", "max_pool_by_lookups"),
+    *("arcsine", "inverse_hyperbolic", "logit", "max_pool_by_lookups", "vector_norm"),
 )
 RULES.include(SHARED, but=NATIVE)
 

@@ -19,8 +19,8 @@ from etnpu.backends.transforms.rewrite.types import COMPARISONS
 
 aten = torch.ops.aten
 
-_BYTES = torch.int8, torch.uint8
 _EXPONENT_BITS = 5  # Any larger power of a base beyond ±1 overflows int32.
+_BYTES = integers(16, low=0, high=256, dtype=torch.uint8)
 _SHIFTS = aten.__lshift__, aten.bitwise_left_shift, aten.__rshift__, aten.bitwise_right_shift
 _integer_rule = functools.partial(
     rule, when=lambda op: op.dtype in (torch.int32, torch.int64), needs=[static_shapes], otherwise=as_usual()
@@ -121,7 +121,7 @@ def power_by_tensor(x: Tensor, exponent: Tensor, op: Op) -> Tensor:
 
 
 def _byte_operands(op: Op) -> dict[str, Node]:
-    return {name: each for name, each in op.arguments.items() if is_tensor(each) and dtype_of(each) in _BYTES}
+    return {name: each for name, each in op.arguments.items() if is_tensor(each) and dtype_of(each) == torch.uint8}
 
 
 @rule(
@@ -131,13 +131,10 @@ def _byte_operands(op: Op) -> dict[str, Node]:
     when=lambda op: _byte_operands(op) and not any(tensor.is_floating_point() for tensor in op.tensors),
     at=Stage.EDGE,
     otherwise=as_usual(),
-    samples=[
-        sample(lambda i, j: (i * j, i - 100, i < j), *[integers(8, low=0, high=99, dtype=dtype)] * 2, modes="fp16")
-        for dtype in _BYTES
-    ],
+    samples=[sample(lambda i, j: (i * j, i - 100, i < j), _BYTES, _BYTES, modes="fp16")],
 )
 def bytes_as_int32(op: Op, build: Builder) -> Node:
-    """Arithmetic on int8 and uint8 runs on int32, and the result wraps around."""
+    """Arithmetic on uint8 runs on int32, and the result wraps around."""
     wide = build.again(**{name: build.cast(node, torch.int32) for name, node in _byte_operands(op).items()})
     return build.cast(wide, op.dtype)
 
@@ -146,9 +143,21 @@ def bytes_as_int32(op: Op, build: Builder) -> Node:
     *CASTS,
     when=lambda op: op.dtype == torch.uint8 and op.source.dtype in (torch.int32, torch.int64),
     at=Stage.EDGE,
-    otherwise=cpu("HTP's cast to uint8 saturates"),
+    otherwise=as_usual(),
     samples=[sample(lambda i, m: (i * 99 + m).byte(), integers(16), masks(16), modes="fp16")],
 )
 def wrapping_cast(op: Op, build: Builder) -> Node:
     """HTP's cast to uint8 saturates where PyTorch's wraps around. The remainder is taken first."""
     return build.update(self=build(aten.remainder.Tensor, op["self"], 256))
+
+
+@rule(
+    *CASTS,
+    when=lambda op: op.source.dtype == torch.uint8 and op.dtype.is_floating_point and not op.source.is_quantized,
+    at=Stage.EDGE,
+    otherwise=cpu("HTP's cast of uint8 to a float is wrong"),
+    samples=[sample(lambda image: image.float() / 255, _BYTES, modes="fp16 8a8w")],
+)
+def bytes_to_floats(op: Op, build: Builder) -> Node:
+    """HTP's cast of uint8 to a float gives 0 or 1. It goes through int32, and an op that keeps the casts apart."""
+    return build.update(self=build(aten.abs.default, build.cast(op["self"], torch.int32)))

@@ -274,3 +274,58 @@ def floor_division_in_16_bits(op: Op) -> bool:
 def late_reciprocal(op: Op, build: Builder) -> Node:
     """HTP has none, and stock misses those that decompositions make. It is a division."""
     return build(aten.div.Tensor, 1.0, op["self"])
+
+
+def _bounds_beyond_zero(op: Op) -> list[bool]:
+    """Whether the lower bound is above zero, and the upper one below it, by at least half a step."""
+    (low, high), slack = _bounds(op), op.encoding.scale / 2 if op.encoding else math.inf
+    return [isinstance(low, int | float) and low > slack, isinstance(high, int | float) and high < -slack]
+
+
+@rule(
+    aten.clamp.default,
+    aten.hardtanh,
+    when=lambda op: any(_bounds_beyond_zero(op)),
+    at=Stage.EDGE,
+    otherwise=cpu("HTP loses a quantized clamp's bound that excludes zero"),
+    samples=[sample(lambda x: ((x * 0.5).clamp(min=0.3), (x + 0.5).clamp(-1, -0.3)), (3, 8), modes="8a8w 16a8w")],
+)
+def clamp_that_excludes_zero(op: Op, build: Builder) -> Node:
+    """HTP merges a clamp into a sum or a product as the range of its encoding, which always holds zero.
+
+    It becomes `maximum` and `minimum`.
+    """
+    result = op["self"]
+    with build.encoded(op.encoding):
+        for bound, limit in zip(_bounds(op), (aten.maximum.default, aten.minimum.default)):
+            if bound is not None:
+                result = build(limit, result, build(aten.full.default, [1] * op.rank, bound, dtype=op.dtype))
+    return result
+
+
+def _factor(product: Op) -> tuple[float, str] | None:
+    """The one number in a product, and the name of its other operand."""
+    pairs = (("other", "self"), ("self", "other")) if product.is_(aten.mul) else ()
+    return next(((product.number(name), rest) for name, rest in pairs if product.number(name) is not None), None)
+
+
+def _negative_term(op: Op) -> str | None:
+    """In a sum of two multiples with opposite signs, the name of the negative one."""
+    factors = {name: is_tensor(op[name]) and _factor(op.operand(name)) for name in ("self", "other")}
+    negative = [name for name, factor in factors.items() if factor and factor[0] < 0]
+    return negative[0] if all(factors.values()) and len(negative) == 1 and op.dtype.is_floating_point else None
+
+
+@rule(
+    aten.add.Tensor,
+    when=_negative_term,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x, y: (x * -1.1 + y * 2, 3 * y + x * -1.3), (3, 4), (3, 4), modes="8a8w")],
+)
+def sum_of_opposite_multiples(op: Op, build: Builder) -> Node:
+    """In 8 bits, HTP loses the sign in `x * -a + y * b`. It becomes a difference."""
+    name: Any = _negative_term(op)
+    factor, rest = _factor(op.operand(name)) or (0, "")
+    taken = build.reshape(build(aten.mul.Tensor, op.operand(name)[rest], -factor), op.operand(name).shape)
+    return build(aten.sub.Tensor, op["other" if name == "self" else "self"], taken)

@@ -192,7 +192,7 @@ def copy_across_types(op: Op, build: Builder) -> Node:
     when=lambda op: op.dtype.is_floating_point and isinstance(op["value"], int),
     otherwise=as_usual(),
     on=Trait.QNN,
-    samples=[sample(lambda x: torch.fill(x, True) * x, (8,), modes="8a8w")],
+    samples=[sample(lambda x: (torch.fill(x, True), x.tanh()), (8,), modes="8a8w", whole=False)],
 )
 def fill_with_another_kind(op: Op, build: Builder) -> Node:
     """Stock gives a filled tensor the type of the number, and then cannot quantize it. The number becomes a float."""

@@ -13,9 +13,9 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.op import Op, per_dim
 from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
@@ -23,7 +23,6 @@ aten = torch.ops.aten
 _RANKS = {
     **dict.fromkeys((aten.avg_pool2d, aten.max_pool2d, aten.adaptive_avg_pool2d, aten.adaptive_max_pool2d), 4),
     **dict.fromkeys((aten.pixel_shuffle, aten.pixel_unshuffle), 4),
-    aten.avg_pool1d: 3,
     aten.avg_pool3d: 5,
 }
 
@@ -33,15 +32,38 @@ _RANKS = {
     when=lambda op: op.rank < _RANKS[op.aten.overloadpacket] and isinstance(op.node.meta["val"], Tensor),
     needs=[static_shapes, floats],
     otherwise=as_usual(),
-    samples=[
-        sample(
-            lambda x: (F.avg_pool1d(x[0], 2), F.avg_pool2d(x, 2), F.max_pool2d(x, 2), F.pixel_shuffle(x, 2)), (4, 4, 6)
-        )
-    ],
+    samples=[sample(lambda x: (F.avg_pool2d(x, 2), F.max_pool2d(x, 2), F.pixel_shuffle(x, 2)), (4, 4, 6))],
 )
 def pool_without_batch(op: Op, build: Builder) -> Node:
     """A pool or a pixel shuffle with no batch dim gets one."""
     return build.reshape(build.again(self=build.reshape(op["self"], [1, *op.source.shape])), op.shape)
+
+
+@rule(
+    aten.avg_pool1d,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (F.avg_pool1d(x, 2), F.avg_pool1d(x[0], 3, 1)), (2, 3, 7))],
+)
+@formula
+def average_pool1d(x: Tensor, kernel_size: Any, stride: Any, op: Op) -> Tensor:
+    """A 2-d pool of one row."""
+    window = ([1, *per_dim(sizes, 1)] for sizes in (kernel_size, stride or kernel_size))
+    image = x.reshape(-1, x.shape[-2], 1, x.shape[-1])
+    return F.avg_pool2d(image, *window, [0, *per_dim(op["padding"], 1)], op["ceil_mode"], op["count_include_pad"])
+
+
+@rule(
+    aten.stack,
+    when=lambda op: op.dtype == torch.bool,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda a, b: torch.stack([a, b], 1), masks(3, 4), masks(3, 4), modes="fp16")],
+)
+@formula
+def stack_of_masks(tensors: list[Tensor], dim: int) -> Tensor:
+    """HTP's Pack takes no masks. It becomes a `cat`."""
+    return torch.cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
 @rule(

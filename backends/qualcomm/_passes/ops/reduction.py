@@ -63,32 +63,6 @@ def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
     return [build(part, op["self"], dim, op["keepdim"]) if op.uses(i) else None for i, (part, dim) in enumerate(parts)]
 
 
-@rule(
-    aten.linalg_vector_norm,
-    when=lambda op: op["keepdim"] and not op["dim"],
-    needs=[has_dims],
-    otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
-    on=Trait.QNN,
-    samples=[sample(lambda x: [torch.linalg.vector_norm(x, order, keepdim=True) for order in (1, 2)], (2, 3, 4))],
-)
-def norm_of_everything(op: Op, build: Builder) -> Node:
-    """Stock loses the dims that `keepdim` keeps. They are spelled out."""
-    return build.update(dim=reduced_dims(op))
-
-
-@unfixable(
-    aten.linalg_vector_norm,
-    otherwise=as_usual(hidden_from=[stock.DecomposeLinalgVectorNorm]),
-    on=Trait.QNN,
-    samples=[
-        sample(lambda x: torch.linalg.vector_norm(x.relu().double(), 0, 1), distinct(3, 4), modes="fp16", whole=False)
-    ],
-)
-def counting_or_typed_norm(op: Op) -> bool:
-    """Stock divides by an order of 0, and ignores `dtype`."""
-    return op["ord"] == 0 or bool(op["dtype"])
-
-
 @unfixable(
     *(aten.cdist, aten._cdist_forward, aten.pdist, aten._pdist_forward),
     otherwise=as_usual(hidden_from=[stock.DecomposeCDist, stock.DecomposePDist]),

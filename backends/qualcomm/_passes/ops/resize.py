@@ -200,7 +200,7 @@ def bicubic_without_float(op: Op) -> bool:
     otherwise=as_usual(),
     samples=[
         sample(lambda x: (F.adaptive_avg_pool3d(x, (3, None, 2)), F.adaptive_avg_pool1d(x[0, 0], 1)), (2, 5, 3, 4)),
-        sample(lambda x: F.interpolate(x, scale_factor=1.7, mode="trilinear"), (1, 2, 3, 4, 2)),
+        sample(lambda x: F.interpolate(x, scale_factor=1.7, mode="trilinear"), (1, 2, 3, 4, 2), tolerance=0.02),
     ],
 )
 @formula

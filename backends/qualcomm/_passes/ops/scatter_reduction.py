@@ -24,12 +24,14 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage
-from etnpu.backends.transforms.rewrite.samples import integers, positions, sample
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample
+from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.encoding import is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
 DENSE_LIMIT = 2**22  # elements of the comparison
+COARSEST_FACTOR_STEP = 1 / 32
 _TERMS_PER_SUM = 128  # An fp16 sum drifts as it grows, and stops counting ones at 2,048.
 _PARTIAL_SUMS_PER_UPDATE = 4  # Bounds their memory by the size of the index.
 _EXTREMES = {"amax": (aten.amax.default, aten.maximum.default), "amin": (aten.amin.default, aten.minimum.default)}
@@ -44,6 +46,30 @@ _reduction_rule = functools.partial(
         Need("a source of the index's shape", lambda op: Scatter.of(op).source_fits_index()),
     ],
 )
+
+
+def _unrounded(node: Node) -> Node:
+    """An operand as it was before it got the encoding that it shares."""
+    source = Op(node).source.source if is_dequantize(node) and is_quantize(node.args[0]) else Op(node)
+    return source.source.node if source.is_(aten.clone) else source.node
+
+
+@_reduction_rule(
+    when=lambda op: op.get("reduce") == "prod" and op.encoding and op.encoding.scale > COARSEST_FACTOR_STEP,
+    samples=[
+        sample(
+            lambda x, i, s: x.scatter_reduce(1, i, s, "prod"),
+            *(between(2, 3, 2, 3), positions(2, 12, below=1), between(2, 3, 2, 12)),
+            modes="16a8w",
+            whole=False,
+        )
+    ],
+)
+def wide_quantized_product(op: Op, build: Builder) -> Node:
+    """Factors and products share an encoding. Where its step is over 1/32, the factors go to the CPU unrounded."""
+    product = build.again(self=_unrounded(op["self"]), src=_unrounded(op["src"]))
+    pin_to_cpu(product, Reason(Cause.DTYPE, "no one encoding holds both these factors and their products"))
+    return product
 
 
 def _partial_sums(scatter: Scatter) -> int:
