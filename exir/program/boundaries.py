@@ -110,7 +110,7 @@ class BoundaryEditor:
     def _codes_of(self, result: Node) -> tuple[Node, Encoding] | None:
         if is_dequantize(result):
             encoding = Encoding.of(result)
-            return encoding and (result.all_input_nodes[0], encoding)
+            return (result.all_input_nodes[0], encoding) if encoding else None
         call: Any = result.args[0] if result.target is operator.getitem else result
         if call.target is not executorch_call_delegate or not result.meta["val"].is_floating_point():
             return None
@@ -135,7 +135,7 @@ class BoundaryEditor:
 
     def _folded_encoding(self, call: Node, inner: Node, reader: Node | None = None) -> Encoding | None:
         backend = self._backend_of(self._delegate(call).backend_id)
-        return backend and (backend.encoding(inner, reader) or backend.encoding(inner))
+        return (backend.encoding(inner, reader) or backend.encoding(inner)) if backend else None
 
     def _keep_codes(self, call: Node, inner: Node) -> None:
         if backend := self._backend_of(self._delegate(call).backend_id):

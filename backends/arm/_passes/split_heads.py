@@ -25,4 +25,4 @@ class SplitTosaHeadsPass(SplitHeadsPass):
         return result
 
     def pays(self, attention: Attention) -> bool:
-        return attention.heads.rows > 1 and attention.heads.count <= MOST_HEADS
+        return attention.heads.rows > 1 and attention.heads.number <= MOST_HEADS

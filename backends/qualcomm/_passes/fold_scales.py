@@ -207,7 +207,7 @@ def _has_one_element(node: Node) -> bool:
 
 def _codes(node: Node) -> tuple[int, int] | None:
     encoding = Encoding.of_notes(node.meta.get(QCOM_QUANT_ATTRS))
-    return encoding and (encoding.lowest, encoding.highest)
+    return (encoding.lowest, encoding.highest) if encoding else None
 
 
 def _rescale_encoding(node: Node, factor: float) -> None:

@@ -35,7 +35,7 @@ class SplitHtpHeads(SplitHeadsPass):
         operands = (each for matmul in attention.matmuls for each in matmul.all_input_nodes)
         if self.target.splits_all_heads:
             return True
-        added = attention.heads.count * (attention.ops + 2 * len(attention.matmuls))
+        added = attention.heads.number * (attention.ops + 2 * len(attention.matmuls))
         is_small = sum(math.prod(shape_of(operand)) for operand in operands) < LEAST_ELEMENTS
         if is_small or attention.is_partial or added > self._spare_ops:
             return False

@@ -56,7 +56,7 @@ class UnpackProjections(PassBase):
     def _parts(self, layer: Node) -> dict[Node, View] | None:
         """The nodes that share out the layer's columns, each as a view of its result, if nothing else reads that."""
         parts: dict[Node, View] = {}
-        pending = [(layer, None)] if len(layer.all_input_nodes) > 1 else []
+        pending: list[tuple[Node, View | None]] = [(layer, None)] if len(layer.all_input_nodes) > 1 else []
         while pending:
             node, before = pending.pop()
             for user in node.users:

@@ -1,4 +1,4 @@
-"""A model of HTP's cycles, fitted to its compiler's estimates for SA8255 by `benchmarks/op_costs.py`."""
+"""A model of HTP's cycles, fitted to its compiler's estimates for SA8255: see `benchmarks/op_costs.py`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ FAST_RANK = 4
 _TILE = (8, 8, 32)
 _SWAPS = ((1, 0), (1, 0, 2), (0, 2, 1), (0, 2, 1, 3))
 _REVERSALS = ((2, 1, 0), (0, 3, 2, 1))
+_NEVER = 1 << 48  # Rank 5 costs 100,000 cycles or more, rank 6 does not compile, and swaps can do either.
 _SLOW_KERNEL = 60  # times the cost of a fast one
 _TRANSPOSED_BYTES_PER_CYCLE = 3
 _OP_CYCLES = 4000
@@ -42,7 +43,9 @@ def tiled_elements(shape: Sequence[int]) -> int:
 def transpose_cycles(stage: Transposition, bytes_each: int = 2) -> int:
     """Only a swap of two neighbouring stretches of dims has a fast kernel for every shape."""
     sizes, order = stage
-    if len(sizes) > FAST_RANK or (order not in _SWAPS and min(sizes) <= 3):
+    if len(sizes) > FAST_RANK:
+        return _NEVER
+    if order not in _SWAPS and min(sizes) <= 3:
         factor = _SLOW_KERNEL
     elif order in _SWAPS:
         factor = 2 if min(sizes[-1], sizes[order[-1]]) < 8 else 1

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.utils import utils as qnn
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
@@ -17,7 +17,10 @@ from etnpu.backends.qualcomm._passes import split_heads
 from etnpu.backends.qualcomm._passes.leave_rank_five import leave_rank_five
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import PropagateHtpViewCopyPermutePass
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
+from etnpu.backends.qualcomm.cost.model import transpose_cycles
 from etnpu.backends.qualcomm.tests import harness
+from etnpu.backends.transforms.layout.cheapest_stages import cheapest_stages
+from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.backends.transforms.tests.random_graphs import random_graph
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_ops, delegates, param
 
@@ -169,3 +172,13 @@ def test_a_packed_projection_is_cut_with_the_scales_of_its_rows(qnn_ops, order):
     edge = qnn.to_edge_transform_and_lower_to_qnn(per_channel(net, inputs), inputs, harness.specs("16a8w"))
     assert_matches(harness.run(edge, inputs)[0], [net(*inputs)], 0.03)
     assert (qnn_ops.count("FullyConnected"), qnn_ops.count("ElementWiseMultiply")) == (3, 0)
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from([2, 3, 64, 1024]), min_size=5, max_size=6), st.randoms())
+@example([2] * 6, None)
+def test_no_transposition_is_written_in_more_than_four_dims(sizes, rng):
+    order = rng.sample(range(len(sizes)), len(sizes)) if rng else range(len(sizes))[::-1]
+    whole = Transposition.of(tuple(sizes), tuple(order))
+    assume(whole)
+    assert all(len(stage.sizes) <= 4 for stage in cheapest_stages(whole, transpose_cycles))

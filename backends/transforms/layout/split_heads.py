@@ -39,14 +39,14 @@ aten = torch.ops.aten
 
 
 class Heads(NamedTuple):
-    """Says that a tensor lies in memory as `[rows, count, unit]`."""
+    """Says that a tensor lies in memory as `[rows, number, unit]`."""
 
     rows: int
-    count: int
+    number: int
     unit: int
 
     def one(self, head: int) -> View:
-        return View((self.rows, self.unit), (self.count * self.unit, 1), head * self.unit)
+        return View((self.rows, self.unit), (self.number * self.unit, 1), head * self.unit)
 
 
 class Attention(NamedTuple):
@@ -181,7 +181,7 @@ class _Region:
         self._readers[node].update([reader] if reader else [])
 
     def _read(self, operand: Node, heads: Heads, reader: Node) -> _Reading:
-        reading = _Reading(operand, View((heads.count,), (heads.unit,)), heads.one(0))
+        reading = _Reading(operand, View((heads.number,), (heads.unit,)), heads.one(0))
         self._note(operand, reader)
         while further := self._further(reading):
             reading = further
@@ -208,7 +208,7 @@ class _Region:
         frame = old if _dim_of(heads, old.shapes[-1]) is not None else _in_three_dims(old) or old
         if (dim := _dim_of(heads, frame.shapes[-1])) is None or dim in frame.dims:
             return None
-        divided = tuple((*shape[:dim], max(shape[dim] // heads.count, 1), *shape[dim + 1 :]) for shape in frame.shapes)
+        divided = tuple((*shape[:dim], max(shape[dim] // heads.number, 1), *shape[dim + 1 :]) for shape in frame.shapes)
         one_head = frame._replace(shapes=divided)
         choices = (each for each in (_in_three_dims(one_head), one_head) if each)
         chosen = next((each for each in choices if self._owner.accepts(node, old, each)), None)
@@ -219,7 +219,7 @@ class _Region:
         for operand, shape in zip(crossings.operands_of(node, crossing), frame.shapes):
             if shape[dim] > 1:
                 rows = math.prod(shape[:dim]) * rows_in_dim
-                own = Heads(rows, heads.count, math.prod(shape) // rows // heads.count)
+                own = Heads(rows, heads.number, math.prod(shape) // rows // heads.number)
                 readings[operand] = self._read(operand, own, node)
         return _Member(heads, crossing, (old, chosen), readings)
 
@@ -243,7 +243,7 @@ def _dim_of(heads: Heads, shape: Shape) -> int | None:
     """The dim that has all of the heads in it."""
     for dim, size in enumerate(shape):
         before = math.prod(shape[:dim])
-        if heads.rows % before == 0 and before * size % (heads.rows * heads.count) == 0:
+        if heads.rows % before == 0 and before * size % (heads.rows * heads.number) == 0:
             return dim
     return None
 
@@ -282,7 +282,7 @@ class _Writer:
     def _read(self, reading: _Reading, head: int, shape: Sequence[int]) -> Node:
         source, view = reading.source, reading.of_head(head)
         if member := self._region.members.get(source):
-            own = view.offset // member.heads.unit % member.heads.count
+            own = view.offset // member.heads.unit % member.heads.number
             source, view = self._part(source, member, own), view.relative_to(member.heads.one(own)) or view
         else:
             source = self._shaped(source, _shape_to_cut(reading, self._region.heads.rows))

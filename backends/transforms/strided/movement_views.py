@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -23,7 +24,7 @@ def moved_from(node: Node) -> tuple[Node, View] | None:
     if len(call.all_input_nodes) != 1:
         return None
     source = call.all_input_nodes[0]
-    values = source.meta.get("val"), node.meta.get("val")
+    values: Any = source.meta.get("val"), node.meta.get("val")
     if not all(is_static(value) and value.numel() for value in values) or values[0].dtype != values[1].dtype:
         return None
     op, whole, size = Op(call), View.contiguous(shape_of(source)), tuple(shape_of(node))
