@@ -8,7 +8,7 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.op import is_op
+from etnpu.backends.transforms.rewrite.op import Op, is_op
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import origins
 
@@ -34,7 +34,7 @@ class MatchOperandEncodings(PassBase):
 def _works_on_raw_codes(node: Node) -> bool:
     if is_op(node, aten.view_copy, aten.slice_copy):
         return any(origin.startswith("aten.scatter") for origin in origins(node))
-    return is_op(node, *_ON_RAW_CODES)
+    return is_op(node, *_ON_RAW_CODES) or (is_op(node, aten.cat) and Op(node).rank >= 5)  # In four, HTP converts.
 
 
 def _convert(operand: Node, node: Node) -> None:

@@ -6,7 +6,8 @@ import torch
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
-from etnpu.exir.tests.toy import Net
+from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.exir.tests.toy import Fn, Net
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -54,3 +55,11 @@ def test_it_is_right_over_three_calls(f):
     case = Case(Net(f, state=torch.randn(2, 3), table=torch.randn(2, 3)), [(torch.randn(2, 3),) for _ in range(3)])
     outcome, detail = judge(case, TARGETS["SM8650"], MODES["fp16"])
     assert outcome in RIGHT, detail
+
+
+def test_the_parts_of_a_join_of_rank_5_are_converted():
+    def f(x, y):
+        wide = (x * 3).view(2, 4, 3, 4, 1)
+        return torch.cat([wide, y], 3), wide.abs()
+
+    check(Fn(f), (torch.randn(96), torch.randn(2, 4, 3, 4, 1)), "8a8w")

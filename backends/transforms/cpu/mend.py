@@ -48,7 +48,7 @@ def _copy_what_is_overwritten(program: ExportedProgram) -> None:
     So a result that is just a stored tensor or an input, where either it or the result is state, gets a copy.
     """
     signature, output = program.graph_signature, program.graph.output_node()
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    results: list[Any] = list(output.args[0])
     paths = {spec.arg.name: spec.target or spec.arg.name for spec in signature.input_specs}
     written = {spec.target for spec in signature.output_specs if spec.target}
     for at, spec in enumerate(signature.output_specs):
@@ -60,6 +60,6 @@ def _copy_what_is_overwritten(program: ExportedProgram) -> None:
             copy = Builder(results[at])(exir_ops.edge.dim_order_ops._clone_dim_order.default, results[at])
             output.prepend(copy)
             results[at], spec.arg = copy, TensorArgument(copy.name)
-    if results != list(output.args[0]):  # type: ignore[arg-type]
+    if results != list(output.args[0]):
         output.args = (tuple(results),)
         program.graph_module.recompile()

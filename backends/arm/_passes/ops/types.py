@@ -128,7 +128,16 @@ def arithmetic_on_masks(op: Op) -> bool:
 )
 def arithmetic_on_integers(op: Op) -> bool:
     """The FP profile adds, multiplies, divides and shifts integers, and aborts on the rest."""
-    lacking = aten.abs, aten.neg, aten.sign, aten.ceil, aten.floor, aten.round, aten.maximum, aten.minimum
+    lacking: tuple[Any, ...] = (
+        aten.abs,
+        aten.neg,
+        aten.sign,
+        aten.ceil,
+        aten.floor,
+        aten.round,
+        aten.maximum,
+        aten.minimum,
+    )
     lacking += aten.clamp, aten.hardtanh, aten.relu, *_REDUCTIONS, *_PRODUCTS
     return op.is_(*lacking) and is_integer(op.source.dtype)
 
@@ -169,7 +178,7 @@ def wide_constant(op: Op) -> bool:
 
     A cast to int32 is let through to that error: the quantizer adds such casts, and the CPU would wrap.
     """
-    return any(map(is_marked_wide, op.node.all_input_nodes)) and op.node.kwargs.get("dtype") != torch.int32
+    return any(map(is_marked_wide, op.node.all_input_nodes)) and op.node.kwargs.get("dtype") is not torch.int32
 
 
 @rule(

@@ -26,7 +26,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import integers, masks, sample
+from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
 from etnpu.exir.encoding import is_quantized
 
 aten = torch.ops.aten
@@ -220,6 +220,18 @@ def mask_as_integers(op: Op, build: Builder) -> Node:
     """These take no masks, so they run on int32."""
     result = build.again(**{name: build.cast(mask, torch.int32) for name, mask in _mask_operands(op).items()})
     return is_nonzero(build, result) if op.dtype == torch.bool else build.cast(result, op.dtype)
+
+
+@_edge_rule(
+    aten.index_put.default,
+    when=lambda op: op["accumulate"] and op.dtype == torch.bool,
+    samples=[
+        sample(lambda a, i, b: a.index_add(0, i, b) + 1, masks(3, 8), positions(4, below=3), masks(4, 8), modes="fp16")
+    ],
+)
+def sum_into_a_mask(op: Op, build: Builder) -> Node:
+    """HTP adds up a mask's bytes, which leaves a 2 in it. The sum runs on int32, and is compared with zero."""
+    return is_nonzero(build, build.again(**{name: build.cast(op[name], torch.int32) for name in ("self", "values")}))
 
 
 @_edge_rule(
