@@ -102,12 +102,14 @@ def exit_with_whether_it_fails(rule, sample, mode):
 @pytest.mark.parametrize("name", RULES.rules)
 def test_the_fault_is_still_there_without_the_rule(name):
     """When this fails on a new QNN or ExecuTorch, the rule can go. A fault may kill its process, hence the forks."""
-    rule, exit_codes = RULES.rules[name], []
+    rule = RULES.rules[name]
     if any(sample.options.get("intermittent") for sample in rule.samples):
         pytest.skip("the fault appears in some compiles only")
-    for sample, mode in [(each, mode) for each in rule.samples for mode in each.modes]:
+
+    def fails(sample, mode):
         fork = multiprocessing.get_context("fork").Process(target=exit_with_whether_it_fails, args=(rule, sample, mode))
         fork.start()
         fork.join()
-        exit_codes.append(fork.exitcode)
-    assert any(exit_codes)
+        return fork.exitcode != 0
+
+    assert any(fails(sample, mode) for sample in rule.samples for mode in sample.modes)
