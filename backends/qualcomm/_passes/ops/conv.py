@@ -259,3 +259,23 @@ def output_padding_beyond_stride(op: Op) -> bool:
     """Stock writes a dilation into the weight, which aborts if the output padding relies on that dilation."""
     sizes = (per_dim(op[name], op.rank - 2) for name in ("output_padding", "stride"))
     return op["transposed"] and any(map(operator.ge, *sizes))
+
+
+def _shares_weight_with_another_op(op: Op) -> bool:
+    weight = op.operand("weight")
+    return weight.is_weight and any(user.target is not op.node.target for user in weight.node.users)
+
+
+@rule(
+    *LAYERS[2:],
+    when=_shares_weight_with_another_op,
+    at=Stage.EXPORT,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda conv, x: (conv(x), x * conv.weight), (2, 2, 3, 3), layer=lambda: nn.Conv2d(2, 2, 3), modes="fp16")
+    ],
+)
+def tied_conv_weight(op: Op, build: Builder) -> Node:
+    """Stock transposes a convolution's weight for every op that reads it. The convolution gets one of its own."""
+    return build.update(weight=build.constant(torch.as_tensor(op.operand("weight").constant).detach(), "weight"))
