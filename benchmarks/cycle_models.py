@@ -35,11 +35,19 @@ def _multihead() -> Example:
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), (torch.randn(1, _LENGTH, 256),)
 
 
+def _whisper_encoder() -> Example:
+    sizes = {"d_model": 384, "encoder_layers": 2, "encoder_attention_heads": 6, "encoder_ffn_dim": 1536}
+    config = transformers.WhisperConfig(**sizes, max_source_positions=250)
+    model = transformers.models.whisper.modeling_whisper.WhisperEncoder(config)
+    return Net(lambda m, features: m.model(features)[0], model=model), (torch.randn(1, 80, 500),)
+
+
 MODELS: dict[str, Callable[[], Example]] = {
     "bert": lambda: _text("BertModel"),
     "gpt2": lambda: _text("GPT2Model"),
     "llama": lambda: _text("LlamaModel", num_key_value_heads=2),
     "transformer_encoder": _multihead,
+    "whisper_encoder": _whisper_encoder,
     "vit": lambda: _image(timm.create_model("vit_small_patch16_224", depth=2, num_classes=10)),
     "eva02": lambda: _image(timm.create_model("eva02_small_patch14_224", depth=2, num_classes=10)),
     "swin": lambda: _image(torchvision.SwinTransformer([4, 4], 96, [2], [3], [7, 7], num_classes=10), 112),

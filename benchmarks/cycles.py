@@ -42,6 +42,7 @@ def main() -> None:
     print(f"| Model | Precision | Stock | etnpu | Stock over etnpu |{' With boundaries |' * args.boundaries}")
     print(f"| --- | --- |{' ---: |' * (3 + args.boundaries)}", flush=True)
     for name in args.names or MODELS:
+        MODELS[name]()  # Imports its code once for all children.
         for mode in args.modes:
             stock, ours = (cell(side, model_cycles, name, mode) for side in SIDES)
             ratio = f"{stock / ours:.2f}" if isinstance(stock, int) and isinstance(ours, int) else ""

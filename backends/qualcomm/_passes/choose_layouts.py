@@ -20,7 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.leave_rank_five import leave_rank_five
+from etnpu.backends.qualcomm._passes.fill_tiles import fill_tiles
 from etnpu.backends.qualcomm._passes.order_outputs import order_outputs
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     SOFTMAXES,
@@ -75,7 +75,7 @@ class ChooseLayouts(PassBase):
             near_channels_last.update(_fence(node, order))
         propagation = PropagateHtpViewCopyPermutePass(self.edge_program, near_channels_last)
         propagation(graph_module)
-        if leave_rank_five(graph_module, propagation, near_channels_last):
+        if fill_tiles(graph_module, propagation, near_channels_last):
             propagation(graph_module)
         order_outputs(graph_module.graph, self.edge_program)
         graph_module.recompile()

@@ -2,6 +2,7 @@
 
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from etnpu.backends.qualcomm._passes import split_heads
-from etnpu.backends.qualcomm._passes.leave_rank_five import leave_rank_five
+from etnpu.backends.qualcomm._passes.fill_tiles import fill_tiles
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import PropagateHtpViewCopyPermutePass
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.cost.model import transpose_cycles
@@ -146,7 +147,8 @@ def test_random_graphs_keep_their_values_in_four_dims(seed):
     for node in module.graph.nodes:
         if isinstance(node.meta.get("val"), torch.Tensor):
             node.meta["val"] = node.meta["val"].contiguous()
-    leave_rank_five(module, rules, ())
+    with mock.patch("etnpu.backends.qualcomm._passes.fill_tiles._LEAST_ELEMENTS", 0):
+        fill_tiles(module, rules, ())
     rules(module)
     module.recompile()
     torch.testing.assert_close(tuple(module(*inputs)), tuple(wanted), atol=1e-4, rtol=1e-4)

@@ -1,16 +1,18 @@
-"""Forms that HTP computes rightly, but on slow kernels. Their axes are those of the layout that was chosen."""
+"""Forms that HTP computes rightly, but on slow kernels. Most are known only once layouts are chosen."""
 
 from __future__ import annotations
 
 import math
 
 import torch
+import torch.nn.functional as F
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
+from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, is_op, per_dim, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 
@@ -18,6 +20,10 @@ aten = torch.ops.aten
 
 _LEAST_ELEMENTS = 8192
 _LEAST_ROWS = 32
+_LEAST_PRODUCTS = 20_000_000
+_LEAST_LENGTH = 96
+_TILE_ROWS = 8
+_FOLDED = "etnpu_folded_into_rows"
 _SHAPE = (1, 24, 24, 32)
 
 
@@ -106,3 +112,78 @@ def stepped_slice(op: Op, build: Builder) -> Node:
         build.cut(op["self"], op.rank - 2, first, first + count * step), [*outer, count, step * width]
     )
     return build.cut(joined, op.rank - 1, (chosen[0] - first) * width, (chosen[0] - first + 1) * width)
+
+
+def _is_one_long_row(op: Op) -> bool:
+    if op["transposed"] or op.rank != 4 or op.source.shape[2] != 1 or op.shape[2] != 1:
+        return False
+    kernel = op.operand("weight").shape
+    products = math.prod(kernel) * op.shape[3]
+    is_wide = kernel[2] == 1 < kernel[3] and kernel[1] >= _LEAST_ROWS
+    return op.is_float and is_wide and op.shape[3] >= _LEAST_LENGTH and products >= _LEAST_PRODUCTS
+
+
+@rule(
+    aten.convolution,
+    when=_is_one_long_row,
+    needs=[static_shapes],
+    at=Stage.DELEGATE,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda conv, x: conv(x),
+            (1, 192, 300),
+            layer=lambda: nn.Conv1d(192, 192, 3, 1, 1),
+            modes="fp16",
+            is_slow=True,
+        ),
+        sample(lambda conv, x: conv(x), (2, 256, 311), layer=lambda: nn.Conv1d(256, 512, 4, 3, 2, 2, 2), modes="fp16"),
+    ],
+)
+def long_convolution(op: Op, build: Builder) -> Node:
+    """In fp16, a 1-D one fills one of each tile's 8 rows. The sequence is cut into 8 rows that overlap."""
+    stride, padding, dilation = (per_dim(op[name], 2)[1] for name in ("stride", "padding", "dilation"))
+    (*outer, _, length), span = op.shape, dilation * (op.operand("weight").shape[3] - 1) + 1
+    each = -(-length // _TILE_ROWS**2) * _TILE_ROWS  # Whole tiles across too.
+    after = max((_TILE_ROWS * each - 1) * stride + span - padding - op.source.shape[3], 0)
+    padded = (
+        build(aten.constant_pad_nd.default, op["input"], [padding, after], 0.0) if padding or after else op["input"]
+    )
+    starts = range(0, _TILE_ROWS * each * stride, each * stride)
+    rows = build(aten.cat.default, [build.cut(padded, 3, at, at + (each - 1) * stride + span) for at in starts], 2)
+    folded = build.again(input=rows, stride=[1, stride], padding=[0, 0], dilation=[1, dilation])
+    folded.meta[_FOLDED] = True
+    return build.cut(build.reshape(folded, [*outer, 1, _TILE_ROWS * each]), 3, 0, length)
+
+
+def _moves_from_folded(op: Op) -> list[Node]:
+    """The moves that lead to the op, latest first, if they start at a folded convolution that nothing else reads."""
+    moves, node = list[Node](), op.source.node
+    while len(node.users) == 1 and is_op(node, aten.view_copy, aten.squeeze_copy, aten.slice_copy):
+        moves.append(node)
+        node = node.all_input_nodes[0]
+    return moves if len(node.users) == 1 and node.meta.get(_FOLDED) and len(op.node.all_input_nodes) == 1 else []
+
+
+@rule(
+    *(aten.gelu, aten.relu, aten.leaky_relu, aten.elu, aten.hardswish, aten.hardtanh, aten.sigmoid, aten.tanh),
+    when=lambda op: op.is_float and _moves_from_folded(op),
+    at=Stage.DELEGATE,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda conv, x: F.gelu(conv(x)).mT,
+            (1, 192, 300),
+            layer=lambda: nn.Conv1d(192, 192, 3, 1, 1),
+            modes="fp16",
+            is_slow=True,
+        )
+    ],
+)
+def activation_of_long_convolution(op: Op, build: Builder) -> Node:
+    """It runs before the rows are joined again, so that the compiler fuses the two."""
+    moves = _moves_from_folded(op)
+    result = build.again(self=moves[-1].all_input_nodes[0])
+    for move in reversed(moves):
+        result = build(move.target, result, *move.args[1:], **move.kwargs)
+    return result

@@ -1,4 +1,4 @@
-"""Runs in four dims the ops that HTP takes in five, where it has only slow kernels for most."""
+"""Reshapes the ops that would miss HTP's tiles: those of rank 5, and large ones whose last dim is 1."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from torch.fx import GraphModule, Node
 
 from etnpu.backends.qualcomm.cost.model import tiled_elements
 from etnpu.backends.transforms.layout import crossings
+from etnpu.backends.transforms.layout.dim_maps import PermuteMap
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import shape_of
 
+_LEAST_ELEMENTS = 8192
 
-def leave_rank_five(module: GraphModule, rules: PropagateViewCopyPermutePass, volumes: Collection[Node]) -> bool:
+
+def fill_tiles(module: GraphModule, rules: PropagateViewCopyPermutePass, volumes: Collection[Node]) -> bool:
     """Puts views around each such op, for propagation to merge. Pointwise ops on `volumes` stay as they are."""
     changed = False
     for node in list(module.graph.nodes):
@@ -24,11 +27,13 @@ def leave_rank_five(module: GraphModule, rules: PropagateViewCopyPermutePass, vo
         if node.op != "call_function" or not isinstance(value, torch.Tensor):
             continue
         is_high = any(getattr(each.meta.get("val"), "ndim", 0) == 5 for each in (node, *node.all_input_nodes))
-        crossing = rules.batching(node) if is_high else None
+        is_thin = value.shape[-1:] == (1,) and value.numel() >= _LEAST_ELEMENTS
+        crossing = rules.batching(node) if is_high or is_thin else None
         frame = crossings.read_frame(node, crossing) if crossing else None
-        if crossing is None or frame is None or (node in volumes and not frame.dims and value.shape[0] == 1):
+        if crossing is None or frame is None or (is_high and node in volumes and not frame.dims and len(value) == 1):
             continue
-        if merged := min(_in_four_dims(frame), key=lambda each: sum(map(tiled_elements, each.shapes)), default=None):
+        choices = _in_four_dims(frame) if is_high else _with_units_first(frame)
+        if merged := min(choices, key=lambda each: sum(map(tiled_elements, each.shapes)), default=None):
             _reframe(node, crossing, frame, merged, rules)
             changed = True
     return changed
@@ -43,6 +48,15 @@ def _in_four_dims(frame: Frame) -> Iterator[Frame]:
         if has_unit or (not acted_on and len(pairs - {(1, 1)}) == 1):
             shapes = tuple((*shape[:dim], math.prod(shape[dim : dim + 2]), *shape[dim + 2 :]) for shape in frame.shapes)
             yield frame._replace(shapes=shapes, dims=tuple(each - (each > dim) for each in frame.dims))
+
+
+def _with_units_first(frame: Frame) -> Iterator[Frame]:
+    """Each way to move last dims that are 1 everywhere to the front."""
+    for _ in range(frame.rank - 1):
+        if frame.rank - 1 in frame.dims or any(shape[-1] > 1 for shape in frame.shapes):
+            return
+        frame = frame.permuted(PermuteMap((frame.rank - 1, *range(frame.rank - 1))))
+        yield frame
 
 
 def _reframe(
