@@ -48,9 +48,29 @@ def assert_runs_as_eager(pte, model, calls, tolerance=0.01):
         assert_matches(program.load_method(name).execute(inputs), [eager(*inputs)], tolerance)
 
 
-@pytest.mark.parametrize("registered", [True, False])
-def test_decode_goes_on_from_prefill(registered):
-    model, methods = decoder(registered=registered), {"prefill": call(0, 4), "decode": call(4, 1)}
+@torch.no_grad()
+def test_each_step_of_a_transformers_decoder_is_one_delegate():
+    import transformers
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, initializer_range=0.2)
+    llama, tokens = transformers.LlamaForCausalLM(config).eval(), torch.randint(32, (1, 5))
+    wanted = llama(tokens, use_cache=False).logits.split(4, 1)
+    llama.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
+    model = Net(lambda m, x, at: m.step(x, cache_position=at), step=TorchExportableModuleWithStaticCache(llama, 1, 64))
+    methods = dict(zip(("prefill", "decode"), zip(tokens.split(4, 1), torch.arange(5).split(4))))
+    methods = {name: (x.contiguous(), at.clone()) for name, (x, at) in methods.items()}
+    result = etnpu.lower(model.eval(), methods, soc="SM8650", share_weights=False, verify=False)
+    assert result.report.fully_delegated
+    assert [each.output_bytes < model.step.key_cache_0.nbytes for each in result.report.delegates] == [True] * 2
+    ensure_sdk()
+    program = Runtime.get().load_program(result.buffer)
+    assert_matches([program.load_method(name).execute(x)[0].clone() for name, x in methods.items()], wanted, 0.02)
+
+
+def test_decode_goes_on_from_prefill():
+    model, methods = decoder(registered=False), {"prefill": call(0, 4), "decode": call(4, 1)}
     result = etnpu.lower(model, methods, soc="SM8650", share_weights=False)
     assert result.report.fully_delegated and not result.verification.is_of_twin and "share their state" in str(result)
     assert_runs_as_eager(result.buffer, model, [*methods.items(), ("decode", call(5, 1)), ("prefill", call(1, 4))])
