@@ -67,7 +67,7 @@ def row_writes(call: Node) -> dict[Node, list[RowWrite]]:
     """The writes of a `write_rows` node, for each buffer's placeholder."""
     nodes, *columns = call.args
     writes: dict[Any, list[RowWrite]] = {node: [] for node in nodes}  # type: ignore[union-attr]
-    for owner, *write in zip(*columns):  # type: ignore[call-overload]
+    for owner, *write in zip(*columns):
         writes[nodes[owner]].append(RowWrite(*write))  # type: ignore[index]
     return writes
 
@@ -105,6 +105,9 @@ def _writes(buffer: Buffer) -> list[RowWrite] | None:
         elif write := as_row_write(node):
             writes.insert(0, write)
             node = node.args[0]
+        elif spliced := _spliced(node):
+            node, write = spliced
+            writes.insert(0, write)
         else:
             return None
     old = buffer.node.meta["val"]
@@ -122,13 +125,39 @@ def _copied(node: Node) -> Node | None:
     return source if keeps_type and statically_known_true(sym_eq(old.shape, new.shape)) else None
 
 
+def _spliced(node: Node) -> tuple[Node, RowWrite] | None:
+    """A write to a slice, after an NPU's passes: the old value's rows before and after it, joined with the new ones."""
+    if node.target is not aten.cat.default or not all(isinstance(size, int) for size in node.meta["val"].shape):
+        return None
+    parts, shape = _arguments(node)["tensors"], node.meta["val"].shape
+    dim, start = _arguments(node)["dim"] % len(shape), 0
+    olds, writes = set(), []
+    for part in parts:
+        if part.meta["val"].dim() != len(shape):  # An empty tensor, which `cat` ignores.
+            return None
+        place = range(start, start := start + part.meta["val"].shape[dim])
+        cut = _arguments(part) if part.target is aten.slice_copy.Tensor and len(part.all_input_nodes) == 1 else None
+        is_along = (
+            cut
+            and cut["dim"] % len(shape) == dim
+            and statically_known_true(sym_eq(cut["self"].meta["val"].shape, shape))
+        )
+        if cut and is_along and range(shape[dim])[cut["start"] : cut["end"] : cut["step"]] == place:
+            olds.add(cut["self"])
+        else:
+            writes.append(RowWrite(dim, place, part))
+    return (olds.pop(), writes[0]) if len(olds) == len(writes) == 1 and writes[0].index else None
+
+
+def _arguments(node: Any) -> dict[str, Any]:
+    named = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    return named | dict(zip(named, node.args)) | node.kwargs
+
+
 def as_row_write(node: Node) -> RowWrite | None:
     if node.target not in (aten.index_put.default, aten.slice_scatter.default, aten.select_scatter.default):
         return None
-    target: Any = node.target
-    named = {argument.name: argument.default_value for argument in target._schema.arguments}
-    named |= dict(zip(named, node.args)) | node.kwargs
-    shape = node.meta["val"].shape
+    target, named, shape = node.target, _arguments(node), node.meta["val"].shape
     if target is aten.index_put.default:
         given = [(dim, index) for dim, index in enumerate(named["indices"]) if index is not None]
         (dim, index), *others = given

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import OutputKind, OutputSpec
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -30,10 +30,13 @@ def write_back(program: ExportedProgram) -> None:
         """A value that no write changes, however late it is read."""
         return _add(output, aten.clone.default, value) if _is_view_of(value, buffers) else value
 
-    pairs = [
-        (spec, value if spec.kind == OutputKind.BUFFER_MUTATION and buffers.get(value) == spec.target else kept(value))
-        for spec, value in results(program)
-    ]
+    def result(spec: OutputSpec, value: Any) -> Any:
+        if spec.kind != OutputKind.BUFFER_MUTATION or value.name not in program.graph_signature.inputs_to_buffers:
+            return kept(value)
+        # exir takes any buffer, even one that never changes, for this one after a write in place, and stores nothing.
+        return value if buffers.get(value) == spec.target else _add(output, aten.clone.default, value)
+
+    pairs = [(spec, result(spec, value)) for spec, value in results(program)]
     # exir lists the copies that it adds first, whatever the signature says, and then returns outputs by position.
     set_results(program, sorted(pairs, key=lambda pair: pair[0].kind != OutputKind.USER_INPUT_MUTATION))
 

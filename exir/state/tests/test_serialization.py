@@ -48,6 +48,8 @@ STEPS = {
     "columns": lambda a, b, x, i: a.index_copy_(1, i % 4, b[:, :2] + x[:, :2]),
     "fill": lambda a, b, x, i: a.index_put_((i,), x[0]),
     "slice": lambda a, b, x, i: a[:, 1::2].copy_(x[:, :2]),
+    "splice": lambda a, b, x, i: a.copy_(torch.cat([a[:1], x[:2], b[3:]])),
+    "shift": lambda a, b, x, i: a.copy_(torch.cat([a[:, 1:], b[:, :1]], 1)),
     "select": lambda a, b, x, i: a[-1].copy_(x[1]),
     "clear": lambda a, b, x, i: a.zero_(),
     "read": lambda a, b, x, i: a.clone(),
@@ -72,6 +74,8 @@ def step_inputs():
 @example([[("read", "p", "p"), ("copy", "p", "q"), ("add", "q", "q")]])
 @example([[("read", "q", "q"), ("rows", "q", "q"), ("select", "q", "q"), ("slice", "p", "p"), ("fill", "p", "p")]])
 @example([[("columns", "p", "q"), ("rows", "q", "q")], [("read", "q", "q")]])
+@example([[("splice", "p", "p"), ("splice", "q", "p")], [("shift", "p", "p"), ("splice", "q", "q")]])
+@example([[("add", "p", "p")], [("copy", "p", "q")]])
 def test_methods_that_share_buffers_match_eager(plans):
     parts = {"p": torch.randn(4, 4), "q": torch.full((4, 4), 3.0)}
     methods = {f"m{n}": (stepping(plan, parts), step_inputs()) for n, plan in enumerate(plans)}
