@@ -6,6 +6,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from etnpu.backends.transforms.ops.statistics import reduced_dims
+from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
 from etnpu.backends.transforms.strided.reduce_rank import ReduceRank
 from etnpu.exir.encoding import is_dequantize
@@ -26,6 +28,8 @@ _AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_WRONG_IN_FIVE} {_LOWERED_TO_THE
 class ReduceHtpRank(ReduceRank):
     def max_rank_of(self, node: Node) -> int:
         if rule_name(node) in _AT_MOST_FOUR or _computes_integers(node) or _is_scaled_then_reshaped(node):
+            return 4
+        if _reduces_the_batch(node):
             return 4
         return super().max_rank_of(node)
 
@@ -48,3 +52,11 @@ def _is_scaled_then_reshaped(node: Node) -> bool:
     values = [x.meta.get("val") if isinstance(x, Node) else x for x in node.args]
     scaled = any(not isinstance(x, torch.Tensor) or statically_known_true(x.numel() == 1) for x in values)
     return scaled and any(name in RESHAPES or name in _AT_MOST_FOUR for name in map(rule_name, node.users))
+
+
+def _reduces_the_batch(node: Node) -> bool:
+    """In five dims, a quantized sum over the first and another is wrong."""
+    if rule_name(node) not in ("sum", "mean", "amax", "amin") or not node.all_input_nodes:
+        return False
+    op = Op(node)
+    return op.source.rank == 5 and any(dim % 5 == 0 for dim in reduced_dims(op))

@@ -63,3 +63,7 @@ def test_the_parts_of_a_join_of_rank_5_are_converted():
         return torch.cat([wide, y], 3), wide.abs()
 
     check(Fn(f), (torch.randn(96), torch.randn(2, 4, 3, 4, 1)), "8a8w")
+
+
+def test_a_quantized_sum_over_the_first_and_last_of_five_dims():
+    check(Fn(lambda x: (x + 0.5).sum((0, 4), keepdim=True).abs()), (torch.randn(3, 1, 3, 2, 1),), "16a8w")

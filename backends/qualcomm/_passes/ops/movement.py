@@ -267,3 +267,23 @@ def paired_slices(op: Op, build: Builder) -> Node:
 def split_into_one(op: Op, build: Builder) -> list[Node]:
     """QNN splits into two parts or more. One part is the tensor itself."""
     return [build.reshape(op["self"], op.shape)]
+
+
+@unfixable(
+    aten.fill,
+    aten.fill_,
+    otherwise=as_usual(hidden_from=[stock.DecomposeFill]),
+    on=Trait.QNN,
+    samples=[
+        sample(
+            lambda i, x: ((i + 1).fill_(3), x.tanh()),
+            integers(3, 4, dtype=torch.int32),
+            (4,),
+            modes="8a8w",
+            whole=False,
+        )
+    ],
+)
+def fill_that_keeps_more_than_a_shape(op: Op) -> bool:
+    """Stock makes a new tensor of the number's type, which loses the tensor's own type and a write in place."""
+    return op.is_(aten.fill_) or op.dtype != torch.float32 or not isinstance(op["value"], float)

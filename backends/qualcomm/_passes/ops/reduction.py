@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
+from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
@@ -16,6 +17,7 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
+from etnpu.exir.encoding import is_dequantize
 
 aten = torch.ops.aten
 
@@ -93,3 +95,15 @@ def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
     moved = build.encode(build(aten.permute.default, op["self"], order), op.source.encoding)
     summed = build.encode(build.again(self=moved, dim=op.rank - 1), op.encoding)
     return build(aten.clone.default, build(aten.permute.default, summed, order), memory_format=torch.contiguous_format)
+
+
+@unfixable(
+    *(aten.amax, aten.amin, aten.sum, aten.mean),
+    otherwise=cpu("HTP's compiler reduces a quantized constant wrongly"),
+    samples=[
+        sample(lambda fc, x: (fc.weight.min(), fc(x)), (2, 1), layer=lambda: nn.Linear(1, 8), modes="8a8w", whole=False)
+    ],
+)
+def reduction_of_quantized_constant(op: Op) -> bool:
+    """One that is an output is not folded, and HTP's compiler gets it wrong."""
+    return is_dequantize(op.source.node) and op.source.source.is_weight
