@@ -34,12 +34,18 @@ MAX_FAULTS = 8
 MAX_ROUNDS = 4
 
 
+def _passes_a_tuple(source: Node, user: Node) -> bool:
+    return tuple_producer(user) is source
+
+
 @dataclass(frozen=True)
 class Compiler:
+    """It must pickle, since a refusal can come from a child process."""
+
     name: str
     failure: Callable[[ExportedProgram, list[Any]], str]  # Its message for a program and specs, or nothing.
     # Whether an edge, given as source and user, cannot be cut.
-    is_inseparable: Callable[[Node, Node], bool] = lambda source, user: tuple_producer(user) is source
+    is_inseparable: Callable[[Node, Node], bool] = _passes_a_tuple
 
 
 @dataclass(frozen=True)
