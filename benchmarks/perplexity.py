@@ -57,7 +57,10 @@ def main() -> None:
         options = {} if scheme == "fp16" else {"quantize": scheme}
         result = etnpu.lower(model, (scored[0],), soc="SM8650", calibration=calibration, verify=False, **options)
         peak = [resource.getrusage(who).ru_maxrss / 1e3 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-        print(f"{result}\n{len(result.buffer) / 1e6:.0f} MB. Peak memory {peak[0]:,.0f} MB, compiler {peak[1]:,.0f} MB")
+        print(
+            f"{result}\n{len(result.buffer) / 1e6:.0f} MB. Peak memory {peak[0]:,.0f} MB, compiler {peak[1]:,.0f} MB",
+            flush=True,
+        )
         ensure_sdk()
         program = Runtime.get().load_program(result.buffer)
         method = program.load_method("forward")

@@ -12,6 +12,7 @@ import etnpu
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.scores import sqnr
 from etnpu._verify.execution import run_lowered
+from etnpu.backends.transforms.rewrite.driver import without_rules
 
 SOC, WIDTH = "SM8650", 32
 
@@ -90,6 +91,24 @@ def test_4_bit_weights_are_in_blocks_and_the_head_has_8_bits(block_size):
     result = lower(model, samples, quantize="16a4w", block_size=block_size)
     assert bits(result)["2"] == (16, 8) and (16, 4) in {(op.activation_bits, op.weight_bits) for op in ops(result)}
     assert decibels(result, model, samples) > 21  # A scale for each row gives 15.
+
+
+def test_a_wide_layer_in_blocks_compiles_and_its_noise_is_reported():
+    torch.manual_seed(0)
+    layer, samples = nn.Linear(64, 1024), [(torch.randn(1, 8, 64),)]
+    result = lower(layer, samples, quantize="16a4w")
+    assert result.report.fully_delegated and (16, 4) in bits(result).values()
+    assert decibels(result, layer, samples) == pytest.approx(result.report.quantization[0].sqnr, abs=1)
+
+
+def test_a_failed_compile_in_the_child_process_leaves_the_op_on_the_cpu():
+    layer, x = nn.Linear(64, 1024, bias=False), torch.randn(1, 8, 64)
+    program = torch.export.export(nn.Sequential(layer, nn.Tanh()), (x,))
+    without_rules(
+        *program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default), "widening_in_blocks"
+    )
+    with pytest.warns(UserWarning, match="HTP failed to compile"), pytest.raises(etnpu.CheckError, match="GenPad"):
+        lower(program, [(x,)], quantize="16a4w", require_full_delegation=True)
 
 
 def ops(result):

@@ -10,7 +10,7 @@ from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
 from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
@@ -47,6 +47,9 @@ class ArmChip(Chip):
     def quantizer(self, scheme: str) -> arm_quantizer.TOSAQuantizer:
         quantizer = (arm_quantizer.EthosUQuantizer if self._is_ethos else arm_quantizer.TOSAQuantizer)(self._spec)
         return planned_quantizer(quantizer, scheme)
+
+    def rewrite_for_formats(self, module: GraphModule) -> None:
+        """None of its formats needs any."""
 
     def estimated_cycles(self, program: ExportedProgram) -> None:
         """Vela's figures do not reach ExecuTorch."""

@@ -6,10 +6,11 @@ from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitione
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
 from executorch.backends.qualcomm.utils import utils as qnn
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.cost.formats import HTP_COSTS
-from etnpu.backends.qualcomm.quantizer.planned import PlannedQuantizer
+from etnpu.backends.qualcomm.quantizer.planned import PlannedQuantizer, rewrite_blocks
 from etnpu.exir.backend.backend import Chip
 
 
@@ -24,6 +25,9 @@ class QualcommChip(Chip):
 
     def quantizer(self, scheme: str) -> QnnQuantizer:
         return PlannedQuantizer(self._soc, scheme)
+
+    def rewrite_for_formats(self, module: GraphModule) -> None:
+        rewrite_blocks(module)
 
     def estimated_cycles(self, program: ExportedProgram) -> int | None:
         return estimated_cycles(program)

@@ -38,6 +38,9 @@ class Chip(Protocol):
     def quantizer(self, scheme: str) -> Any:
         """It gives each op the format that is noted on it, and `scheme` to the others."""
 
+    def rewrite_for_formats(self, module: GraphModule) -> None:
+        """Mends the ops that it mishandles in the format that is noted on them, before `quantizer` annotates."""
+
     def estimated_cycles(self, program: ExportedProgram) -> int | None:
         """Of a lowered method, by the vendor's compiler. None if that gives none."""
 

@@ -17,6 +17,7 @@ from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.qualcomm._passes.ops.registry import RULES
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.scale_rules import is_layer
+from etnpu.backends.transforms.precision.scaling import drop_if_unused
 from etnpu.backends.transforms.rewrite.aliases import Aliases
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import apply_rules
@@ -35,24 +36,15 @@ class PlannedQuantizer(QnnQuantizer):
         self._config = functools.cache(_config)
 
     def annotate(self, model: GraphModule) -> GraphModule:
-        for node in self._in_blocks(model):
-            set_note(node, IN_BLOCKS, True)
-        apply_rules(model, RuleSet([RULES.rules["bias_beside_blocks"]]))
-        for node in self._in_blocks(model):
-            if not is_layer(Op(node)):  # The sum with a bias.
-                set_format(node, _OF_BITS[16])
         self._convert_between_formats(model)
         formats = {self._format(node) for node in model.graph.nodes} - {Format(FLOAT)}
-        self.set_block_size_map({n.name: _block_shape(n, self._format(n).block_size) for n in self._in_blocks(model)})
+        self.set_block_size_map({n.name: _block_shape(n, self._format(n).block_size) for n in _in_blocks(model)})
         self.set_submodule_qconfig_list([(functools.partial(self._has, each), self._config(each)) for each in formats])
         self.add_discard_nodes([node.name for node in model.graph.nodes if self._has(Format(FLOAT), node)])
         return super().annotate(model)
 
     def _format(self, node: Node) -> Format:
         return format_of(node, self._default)
-
-    def _in_blocks(self, model: GraphModule) -> list[Node]:
-        return [node for node in model.graph.nodes if node.op == "call_function" and self._format(node).block_size]
 
     def _has(self, chosen: Format, node: Node) -> bool:
         return self._format(node) == chosen
@@ -83,6 +75,27 @@ class PlannedQuantizer(QnnQuantizer):
 
     def _activation(self, bits: int) -> Any:
         return self._config(_OF_BITS[bits]).quant_config.input_activation
+
+
+def rewrite_blocks(model: GraphModule) -> None:
+    """Applies the rules for layers in blocks, whose formats were not yet noted when the other rules ran."""
+    weights = {node.all_input_nodes[1] for node in _in_blocks(model)}
+    for node in _in_blocks(model):
+        set_note(node, IN_BLOCKS, True)
+    apply_rules(model, RuleSet([RULES.rules[name] for name in ("bias_beside_blocks", "widening_in_blocks")]))
+    for node in _in_blocks(model):
+        if not is_layer(Op(node)):
+            set_format(node, _OF_BITS[16])
+    for weight in weights:
+        if not weight._erased:
+            drop_if_unused(weight)
+    model.recompile()
+
+
+def _in_blocks(model: GraphModule) -> list[Node]:
+    return [
+        node for node in model.graph.nodes if node.op == "call_function" and format_of(node, _OF_BITS[8]).block_size
+    ]
 
 
 def _config(chosen: Format) -> ModuleQConfig:

@@ -14,6 +14,8 @@ from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
+from etnpu.backends.transforms.rewrite.driver import fired_rules
+from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.exir.program.provenance import get_note, origins, set_note
 
 _TREATMENT = "etnpu_treatment"
@@ -48,6 +50,8 @@ class Treatments:
         for_origin.default_quant_config, for_origin.submodule_qconfig_list = treatment.config, []
         for_origin.quant_ops = quantizer.supported_ops
         for_origin.block_size_map = {node.name: treatment.block_size} if node.target is treatment.op else {}
+        if _is_linear_as_convolution(node):
+            for_origin.block_size_map = {node.name: treatment.block_size and (*treatment.block_size, 1, 1)}
         return for_origin._get_quant_config(node)
 
     def tell_recipe(self, recipe: Any, model: GraphModule) -> None:
@@ -57,9 +61,13 @@ class Treatments:
                 strategy._matches = bool
                 if node.target not in strategy.quant_config.op_axis_dict:
                     strategy.granularity = QuantGranularity.PER_TENSOR
+                elif _is_linear_as_convolution(node):
+                    given = strategy.extra_kwargs
+                    strategy.extra_kwargs = {**given, "block_size": (*given["block_size"], 1, 1)}
                 elif node.target is not treatment.op:
                     strategy.granularity = min(strategy.granularity, QuantGranularity.PER_CHANNEL)
-                recipe._pending_annotate_nodes[node] = strategy.get_quant_config(node), treatment.strategy
+                # Stock writes the block size into a config that all layers share.
+                recipe._pending_annotate_nodes[node] = copy.copy(strategy.get_quant_config(node)), treatment.strategy
 
     def forget(self, model: GraphModule) -> None:
         for node in model.graph.nodes if self._all else ():
@@ -81,3 +89,7 @@ class Treatments:
         self._all.append(
             Treatment(node.target, is_discarded, quantizer._get_submodule_qconfig(node), block_size, strategy)
         )
+
+
+def _is_linear_as_convolution(node: Node) -> bool:
+    return Op(node).name == "conv2d" and "widening_in_blocks" in fired_rules(node)

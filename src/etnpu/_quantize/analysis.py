@@ -20,7 +20,7 @@ from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.exir.program.provenance import op_name, source_line
 
-_MOST_SAMPLES = 8
+_MOST_SAMPLES = 4
 
 
 def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) -> Quantization:

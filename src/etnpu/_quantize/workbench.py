@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from etnpu._errors import InputError, suggestion
 from etnpu._lower.progress import Announce
 from etnpu._quantize import side_branch, smoothing, tables
-from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe
+from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe, rename
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.rounding import is_dense, rounded_weights
 from etnpu._quantize.selection import selected
@@ -119,9 +119,10 @@ class Workbench:
 
     def realize(self, plan: Plan) -> Realized:
         module = self.rewritten(plan)
-        formats = self._formats(module, plan)
-        for node, chosen in formats.items():
+        for node, chosen in self._formats(module, plan).items():
             set_format(node, chosen)
+        self.chip.rewrite_for_formats(module)
+        formats = {node: format_of(node, WIDE) for node in module.graph.nodes if node.op == "call_function"}
         most_bits = 8 if plan.compensated_rounding else 4
         narrow = {node: each for node, each in formats.items() if (each.weight_bits or 32) <= most_bits}
         digests = {} if plan.compensated_rounding else _weight_digests(module, narrow)
@@ -172,8 +173,10 @@ def swap_weight(layer: Node, weight: Tensor) -> Tensor:
     """Returns the one that it had."""
     old = Op(layer).operand("weight")
     before: Any = old.constant
-    layer.update_arg(1, Builder(layer).constant(weight, "weight"))
+    layer.update_arg(1, new := Builder(layer).constant(weight, "weight"))
     drop_if_unused(old.node)
+    if not old.node.users:
+        rename(new, old.node.name)  # Its observer goes by that.
     return before.detach()
 
 

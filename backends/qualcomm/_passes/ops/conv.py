@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -173,9 +174,9 @@ def computed_conv_weight(op: Op) -> bool:
     return is_rewritten and not (weight.source if weight.node.target in dq_ops else weight).is_weight
 
 
-def _exact_in_4_bits() -> nn.Module:
-    layer = nn.Linear(64, 32)
-    layer.weight.data, layer.bias.data = torch.randint(-1, 2, (32, 64)) / 4, torch.randn(32) * 3
+def _exact_in_4_bits(width: int = 32) -> nn.Module:
+    layer = nn.Linear(64, width)
+    layer.weight.data, layer.bias.data = torch.randint(-1, 2, (width, 64)) / 4, torch.randn(width) * 3
     return layer
 
 
@@ -189,6 +190,22 @@ def _exact_in_4_bits() -> nn.Module:
 def bias_beside_blocks(op: Op, build: Builder) -> Node:
     """With a weight in blocks, HTP is wrong in some compiles of one graph. The bias is added afterwards."""
     return build(aten.add.Tensor, build(aten.linear.default, op["input"], op["weight"]), op["bias"])
+
+
+@rule(
+    aten.linear,
+    when=lambda op: get_note(op.node, IN_BLOCKS) and op.shape[-1] > op.source.shape[-1],
+    needs=[static_shapes, _stored_weight],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(operator.call, (8, 64), layer=functools.partial(_exact_in_4_bits, 1024), modes="16a4w_block")],
+)
+def widening_in_blocks(op: Op, build: Builder) -> Node:
+    """With a weight in blocks, HTP fails to compile most layers that widen. It becomes a 1x1 convolution."""
+    weight: Any = op.operand("weight").constant
+    rows = build.reshape(op["input"], [1, 1, math.prod(op.shape[:-1]), weight.shape[1]])
+    image, kernel = build(aten.permute.default, rows, [0, 3, 1, 2]), build.constant(weight.detach()[..., None, None])
+    return build.reshape(build(aten.permute.default, build(aten.conv2d.default, image, kernel), [0, 2, 3, 1]), op.shape)
 
 
 @rule(
