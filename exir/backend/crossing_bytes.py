@@ -1,15 +1,16 @@
 """Moves the ops that could run in several partitions to where the fewest bytes enter and leave delegates.
 
-Such ops form islands among those that cannot move. For each level at which an island's ops can be, a minimum cut
-decides which of them stay there and which go on. Where nothing is gained, an op stays.
+Level by level, such ops form islands among those that cannot move. A minimum cut decides which of an island's ops
+stay, and the rest go on to the next level at which they are read. Where nothing is gained, an op stays.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 import operator
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 
 import networkx as nx
 import torch
@@ -23,37 +24,46 @@ def move_to_cheapest_levels(
 ) -> None:
     """Raises `levels` of supported nodes, up to `last`. CPU ops keep theirs."""
     latest: dict[Node, int] = {}
+    waiting: dict[int, set[Node]] = defaultdict(set)
     for node in reversed(nodes):
         if node in supported:
             latest[node] = min([last, *(latest.get(n, levels[n] - 1) for n in node.users if n.op != "output")])
-    movable = nx.Graph()
-    movable.add_nodes_from(n for n in nodes if n in supported and n not in constants and latest[n] > levels[n])
-    movable.add_edges_from([(node, user) for node in movable for user in node.users if user in movable])
-    for island in nx.connected_components(movable):
-        stops = sorted({level for node in island for level in (levels[node], latest[node])})
-        for level, next_level in itertools.pairwise(stops):
-            free = {node for node in island if levels[node] == level < latest[node]}
-            levels.update(dict.fromkeys(_going(free, level, supported, levels, constants), next_level))
+            if node not in constants:
+                waiting[levels[node]].add(node)
+    cost = functools.cache(lambda value: 0 if value in constants else _cost(value, supported))
+    last_read = {node: max((levels[n] for n in node.users if n in supported), default=0) for node in nodes}
+
+    for level in range(last):
+        free = {node for node in waiting.pop(level, ()) if latest[node] > level}
+        going = {node for island in _islands(free) for node in _going(island, level, last_read, cost)}
+        for island in _islands(going):
+            readers = (user for node in island for user in node.users if user in supported and user not in island)
+            stop = min([*map(latest.__getitem__, island), *map(levels.__getitem__, readers)])
+            waiting[stop] |= island
+            for node in island:
+                levels[node] = stop
+                last_read.update({operand: max(last_read[operand], stop) for operand in node.all_input_nodes})
 
 
-def _going(
-    free: set[Node], level: int, supported: Collection[Node], levels: dict[Node, int], constants: Collection[Node]
-) -> set[Node]:
+def _islands(nodes: set[Node]) -> Iterator[set[Node]]:
+    return nx.connected_components(nx.Graph({node: nodes.intersection(node.all_input_nodes) for node in nodes}))
+
+
+def _going(island: set[Node], level: int, last_read: dict[Node, int], cost: Callable[[Node], int | None]) -> set[Node]:
     """An edge without a capacity cannot be cut."""
-    network = nx.DiGraph()
-    operands = {operand for node in free for operand in node.all_input_nodes if operand not in constants}
-    for value in free | operands:
-        maker, readers = value if value in free else _STAYS, ("readers of", value)
-        cost = _cost(value, supported)
-        network.add_edge(maker, readers, **({} if cost is None else {"capacity": cost}))
-        for user in value.users:
-            if user in free:
-                network.add_edges_from([(readers, user), (user, maker)])
-            elif user in supported and levels[user] > level:
-                network.add_edge(readers, _GOES)
-    if _GOES not in network or _STAYS not in network:
+    if all(last_read[node] <= level for node in island):
         return set()
-    return free.intersection(nx.minimum_cut(network, _STAYS, _GOES)[1][1])
+    network = nx.DiGraph()
+    network.add_node(_STAYS)
+    makers = {value: value if value in island else _STAYS for node in island for value in (node, *node.all_input_nodes)}
+    for value, maker in makers.items():
+        network.add_edge(maker, ("readers of", value), **({} if cost(value) is None else {"capacity": cost(value)}))
+        if last_read[value] > level:
+            network.add_edge(("readers of", value), _GOES)
+    for node in island:
+        for value in node.all_input_nodes:
+            network.add_edges_from([(("readers of", value), node), (node, makers[value])])
+    return island.intersection(nx.minimum_cut(network, _STAYS, _GOES)[1][1])
 
 
 def _cost(node: Node, supported: Collection[Node]) -> int | None:
