@@ -89,7 +89,8 @@ def run_output(*inputs):
 
 def test_the_output_gives_eagers_answer_and_only_a_summary_is_shown(command, model):
     shown = command("model.pt2 --verify --require-full-delegation --report Report.HTML")
-    assert shown.out.startswith("SM8650, fp16: 1 delegate with 2 ops, 0 ops on the CPU\nMatches eager PyTorch")
+    assert shown.out.startswith("SM8650, fp16: 1 delegate with 2 ops, 0 ops on the CPU\n  Compiled with QNN 2.51.0")
+    assert "\nMatches eager PyTorch" in shown.out
     assert shown.err == ""
     assert "<svg" in Path("Report.HTML").read_text()
     x = torch.randn(2, 4)
