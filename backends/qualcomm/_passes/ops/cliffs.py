@@ -7,14 +7,15 @@ import math
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op, per_dim, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, per_dim, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
+from etnpu.exir.encoding import is_quantized
 
 aten = torch.ops.aten
 
@@ -24,6 +25,8 @@ _LEAST_PRODUCTS = 20_000_000
 _LEAST_LENGTH = 96
 _TILE_ROWS = 8
 _FOLDED = "etnpu_folded_into_rows"
+_GELU_OPS = (aten.mul.Tensor, aten.add.Tensor, aten.pow, aten.tanh)
+_MOST_GELU_OPS = 12
 _SHAPE = (1, 24, 24, 32)
 
 
@@ -187,3 +190,61 @@ def activation_of_long_convolution(op: Op, build: Builder) -> Node:
     for move in reversed(moves):
         result = build(move.target, result, *move.args[1:], **move.kwargs)
     return result
+
+
+def _gelu_input(last: Op) -> Node | None:
+    """The tensor of which the op is tanh's approximation of GELU, however that is spelled: it is tried on numbers."""
+    steps, frontier = list[Op](), {last.node}
+    while len(frontier) > 1 or not any(step.is_(aten.tanh) for step in steps):
+        step = Op(max(frontier), last.stored)
+        if len(steps) == _MOST_GELU_OPS or not step.is_(*_GELU_OPS) or not step.is_float or step.shape != last.shape:
+            return None
+        steps.append(step)
+        frontier.remove(step.node)
+        frontier.update(value for name, value in step.arguments.items() if _varies(step, name, value))
+        if not frontier:
+            return None
+    (source,), points = frontier, torch.cat([torch.linspace(-6, 6, 97), torch.tensor([-50.0, 50.0])]).double()
+    values = {source: points}
+    for step in reversed(steps):
+        given = {name: values[v] if _varies(step, name, v) else step.number(name) for name, v in step.arguments.items()}
+        first = torch.as_tensor(given.pop("self"), dtype=points.dtype)
+        values[step.node] = getattr(first, step.name)(**given)
+    is_same = shape_of(source) == last.shape and dtype_of(source) == last.dtype and not is_quantized(source)
+    return (
+        source if is_same and torch.allclose(values[last.node], F.gelu(points, approximate="tanh"), 0, 2e-4) else None
+    )
+
+
+def _varies(op: Op, name: str, value: object) -> bool:
+    return isinstance(value, Node) and op.number(name) is None
+
+
+def _gelu_by_a_cube(x: Tensor, weight: float = 0.044715) -> Tensor:
+    return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + weight * x**3)))
+
+
+def _gelus(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x * 0.5 * (1 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))), _gelu_by_a_cube(x, weight=0.5)
+
+
+@rule(
+    aten.mul.Tensor,
+    when=lambda op: op.rank <= 4 and _gelu_input(op),
+    needs=[static_shapes],
+    at=Stage.DELEGATE,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda fc, x: _gelu_by_a_cube(fc(x)) @ fc.weight,
+            (1, 128, 64),
+            layer=lambda: nn.Linear(64, 512),
+            modes="fp16",
+            is_slow=True,
+        ),
+        sample(_gelus, (4, 64), modes="fp16", tolerance=0.003),
+    ],
+)
+def written_out_gelu(op: Op, build: Builder) -> Node:
+    """In fp16, GELU that is written out with `tanh`, as in GPT-2 and BLOOM, becomes the one op."""
+    return build(aten.gelu.default, _gelu_input(op), approximate="tanh")
