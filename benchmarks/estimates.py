@@ -17,12 +17,16 @@ Example = tuple[torch.nn.Module, tuple[torch.Tensor, ...]]
 
 
 def cycles(example: Example, mode: str) -> int | str:
-    """The estimate leaves CPU ops out, so a model that is not one delegate gets none."""
+    """The estimate leaves CPU ops out, so with any of those it is a lower bound, and comes as text."""
     with listening() as profiles:
         edge = harness.lower(*example, mode, socs=SOC)
-    if len(delegates(edge)) != 1 or cpu_ops(edge):
-        return "split" if delegates(edge) else "CPU"
-    return profiles[-1].cycles if profiles[-1] else "none"
+    if not delegates(edge):
+        return "CPU"
+    own = profiles[-len(delegates(edge)) :]
+    if not own or None in own:
+        return "none"
+    total = sum(profile.cycles for profile in own if profile)
+    return f"{thousands(total)} + CPU" if cpu_ops(edge) else total
 
 
 def cell(side: str, measure: Callable[..., int | str], *args: object) -> int | str:

@@ -6,6 +6,7 @@ from executorch.runtime import Runtime
 from torch import nn
 
 import etnpu
+from etnpu._cli.main import main
 from etnpu._errors import CheckError, InputError
 from etnpu._lower import boundaries
 from etnpu.exir.tests.toy import Fn, Net, assert_matches
@@ -101,3 +102,29 @@ def test_a_wrong_conversion_is_caught(monkeypatch):
 def test_what_cannot_be_done_is_refused(value, options, message):
     with pytest.raises(InputError, match=message):
         lower(Fn(torch.tanh), (value,), **options)
+
+
+@torch.no_grad()
+def test_each_method_of_a_model_with_state_takes_nhwc():
+    def forward(m, x):
+        m.total += m.layers(x).mean((2, 3))
+        return m.total * 2
+
+    model = Net(forward, layers=convolutions(), total=torch.zeros(1, 4))
+    inputs = {"small": (IMAGE,), "large": (torch.randn(1, 3, 16, 16),)}
+    result = etnpu.lower(model, inputs, soc="SM8650", nhwc_inputs=True)
+    assert result.verification
+    assert {each.method: each.shape[1:] for each in result.report.boundaries} == {
+        "small": (12, 20, 3),
+        "large": (16, 16, 3),
+    }
+
+
+def test_the_flags_reach_the_options(tmp_path, capfd):
+    torch.export.save(torch.export.export(convolutions(), (IMAGE,)), tmp_path / "model.pt2")
+    torch.save(IMAGE, tmp_path / "images.pt")
+    files = [str(tmp_path / "model.pt2"), "--calibration", str(tmp_path / "images.pt"), "-o", str(tmp_path / "out.pte")]
+    flags = "--soc SM8650 --quantize 8a8w --nhwc-inputs --quantized-io --estimate"
+    assert main(["lower", *files, *flags.split()]) == 0
+    summary = capfd.readouterr().out
+    assert "Input 0 of forward: uint8[1, 12, 20, 3], NHWC" in summary and "nearest SoC to SM8650" in summary

@@ -137,5 +137,7 @@ def _failure(
 
 def _warn(job: Job, prepared: Prepared, mender: Mender, listing: Report) -> None:
     nothing = [] if listing.delegates else [nothing_delegated(listing, job.chip.name)]
+    if job.settings.estimate and listing.delegates and listing.estimated_cycles is None:
+        nothing.append("There is no `estimate`: only HTP's compiler gives one, and not in every QNN version.")
     for text in (*prepared.notes, *mender.done, *job.skips.unmatched(listing), *nothing):
         warnings.warn(text, stacklevel=1)
