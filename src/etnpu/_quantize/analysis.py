@@ -53,7 +53,7 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
             name=node.name,
             op=op_name(node.target) if node.op == "call_function" else "input",
             module=module_path(node),
-            source=source_line(node),
+            source=_source(node),
             activation_bits=encodings.bits(node),
             weight_bits=None if largest is None else encodings.bits(largest, node),
             sqnr=round(decibels(signal, noise), 2) if signal else None,
@@ -64,6 +64,14 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
     nodes = (node for node in module.graph.nodes if node.op in ("call_function", "placeholder") and _is_float(node))
     reached = round(sqnr(got, want), 2) if any(powers(want)) else None
     return Quantization(reached, len(samples), are_unseen, tuple(map(record, nodes)))
+
+
+def _source(node: Node) -> str | None:
+    """Stock's pieces of an attention have no line. They get the next that their module has."""
+    module, line = module_path(node), source_line(node)
+    while line is None and node.users and module_path(node := min(node.users)) == module:
+        line = source_line(node)
+    return line
 
 
 def _is_float(node: Node) -> bool:
