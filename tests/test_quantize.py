@@ -95,9 +95,10 @@ def test_4_bit_weights_are_in_blocks_and_the_head_has_8_bits(block_size):
 
 def test_a_wide_layer_in_blocks_compiles_and_its_noise_is_reported():
     torch.manual_seed(0)
-    layer, samples = nn.Linear(64, 1024), [(torch.randn(1, 8, 64),)]
+    layer = nn.Sequential(nn.Linear(64, 1024), nn.Linear(1024, 32), nn.Linear(32, 8))
+    samples = [(torch.randn(1, 8, 64),)]
     result = lower(layer, samples, quantize="16a4w")
-    assert result.report.fully_delegated and (16, 4) in bits(result).values()
+    assert result.report.fully_delegated and [op.weight_bits for op in ops(result)].count(4) == 2
     assert decibels(result, layer, samples) == pytest.approx(result.report.quantization[0].sqnr, abs=1)
 
 

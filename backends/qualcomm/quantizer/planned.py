@@ -15,6 +15,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.qualcomm._passes.ops.registry import RULES
+from etnpu.backends.qualcomm.quantizer.treatment import with_own_blocks
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.scale_rules import is_layer
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
@@ -42,6 +43,9 @@ class PlannedQuantizer(QnnQuantizer):
         self.set_submodule_qconfig_list([(functools.partial(self._has, each), self._config(each)) for each in formats])
         self.add_discard_nodes([node.name for node in model.graph.nodes if self._has(Format(FLOAT), node)])
         return super().annotate(model)
+
+    def _get_quant_config(self, node: Node) -> Any:
+        return with_own_blocks(super()._get_quant_config(node))
 
     def _format(self, node: Node) -> Format:
         return format_of(node, self._default)

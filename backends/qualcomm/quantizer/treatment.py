@@ -52,7 +52,7 @@ class Treatments:
         for_origin.block_size_map = {node.name: treatment.block_size} if node.target is treatment.op else {}
         if _is_linear_as_convolution(node):
             for_origin.block_size_map = {node.name: treatment.block_size and (*treatment.block_size, 1, 1)}
-        return for_origin._get_quant_config(node)
+        return with_own_blocks(for_origin._get_quant_config(node))
 
     def tell_recipe(self, recipe: Any, model: GraphModule) -> None:
         for node in model.graph.nodes:
@@ -66,8 +66,10 @@ class Treatments:
                     strategy.extra_kwargs = {**given, "block_size": (*given["block_size"], 1, 1)}
                 elif node.target is not treatment.op:
                     strategy.granularity = min(strategy.granularity, QuantGranularity.PER_CHANNEL)
-                # Stock writes the block size into a config that all layers share.
-                recipe._pending_annotate_nodes[node] = copy.copy(strategy.get_quant_config(node)), treatment.strategy
+                recipe._pending_annotate_nodes[node] = (
+                    with_own_blocks(strategy.get_quant_config(node)),
+                    treatment.strategy,
+                )
 
     def forget(self, model: GraphModule) -> None:
         for node in model.graph.nodes if self._all else ():
@@ -89,6 +91,11 @@ class Treatments:
         self._all.append(
             Treatment(node.target, is_discarded, quantizer._get_submodule_qconfig(node), block_size, strategy)
         )
+
+
+def with_own_blocks(config: Any) -> Any:
+    """Stock writes a layer's block shape into a config that all layers share, whatever the ranks of their weights."""
+    return copy.deepcopy(config) if getattr(config, "block_size", None) else config
 
 
 def _is_linear_as_convolution(node: Node) -> bool:
