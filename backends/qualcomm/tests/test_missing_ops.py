@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from etnpu.backends.qualcomm.tests.harness import check
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING
 from etnpu.backends.transforms.tests.rewriting import assert_same, op_names, rewritten
+from etnpu.exir.passes.repair import NoKernelError
 from etnpu.exir.tests.toy import Fn
 
 
@@ -110,3 +111,31 @@ def test_positions_from_a_sort(installed, mode):
         return values, experts, experts + 1, F.one_hot(experts, 6), x.argsort(-1, descending=True)
 
     check(Fn(route), (torch.randperm(18).view(3, 6) / 4,), mode, whole=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: torch.special.entr(x), (3, 4)),  # It selects an infinity away.
+        (lambda x: torch.special.i0e(x), (3, 4)),  # HTP lacks a piece.
+        (lambda x: x.diff(n=600), (1, 4096)),  # It costs far more than a round trip.
+    ],
+)
+def test_a_decomposition_that_is_unsound_incomplete_or_costly_is_not_kept(function, shape):
+    inputs = (torch.rand(shape),)
+    assert op_names(rewritten(function, inputs, *BEFORE_LOWERING)) == op_names(rewritten(function, inputs))
+
+
+def test_integer_pools_run_on_the_cpu(installed):
+    pools = Fn(lambda i: (F.avg_pool2d(i, 3, 1, 1), F.avg_pool3d(i, 2) + 1))
+    check(pools, (torch.randint(-9, 10, (2, 3, 4, 4)),), whole=False)
+
+
+def test_the_index_of_a_kth_integer_is_refused(installed):
+    with pytest.raises(NoKernelError, match=r"sort\(stable=True\)"):
+        check(Fn(lambda i: i.kthvalue(2)), (torch.randint(3, (4, 5)),))
+
+
+def test_a_selection_that_cannot_run_is_refused_before_calibration(installed):
+    with pytest.raises(NoKernelError, match="Expand the tensor"):
+        check(Fn(torch.masked_select), (torch.randn(4), torch.ones(3, 4, dtype=torch.bool)), "8a8w")

@@ -32,7 +32,7 @@ def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tenso
     return centred * factor, mean, factor
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """Along the middle one of three dims."""
     x = x if weight is None else x * weight.reshape(1, -1, 1)
     return x if bias is None else x + bias.reshape(1, -1, 1)
@@ -57,9 +57,9 @@ def norm_with_statistics(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) 
     """Where the mean or the deviation is read too, the norm is written out."""
     if op.is_(aten.native_group_norm):
         result, *statistics = _standardized(x.reshape(op["N"] * op["group"], -1), [1], eps)
-        return [_affine(result.reshape(op["N"], op["C"], -1), weight, bias), *statistics]
+        return [affine(result.reshape(op["N"], op["C"], -1), weight, bias), *statistics]
     result, *statistics = _standardized(x.reshape(-1, math.prod(op["normalized_shape"]), 1), [1], eps)
-    return [_affine(result, weight, bias), *statistics]
+    return [affine(result, weight, bias), *statistics]
 
 
 @rule(
@@ -74,7 +74,7 @@ def norm_with_statistics(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) 
 def norm_by_the_batch(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) -> Any:
     """A batch norm with no stored statistics is written out."""
     result, *statistics = _standardized(around(x, 1), [0, 2], eps)
-    result = _affine(result, weight, bias)
+    result = affine(result, weight, bias)
     return result if op.is_(aten.batch_norm) else [result, *statistics]
 
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, per_dim
-from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 
@@ -108,3 +109,31 @@ def layer_norm_of_several_dims(x: Tensor, normalized_shape: list[int], weight: A
 def repeat_into_more_dims(op: Op, build: Builder) -> Node:
     """The tensor gets the new dims first."""
     return build.update(self=build.reshape(op["self"], [1] * (op.rank - op.source.rank) + op.source.shape))
+
+
+@rule(
+    aten.instance_norm,
+    when=lambda op: op["use_input_stats"] and op["running_mean"] is None and (op.shape[0] > 1 or op.rank != 4),
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x, w: F.instance_norm(x, weight=w, bias=w), (2, 3, 8), (3,), tolerance=0.01)],
+)
+@formula
+def instance_norm_of_a_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """HTP's takes one image. Any other is a layer norm of each channel."""
+    planes = x.reshape(*x.shape[:2], -1)
+    return affine(F.layer_norm(planes, planes.shape[2:], eps=eps), weight, bias)
+
+
+@rule(
+    aten.layer_norm,
+    when=lambda op: op["weight"] is None,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.layer_norm(x, [8]), (2, 3, 8), modes="16a8w")],
+)
+def layer_norm_without_weight(op: Op, build: Builder) -> Node:
+    """In 16 bits HTP needs one, so it gets ones."""
+    ones = torch.ones(op["normalized_shape"], dtype=op.dtype)
+    return build.update(weight=build.constant(ones, "weight"), bias=op["bias"] or build.constant(ones * 0, "bias"))
