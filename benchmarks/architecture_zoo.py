@@ -9,6 +9,7 @@ import diffusers
 import timm
 import torch
 import transformers
+from diffusers.models.autoencoders.vae import Decoder
 from torch import nn
 from torchvision import models as torchvision
 from torchvision.ops import FeaturePyramidNetwork
@@ -167,7 +168,7 @@ def _dit() -> Example:
 
 
 def _vae_decoder() -> Example:
-    model = diffusers.models.autoencoders.vae.Decoder(4, 3, ("UpDecoderBlock2D",) * 2, (8, 16), 0, 2)
+    model = Decoder(4, 3, ("UpDecoderBlock2D",) * 2, (8, 16), 0, 2)
     return _unit_gain(model), (torch.randn(1, 4, 4, 4),)
 
 
@@ -177,15 +178,17 @@ def _wav2vec2() -> Example:
     return _fed("Wav2Vec2ForCTC", "input_values", "logits", (1, 160), **_ONE_LAYER, **convolutions, **positions)
 
 
-def _encodec_encoder() -> Example:
-    config = transformers.EncodecConfig(hidden_size=8, num_filters=4, upsampling_ratios=[4, 2], num_lstm_layers=1)
-    return transformers.models.encodec.modeling_encodec.EncodecEncoder(config).eval(), (torch.randn(1, 1, 32),)
+def _dac_encoder() -> Example:
+    config = transformers.DacConfig(encoder_hidden_size=4, downsampling_ratios=[2])
+    return _unit_gain(transformers.models.dac.modeling_dac.DacEncoder(config)), (torch.randn(1, 1, 64) * 0.1,)
 
 
 def _hifigan() -> Example:
     blocks = {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1, 3]], "upsample_initial_channel": 16}
     config = transformers.SpeechT5HifiGanConfig(model_in_dim=8, upsample_rates=[4], upsample_kernel_sizes=[8], **blocks)
-    return transformers.SpeechT5HifiGan(config).eval(), (torch.randn(1, 6, 8),)
+    model = transformers.SpeechT5HifiGan(config)
+    model.upsampler[0].reset_parameters()
+    return _unit_gain(model), (torch.randn(1, 6, 8),)
 
 
 def _r2plus1d() -> Example:
@@ -266,7 +269,7 @@ ARCHITECTURES: dict[str, Callable[[], Example]] = {
     "dit": _dit,
     "vae_decoder": _vae_decoder,
     "wav2vec2": _wav2vec2,
-    "encodec_encoder": _encodec_encoder,
+    "dac_encoder": _dac_encoder,
     "hifigan": _hifigan,
     "videomae": lambda: _fed("VideoMAEModel", "pixel_values", "last_hidden_state", (1, 4, 3, 16, 16), **_VIDEO),
     "timesformer": lambda: _fed("TimesformerModel", "pixel_values", "last_hidden_state", (1, 4, 3, 16, 16), **_VIDEO),

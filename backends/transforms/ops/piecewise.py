@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,7 +113,7 @@ def fraction(x: Tensor) -> Tensor:
     samples=[sample(lambda x, y: (x.fmod(y.round()), x.fmod(-2)), distinct(3, 4), between(1, 3, 4))],
 )
 @formula
-def float_fmod(x: Tensor, other: Tensor | float) -> Tensor:
+def float_fmod(x: Tensor, other: Any) -> Tensor:
     """The remainder of the sizes, with the dividend's sign."""
     size, divisor = x.abs(), abs(other)
     return (size - (size / divisor).floor() * divisor) * x.sign()

@@ -118,7 +118,8 @@ def recurrent_layers(
 ) -> list[Tensor]:
     """One linear layer over all of the inputs, and then a cell for each step, so the graph grows with the length."""
     x = x.transpose(0, 1) if batch_first else x
-    (steps, batch, _), starts, ends = x.shape, _as_state(hx), []
+    (steps, batch, _), starts = x.shape, _as_state(hx)
+    ends: list[State] = []
     directions = [range(steps), range(steps)[::-1]][: 1 + bidirectional]
     count, x = len(params) // (num_layers * len(directions)), x.reshape(steps * batch, -1)
     for _ in range(num_layers):

@@ -79,7 +79,7 @@ def _polar(size: Tensor, turn: Tensor) -> Pair:
     return Pair(size * turn.cos(), size * turn.sin())
 
 
-def _transform(x: Tensor | Pair, dim: int, transform: Callable[[Tensor], Tensor]) -> Tensor | Pair:
+def _transform(x: Tensor | Pair, dim: int, transform: Callable[[Tensor], Tensor]) -> Any:
     """Applies along `dim` a function of rows that is linear over the reals. Its matrix is what it does to a basis."""
     parts = list(x) if isinstance(x, Pair) else [x]
     basis = torch.eye(parts[0].shape[dim], dtype=torch.float64)

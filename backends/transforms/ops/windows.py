@@ -99,7 +99,7 @@ def max_pool_by_lookups(x: Tensor, op: Op, kernel_size: Any, stride: Any, paddin
     aten.max_unpool3d,
     needs=[static_shapes],
     otherwise=as_usual(),
-    samples=[sample(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), distinct(1, 2, 4, 6))],
+    samples=[sample(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), (2, 2)), distinct(1, 2, 4, 6))],
 )
 @formula
 def max_unpool(x: Tensor, indices: Tensor, output_size: list[int]) -> Tensor:

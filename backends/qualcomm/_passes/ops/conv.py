@@ -296,3 +296,27 @@ def _shares_weight_with_another_op(op: Op) -> bool:
 def tied_conv_weight(op: Op, build: Builder) -> Node:
     """Stock transposes a convolution's weight for every op that reads it. The convolution gets one of its own."""
     return build.update(weight=build.constant(torch.as_tensor(op.operand("weight").constant).detach(), "weight"))
+def _dilated_kernel(op: Op) -> list[int]:
+    return [(size - 1) * gap + 1 for size, gap in zip(op.operand("weight").shape[2:], per_dim(op["dilation"], 3))]
+
+
+@rule(
+    aten.conv3d.default,
+    when=lambda op: set(per_dim(op["dilation"], 3)) != {1},
+    needs=[
+        _stored_weight,
+        Need(
+            f"a weight that grows at most {MOST_GROUPS} times",
+            lambda op: math.prod(_dilated_kernel(op)) <= MOST_GROUPS * math.prod(op.operand("weight").shape[2:]),
+        ),
+    ],
+    on=Trait.FINAL_WEIGHTS,
+    otherwise=as_usual(),
+    samples=[sample(operator.call, (1, 2, 5, 5, 6), layer=lambda: nn.Conv3d(2, 3, 2, dilation=2), tolerance=0.01)],
+)
+def dilated_conv3d(op: Op, build: Builder) -> Node:
+    """HTP has no dilation in 3-d. The weight gets zeros between its elements."""
+    weight = torch.as_tensor(op.stored.tensor(op["weight"])).detach()
+    spread = weight.new_zeros(*weight.shape[:2], *_dilated_kernel(op))
+    spread[(..., *(slice(None, None, gap) for gap in per_dim(op["dilation"], 3)))] = weight
+    return build.update(weight=build.constant(spread, "weight"), dilation=[1, 1, 1])
