@@ -13,7 +13,7 @@ from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import CASTS, Op, dtype_of, is_integer, is_tensor
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.types import COMPARISONS
 
@@ -161,3 +161,15 @@ def wrapping_cast(op: Op, build: Builder) -> Node:
 def bytes_to_floats(op: Op, build: Builder) -> Node:
     """HTP's cast of uint8 to a float gives 0 or 1. It goes through int32, and an op that keeps the casts apart."""
     return build.update(self=build(aten.abs.default, build.cast(op["self"], torch.int32)))
+
+
+@rule(
+    *(aten.to, aten._to_copy, aten.type_as),
+    when=lambda op: op.dtype == torch.uint8 and op.source.is_float,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (x * 3).byte(), distinct(16))],
+)
+def floats_to_bytes(op: Op, build: Builder) -> Node:
+    """They go through int32, so that a negative one wraps around as in eager."""
+    return build.cast(build.cast(op["self"], torch.int32), torch.uint8)

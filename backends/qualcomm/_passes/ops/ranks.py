@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, per_dim
@@ -137,3 +138,16 @@ def layer_norm_without_weight(op: Op, build: Builder) -> Node:
     """In 16 bits HTP needs one, so it gets ones."""
     ones = torch.ones(op["normalized_shape"], dtype=op.dtype)
     return build.update(weight=build.constant(ones, "weight"), bias=op["bias"] or build.constant(ones * 0, "bias"))
+
+
+@rule(
+    aten.log_softmax.int,
+    when=lambda op: op.rank and op["dim"] % op.rank != op.rank - 1 and op.dtype == op.source.dtype,
+    needs=[static_shapes, floats],
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.log_softmax(1), (2, 5, 3), tolerance=0.01)],
+)
+@formula
+def log_softmax_along_any_dim(x: Tensor, dim: int) -> Tensor:
+    """The dim is moved last."""
+    return from_rows(rows(x, dim).log_softmax(-1), x, dim)
