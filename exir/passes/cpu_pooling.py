@@ -1,7 +1,9 @@
-"""Decompositions of the pools that have no CPU kernel. A box is pooled along each of its dims in turn."""
+"""Decompositions of the pools and the sampler that have no CPU kernel. A box is pooled one dim at a time."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
+
+_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2  # Modes of `grid_sampler_3d`.
 
 
 def adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
@@ -58,9 +62,34 @@ def _avg_pool3d(
     return x.div(divisor_override or 1, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
+def _taps(grid: Tensor, size: int, is_nearest: bool, padding: int, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
+    """Along one dim, the positions that are read and their weights. One outside has no weight."""
+    start, span = (0, size - 1) if align_corners else (-0.5, size)
+    place = (grid + 1) * (span / 2)
+    if padding == _REFLECTION and span:
+        place = span - (place.abs().fmod(2 * span) - span).abs()
+    place = place + start if padding == _ZEROS else (place + start).clamp(0, size - 1)
+    below = place.round() if is_nearest else place.floor()
+    taps = [(below, torch.ones_like(place))] if is_nearest else [(below, below + 1 - place), (below + 1, place - below)]
+    return [(at.clamp(0, size - 1).long(), torch.where((at >= 0) & (at < size), weight, 0)) for at, weight in taps]
+
+
+def _grid_sample3d(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
+    (batch, channels, *sizes), points = x.shape, grid.flatten(1, 3)[:, None]
+    dims = [
+        _taps(points[..., 2 - d], n, interpolation == _NEAREST, padding, align_corners) for d, n in enumerate(sizes)
+    ]
+    terms = (
+        x.flatten(2).gather(2, ((i * sizes[1] + j) * sizes[2] + k).expand(batch, channels, -1)) * (a * b * c)
+        for (i, a), (j, b), (k, c) in itertools.product(*dims)
+    )
+    return functools.reduce(torch.add, terms).view(batch, channels, *grid.shape[1:4])
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._adaptive_avg_pool3d.default: adaptive_avg_pool3d,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.adaptive_max_pool3d.default: _adaptive_max_pool,
+    aten.grid_sampler_3d.default: _grid_sample3d,
     aten.avg_pool3d.default: _avg_pool3d,
 }

@@ -69,6 +69,11 @@ CALLS = {
         F.avg_pool3d(x.repeat(1, 3, 3, 3), (3, 2, 3), 2, (1, 0, 1), d > 0, counts, divisor)
         for counts, divisor in ((True, None), (False, None), (True, 5))
     ],
+    "grid_sample": lambda x, y, d: [
+        F.grid_sample(x[None], y[None, ..., :1] * torch.tensor([0.73, -0.29, 0.41]) + 0.013, mode, padding, d < 0)
+        for mode in ("bilinear", "nearest")
+        for padding in ("zeros", "border", "reflection")
+    ],
     "integer_pool": lambda x, y, d: F.avg_pool3d(x.long().repeat(1, 3, 3, 3) * 5, 3, 2, 1, d > 0, d % 2 == 0),
     "index_reduce": lambda x, y, d: x.index_reduce(d, torch.arange(x.shape[d]) // 2, y, "mean", include_self=d > 0),
     "put": lambda x, y, d: x.put(torch.tensor([0, -1, 0]), torch.ones(3), accumulate=True),

@@ -296,6 +296,8 @@ def _shares_weight_with_another_op(op: Op) -> bool:
 def tied_conv_weight(op: Op, build: Builder) -> Node:
     """Stock transposes a convolution's weight for every op that reads it. The convolution gets one of its own."""
     return build.update(weight=build.constant(torch.as_tensor(op.operand("weight").constant).detach(), "weight"))
+
+
 def _dilated_kernel(op: Op) -> list[int]:
     return [(size - 1) * gap + 1 for size, gap in zip(op.operand("weight").shape[2:], per_dim(op["dilation"], 3))]
 

@@ -67,7 +67,8 @@ def _unrounded(node: Node) -> Node:
 )
 def wide_quantized_product(op: Op, build: Builder) -> Node:
     """Factors and products share an encoding. Where its step is over 1/32, the factors go to the CPU unrounded."""
-    product = build.again(self=_unrounded(op["self"]), src=_unrounded(op["src"]))
+    with build.encoded(None):
+        product = build.again(self=_unrounded(op["self"]), src=_unrounded(op["src"]))
     pin_to_cpu(product, Reason(Cause.DTYPE, "no one encoding holds both these factors and their products"))
     return product
 
