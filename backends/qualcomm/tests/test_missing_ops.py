@@ -118,7 +118,7 @@ def test_positions_from_a_sort(installed, mode):
     [
         (lambda x: torch.special.entr(x), (3, 4)),  # It selects an infinity away.
         (lambda x: torch.special.i0e(x), (3, 4)),  # HTP lacks a piece.
-        (lambda x: x.diff(n=600), (1, 4096)),  # It costs far more than a round trip.
+        (lambda x: x.diff(n=120), (1, 2**20)),  # It costs far more than a round trip.
     ],
 )
 def test_a_decomposition_that_is_unsound_incomplete_or_costly_is_not_kept(function, shape):

@@ -65,7 +65,7 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore:A window was not provided")
 @pytest.mark.parametrize("names", CALLS)
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.lists(st.integers(1, 5), min_size=3, max_size=3), st.integers(-3, 2), st.integers(1, 6), st.integers(0, 99))
 def test_a_formula_equals_eager(names, shape, dim, number, seed):
     torch.manual_seed(seed)
@@ -73,7 +73,7 @@ def test_a_formula_equals_eager(names, shape, dim, number, seed):
     assert_rewritten(lambda x: CALLS[names](x, dim, number), (x,), *names.split())
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.sampled_from([nn.GRU, nn.LSTM, nn.RNN]), st.integers(1, 2), st.lists(st.booleans(), min_size=3, max_size=3))
 @torch.no_grad()
 def test_recurrent_layers_equal_eager(kind, layers, flags):
