@@ -106,7 +106,7 @@ def test_a_failed_compile_in_the_child_process_leaves_the_op_on_the_cpu():
     layer, x = nn.Linear(64, 1024, bias=False), torch.randn(1, 8, 64)
     program = torch.export.export(nn.Sequential(layer, nn.Tanh()), (x,))
     without_rules(
-        *program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default), "widening_in_blocks"
+        *program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default), "linear_in_blocks"
     )
     with pytest.warns(UserWarning, match="HTP failed to compile"), pytest.raises(etnpu.CheckError, match="GenPad"):
         lower(program, [(x,)], quantize="16a4w", require_full_delegation=True)

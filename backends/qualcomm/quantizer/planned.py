@@ -86,7 +86,7 @@ def rewrite_blocks(model: GraphModule) -> None:
     weights = {node.all_input_nodes[1] for node in _in_blocks(model)}
     for node in _in_blocks(model):
         set_note(node, IN_BLOCKS, True)
-    apply_rules(model, RuleSet([RULES.rules[name] for name in ("bias_beside_blocks", "widening_in_blocks")]))
+    apply_rules(model, RuleSet([RULES.rules[name] for name in ("bias_beside_blocks", "linear_in_blocks")]))
     for node in _in_blocks(model):
         if not is_layer(Op(node)):
             set_format(node, _OF_BITS[16])

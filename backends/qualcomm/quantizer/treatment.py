@@ -99,4 +99,4 @@ def with_own_blocks(config: Any) -> Any:
 
 
 def _is_linear_as_convolution(node: Node) -> bool:
-    return Op(node).name == "conv2d" and "widening_in_blocks" in fired_rules(node)
+    return Op(node).name == "conv2d" and "linear_in_blocks" in fired_rules(node)

@@ -194,14 +194,14 @@ def bias_beside_blocks(op: Op, build: Builder) -> Node:
 
 @rule(
     aten.linear,
-    when=lambda op: get_note(op.node, IN_BLOCKS) and op.shape[-1] > op.source.shape[-1],
+    when=lambda op: get_note(op.node, IN_BLOCKS),
     needs=[static_shapes, _stored_weight],
     at=Stage.ANNOTATION,
     otherwise=as_usual(),
     samples=[sample(operator.call, (8, 64), layer=functools.partial(_exact_in_4_bits, 1024), modes="16a4w_block")],
 )
-def widening_in_blocks(op: Op, build: Builder) -> Node:
-    """With a weight in blocks, HTP fails to compile most layers that widen. It becomes a 1x1 convolution."""
+def linear_in_blocks(op: Op, build: Builder) -> Node:
+    """With a weight in blocks, HTP fails on most layers that widen, and garbles others. It is a 1x1 convolution."""
     weight: Any = op.operand("weight").constant
     rows = build.reshape(op["input"], [1, 1, math.prod(op.shape[:-1]), weight.shape[1]])
     image, kernel = build(aten.permute.default, rows, [0, 3, 1, 2]), build.constant(weight.detach()[..., None, None])
