@@ -90,11 +90,20 @@ def exit_with_whether_it_fails(rule, sample, mode):
         with RULES.without(rule.name):
             os._exit(cycles(sample, mode) > 1.5 * mended)
     warnings.filterwarnings("error", "HTP failed to compile")
-    try:
-        with RULES.without(rule.name):
-            check_on_the_emulator(sample, mode)
-    except Exception:
-        os._exit(1)
+
+    def fired_without(names):
+        try:
+            with RULES.without(*names), firings() as fired:
+                check_on_the_emulator(sample, mode)
+        except Exception:
+            os._exit(bool(names))
+        return fired & RULES.rules.keys()
+
+    # A rule that steps in for the missing one would hide the fault, so it goes too.
+    off, fired, usual = {rule.name}, fired_without({rule.name}), fired_without(())
+    while stand_ins := fired - usual:
+        off |= stand_ins
+        fired = fired_without(off)
     os._exit(0)
 
 
