@@ -23,16 +23,16 @@ from etnpu.exir.tests.toy import Fn, Net
 HOSTILE = "</title></svg><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}[red]\x1b[2J\u202e"
 
 
-class RealPart(nn.Module):
+class InDoubles(nn.Module):
     def forward(self, x):
-        return x.to(torch.complex64).real
+        return x.to(torch.float64).sin().float()
 
 
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = nn.Linear(4, 6)
-        self.blocks = nn.Sequential(RealPart(), nn.ReLU(), nn.Linear(6, 3), nn.Tanh())
+        self.blocks = nn.Sequential(InDoubles(), nn.ReLU(), nn.Linear(6, 3), nn.Tanh())
 
     def forward(self, x):
         return self.blocks(self.stem(x))
@@ -77,7 +77,7 @@ class Page(html.parser.HTMLParser):
 def test_each_delegate_has_its_ops_and_bytes(mixed):
     first, second = etnpu.report(mixed).delegates
     assert (first.backend, first.input_bytes, first.output_bytes) == ("QnnBackend", 2 * 4 * 4, 2 * 6 * 4)
-    assert (second.input_bytes, second.output_bytes) == (2 * 6 * 8, 2 * 3 * 4)  # It takes the complex values.
+    assert (second.input_bytes, second.output_bytes) == (2 * 6 * 4, 2 * 3 * 4)
     assert [(op.op, op.module) for op in second.ops[-2:]] == [
         ("aten.relu.default", "blocks.1"),
         ("aten.linear.default", "blocks.2"),
@@ -87,12 +87,12 @@ def test_each_delegate_has_its_ops_and_bytes(mixed):
 def test_each_cpu_op_has_its_place_and_reason(mixed):
     report = etnpu.report(mixed)
     cast, *_, tanh = report.cpu_ops
-    assert (cast.cause, cast.module) == ("data_type", "blocks.0") and "complex64" in cast.detail
+    assert (cast.cause, cast.module) == ("data_type", "blocks.0") and "float64" in cast.detail
     assert re.fullmatch(rf"{re.escape(__file__)}:\d+: return x\.to\(.*", cast.source)
     assert (tanh.op, tanh.cause, tanh.module) == ("aten.tanh.default", "skipped", "blocks.3")
     assert cast.step < report.delegates[1].step < tanh.step
     assert not report.fully_delegated
-    for fact in ("2 delegates", "Data type", "complex64", "blocks.0", tanh.node_id, "Take them out of the skip sets"):
+    for fact in ("2 delegates", "Data type", "float64", "blocks.0", tanh.node_id, "Take them out of the skip sets"):
         assert fact in str(report)
 
 
@@ -110,7 +110,10 @@ def test_a_serialized_program_gives_the_same_verdict(installed):
     before = etnpu.report(edge)
     after = etnpu.report(edge.to_executorch())
     assert before.fully_delegated and after.fully_delegated
-    assert after.delegates == before.delegates
+    # Serializing adds the steps that give the buffer its first value.
+    assert [dataclasses.replace(each, step=0) for each in (*after.delegates, *before.delegates)] == [
+        dataclasses.replace(before.delegates[0], step=0)
+    ] * 2
 
 
 def test_methods_and_branches_of_a_program_lowered_without_etnpu():
@@ -143,6 +146,7 @@ def test_version_1_of_the_json_format_does_not_drift(installed, tmp_path):
     for delegate in document["delegates"]:  # Later fields only add to the format.
         assert delegate.pop("qnn_version") == "2.51.0"
         assert not any(delegate.pop(key) for key in list(delegate) if key not in old["delegates"][0])
+    assert not any(document.pop(key) for key in list(document) if key not in old)
     assert document == old
 
 
