@@ -12,7 +12,7 @@ from etnpu.backends.qualcomm.cost.model import tiled_elements
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
+from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEWS, PropagateViewCopyPermutePass
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import shape_of
 
@@ -30,13 +30,20 @@ def fill_tiles(module: GraphModule, rules: PropagateViewCopyPermutePass, volumes
         is_thin = value.shape[-1:] == (1,) and value.numel() >= _LEAST_ELEMENTS
         crossing = rules.batching(node) if is_high or is_thin else None
         frame = crossings.read_frame(node, crossing) if crossing else None
-        if crossing is None or frame is None or (is_high and node in volumes and not frame.dims and len(value) == 1):
+        if crossing is None or frame is None or (is_high and _is_fast_in_five(node, frame, node in volumes)):
             continue
         choices = _in_four_dims(frame) if is_high else _with_units_first(frame)
         if merged := min(choices, key=lambda each: sum(map(tiled_elements, each.shapes)), default=None):
             _reframe(node, crossing, frame, merged, rules)
             changed = True
     return changed
+
+
+def _is_fast_in_five(node: Node, frame: Frame, is_volume: bool) -> bool:
+    """The compiler merges the dims of a pointwise op that broadcasts nothing, and a reshape of an input is slow."""
+    is_even = len({shape for shape in frame.shapes if math.prod(shape) > 1}) == 1
+    reshaped = (each for each in node.all_input_nodes if each.target in VIEWS and each.meta["val"].numel() > 1)
+    return not frame.dims and ((is_volume and frame.shapes[-1][0] == 1) or (is_even and not any(reshaped)))
 
 
 def _in_four_dims(frame: Frame) -> Iterator[Frame]:

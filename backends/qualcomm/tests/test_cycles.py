@@ -184,3 +184,8 @@ def test_no_transposition_is_written_in_more_than_four_dims(sizes, rng):
     whole = Transposition.of(tuple(sizes), tuple(order))
     assume(whole)
     assert all(len(stage.sizes) <= 4 for stage in cheapest_stages(whole, transpose_cycles))
+
+
+def test_a_pointwise_op_between_an_input_and_an_output_of_rank_five_is_not_reshaped(qnn_ops):
+    harness.check(Fn(lambda x: (x + x).relu()), (torch.randn(2, 3, 4, 5, 6),))
+    assert "Reshape" not in qnn_ops
