@@ -45,7 +45,7 @@ FORMS: dict[str, list[tuple[str, tuple[int, ...], Callable[[Tensor], Tensor]]]] 
     "pointwise": [
         ("add", IMAGE, lambda x: x + x),
         ("add, last dim of 2", (1, 56, 1792, 2), lambda x: x + x),
-        ("add, rank 1", (200704,), lambda x: x + x),
+        ("add of rank 1, on a tenth of the elements", (20070,), lambda x: x + x),
         ("add, with an input and output of rank 5", FIVE, lambda x: x + x),
         ("broadcast of rank 5", IMAGE, _in_five(lambda x: x * x[:, :, :1])),
         ("expand", (1, 56, 1, 64), lambda x: x.expand(IMAGE) + 1),
