@@ -34,11 +34,15 @@ def sign_of_zero(x: Tensor) -> Tensor:
     return (x < 0) | (torch.div(1.0, x) < 0)
 
 
-@_static_rule(aten.signbit, at=Stage.ANNOTATION, samples=[sample(torch.signbit, distinct(3, 4), modes="16a8w")])
+@_static_rule(
+    aten.signbit,
+    when=lambda op: not op.source.is_quantized and op.source.dtype != torch.float64,
+    samples=[sample(torch.signbit, integers(8), modes="fp16")],
+)
 @formula
 def signbit(x: Tensor) -> Tensor:
-    """Quantized values have one zero, so it is `x < 0`."""
-    return x < 0
+    """Integers and quantized values have one zero, so it is `x < 0`."""
+    return (x.int() if x.dtype == torch.bool else x) < 0
 
 
 @_float_rule(aten.copysign, samples=[sample(lambda x, y: (x.copysign(y), x.copysign(-2)), (3, 4), distinct(4))])

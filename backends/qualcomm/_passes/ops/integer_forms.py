@@ -173,3 +173,15 @@ def bytes_to_floats(op: Op, build: Builder) -> Node:
 def floats_to_bytes(op: Op, build: Builder) -> Node:
     """They go through int32, so that a negative one wraps around as in eager."""
     return build.cast(build.cast(op["self"], torch.int32), torch.uint8)
+
+
+@rule(
+    aten.sign,
+    aten.sgn,
+    when=lambda op: op.dtype == torch.bool,
+    otherwise=as_usual(),
+    samples=[sample(lambda m: ~m.sign(), masks(8), modes="fp16")],
+)
+def sign_of_mask(op: Op, build: Builder) -> Node:
+    """It is a copy."""
+    return build(aten.clone.default, op["self"])
