@@ -14,6 +14,7 @@ from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders.node_visitor import PER_CHANNEL_ENCODING, dq_ops
 from torch import nn
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
@@ -30,6 +31,7 @@ from etnpu.exir.program.provenance import get_note
 aten = torch.ops.aten
 
 MOST_GROUPS = 32  # Without its groups, the weight and the work grow by this factor.
+_TILE = 8  # Rows and columns.
 IN_BLOCKS = "etnpu_weight_in_blocks"  # The note on a layer whose weight the quantizer will cut into blocks.
 LAYERS = (
     *(aten.linear, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d),
@@ -322,3 +324,30 @@ def dilated_conv3d(op: Op, build: Builder) -> Node:
     spread = weight.new_zeros(*weight.shape[:2], *_dilated_kernel(op))
     spread[(..., *(slice(None, None, gap) for gap in per_dim(op["dilation"], 3)))] = weight
     return build.update(weight=build.constant(spread, "weight"), dilation=[1, 1, 1])
+
+
+def _is_padded_beyond_a_tile(op: Op) -> bool:
+    """Only one row was seen to fail, and a height of 24 not, so all that is lower than a tile counts."""
+    dims = op.operand("weight").rank - 2
+    is_low = dims == 1 or (dims == 2 and statically_known_true(op.source.shape[-2] < _TILE))
+    is_float = op.is_float and op.source.is_float
+    return is_low and is_float and not op.get("transposed") and per_dim(op["padding"], dims)[-1] > _TILE
+
+
+@rule(
+    *(aten.conv1d.default, aten.conv2d.default, aten.convolution.default),
+    when=_is_padded_beyond_a_tile,
+    at=Stage.EXPORT,
+    otherwise=cpu("HTP's fp16 convolution of one row is wrong with this much padding"),
+    samples=[
+        sample(operator.call, (1, 4, 64), layer=lambda: nn.Conv1d(4, 4, 7, dilation=3, padding=9), modes="fp16"),
+        sample(operator.call, (1, 4, 1, 64), layer=lambda: nn.Conv2d(4, 4, (1, 19), padding=(0, 9)), modes="fp16"),
+    ],
+)
+def wide_conv_padding(op: Op, build: Builder) -> Node:
+    """In fp16, one of a single row is wrong with a padding over 8. The padding becomes an op of its own."""
+    *others, width = per_dim(op["padding"], op.operand("weight").rank - 2)
+    *leading, length = op.source.shape
+    lines = build.reshape(op["input"], [1, math.prod(leading), length])  # HTP would fuse a pad in four dims again.
+    padded = build.reshape(build(aten.pad.default, lines, [width, width]), [*leading, length + 2 * width])
+    return build.update(input=padded, padding=[*others, 0])
