@@ -23,6 +23,7 @@ _LEAST_ELEMENTS = 8192
 _LEAST_ROWS = 32
 _LEAST_PRODUCTS = 20_000_000
 _LEAST_LENGTH = 96
+_MOST_PADDING = 8  # Each padded element is a constant in the compiled graph.
 _TILE_ROWS = 8
 _FOLDED = "etnpu_folded_into_rows"
 _GELU_OPS = (aten.mul.Tensor, aten.add.Tensor, aten.pow, aten.tanh)
@@ -115,6 +116,33 @@ def stepped_slice(op: Op, build: Builder) -> Node:
         build.cut(op["self"], op.rank - 2, first, first + count * step), [*outer, count, step * width]
     )
     return build.cut(joined, op.rank - 1, (chosen[0] - first) * width, (chosen[0] - first + 1) * width)
+
+
+def _pads_the_end_a_little(op: Op) -> bool:
+    widths = op["pad"]
+    is_plain = op.is_float and op.rank <= 4 and len(widths) > 0 and min(widths) >= 0
+    return is_plain and widths[1] > 0 and widths[0] + widths[1] <= _MOST_PADDING
+
+
+@rule(
+    aten.constant_pad_nd,
+    when=_pads_the_end_a_little,
+    needs=_NEEDS,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x: F.pad(x, (1, 1)), (1, 40, 40, 64), modes="fp16", is_slow=True),
+        sample(lambda x: F.pad(x.tanh(), (0, 2, 1, 0), value=-3.0), _SHAPE, modes="fp16"),
+    ],
+)
+def large_pad_of_the_last_dim(op: Op, build: Builder) -> Node:
+    """In fp16, constants are joined to it, which is right as it is and needs no select."""
+    (before, after, *others), inner = op["pad"], op["self"]
+    if any(others):
+        inner = build.again(pad=[0, 0, *others])
+    start, end = (torch.full([*op.shape[:-1], width], op["value"], dtype=op.dtype) for width in (before, after))
+    parts = [*([build.constant(start, "start")] if before else []), inner, build.constant(end, "end")]
+    return build(aten.cat.default, parts, op.rank - 1)
 
 
 def _is_one_long_row(op: Op) -> bool:
