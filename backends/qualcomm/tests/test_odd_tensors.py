@@ -27,6 +27,11 @@ def test_no_empty_tensor_reaches_the_compiler(mode):
     assert any("empty" in op.detail for op in etnpu.report(edge).cpu_ops)
 
 
+@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
+def test_an_empty_part_does_not_keep_a_join_on_the_cpu(mode):
+    check(Fn(lambda x: torch.cat([x[:, :0], x, torch.empty(0), x.tanh()], 1)), (torch.randn(3, 4),), mode)
+
+
 def test_a_tensor_whose_bytes_qnn_cannot_count_stays_on_the_cpu():
     edge = lower(Fn(lambda x: (x[:, None] * x).amax(0)), (torch.randn(2**15),))
     assert "aten.mul.Tensor" in cpu_ops(edge)
@@ -49,6 +54,10 @@ def test_a_lookup_and_an_indexed_write_of_rank_5():
         return y
 
     check(Net(f, table=nn.Embedding(5, 4)), (torch.randint(5, (5, 3, 8, 1)),))
+
+
+def test_a_select_of_rank_5_that_broadcasts():
+    check(Fn(lambda x, y: torch.where(x > 0, y, x)), (torch.randn(2, 1, 5, 1, 7), torch.randn(1, 2, 1, 3, 1)))
 
 
 def test_a_quantized_expansion_of_rank_5():

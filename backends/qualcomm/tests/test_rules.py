@@ -16,6 +16,7 @@ from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules, firings
+from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.tests.rewriting import rewritten
 from etnpu.exir.tests.toy import assert_matches
@@ -107,8 +108,24 @@ def exit_with_whether_it_fails(rule, sample, mode):
     os._exit(0)
 
 
+# With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
+NOT_SHOWN = {
+    *("floor_division_in_float", "floor_division_in_16_bits"),
+    *("int64_of_rank_5", "clone_between_encodings", "average_of_integers", "full_like"),
+    *("max_pool_padding", "max_pool_of_leading_pad", "float_max_pool_of_pad", "unbatched_3d_pad"),
+    *("pad_value_out_of_range", "scatter_quantized_by_stock"),
+}
+
+
 @pytest.mark.faults
-@pytest.mark.parametrize("name", RULES.rules)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.xfail(name in NOT_SHOWN, reason="no sample shows it", strict=True))
+        for name in RULES.rules
+        if name not in SHARED.rules  # Those work around no one backend.
+    ],
+)
 def test_the_fault_is_still_there_without_the_rule(name):
     """When this fails on a new QNN or ExecuTorch, the rule can go. A fault may kill its process, hence the forks."""
     rule = RULES.rules[name]

@@ -136,7 +136,14 @@ def negative_positions_written(op: Op, build: Builder) -> Node:
     needs=[static_shapes, Need("one index, of positions", is_single_lookup)],
     at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=cpu("HTP crashes when it adds at positions of four coordinates"),
-    samples=[sample(lambda x, i, y: x.index_add(3, i, y), (3, 5, 8, 4), positions(3, below=4), (3, 5, 8, 3))],
+    samples=[
+        sample(
+            lambda x, i, y: aten.index_put(x, [None, None, None, i], y, True),
+            (3, 5, 8, 4),
+            positions(3, below=4),
+            (3, 5, 8, 3),
+        )
+    ],
     keeps_encoding=True,
 )
 def sum_at_four_coordinates(op: Op, build: Builder) -> Node:

@@ -226,7 +226,13 @@ def mask_as_integers(op: Op, build: Builder) -> Node:
     aten.index_put.default,
     when=lambda op: op["accumulate"] and op.dtype == torch.bool,
     samples=[
-        sample(lambda a, i, b: a.index_add(0, i, b) + 1, masks(3, 8), positions(4, below=3), masks(4, 8), modes="fp16")
+        sample(
+            lambda a, i, b: a.index_put((i,), b, True) + 1,
+            masks(3, 8),
+            positions(4, below=3),
+            masks(4, 8),
+            modes="fp16",
+        )
     ],
 )
 def sum_into_a_mask(op: Op, build: Builder) -> Node:

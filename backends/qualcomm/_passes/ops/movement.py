@@ -22,27 +22,11 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import integers, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.backend.reasons import Cause
 
 aten = torch.ops.aten
-
-
-def _filled_parts(op: Op) -> list[Node]:
-    return [part for part in op["tensors"] if not (is_static(part.meta["val"]) and part.meta["val"].numel() == 0)]
-
-
-@rule(
-    *(aten.cat, aten.concat, aten.concatenate),
-    when=lambda op: 0 < len(_filled_parts(op)) < len(op["tensors"]),
-    otherwise=as_usual(),
-    on=Trait.QNN,
-    samples=[sample(lambda x: torch.cat([x[:, :0], x, torch.empty(0), x.tanh()], 1), (3, 4))],
-)
-def join_with_empty_part(op: Op, build: Builder) -> Node:
-    """An empty tensor would keep the op on the CPU. It is left out."""
-    return build.update(tensors=[build.cast(part, op.dtype) for part in _filled_parts(op)])
 
 
 @rule(
@@ -170,7 +154,10 @@ def select_to_rank_0(op: Op, build: Builder) -> Node:
     at=Stage.EDGE,
     otherwise=as_usual(),
     keeps_encoding=True,
-    samples=[sample(lambda i, j: torch.arange(3) + aten.copy(i[0], j[1]), integers(2), integers(2), modes="fp16")],
+    samples=[
+        sample(lambda i, j: torch.arange(3) + aten.copy(i[0], j[1]), integers(2), integers(2), modes="fp16"),
+        sample(lambda i, x: aten.copy(i, x * 3) + 1, integers(8, dtype=torch.int32), distinct(8), modes="fp16"),
+    ],
 )
 def overwriting_copy(op: Op, build: Builder) -> Node:
     """It is its source, cast and broadcast, so that no delegate is passed a value only to overwrite it."""
@@ -179,18 +166,6 @@ def overwriting_copy(op: Op, build: Builder) -> Node:
         return source
     raised = build.reshape(source, [*[1] * (op.rank - Op(source).rank), *shape_of(source)])
     return build(aten.expand.default, raised, op.shape)
-
-
-@unfixable(
-    aten.where,
-    otherwise=cpu("a select of rank 5 that broadcasts crashes HTP's compiler", Cause.SHAPE),
-    samples=[
-        sample(lambda x, y: torch.where(x > 0, y, x), (2, 1, 5, 1, 7), (1, 2, 1, 3, 1), modes="fp16", whole=False)
-    ],
-)
-def select_of_rank_5(op: Op) -> bool:
-    """One of rank 5 that broadcasts, and whose dims do not merge into four, crashes HTP's compiler."""
-    return op.rank >= 5 and any(1 < tensor.numel() < op.value.numel() for tensor in op.tensors)
 
 
 @unfixable(

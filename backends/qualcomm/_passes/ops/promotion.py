@@ -21,7 +21,7 @@ from etnpu.backends.transforms.rewrite.op import (
     is_integer,
     is_tensor,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
+from etnpu.backends.transforms.rewrite.rule import Need, as_usual, cpu
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
 
@@ -172,19 +172,6 @@ def _wrapped_number(op: Op) -> int | None:
 def number_beyond_the_type(op: Op, build: Builder) -> Node:
     """Stock aborts on `int8 & 255`. The number wraps around, as it does in PyTorch."""
     return build.update(other=_wrapped_number(op))
-
-
-@rule(
-    aten.copy,
-    when=lambda op: op.operand("src").dtype != op.dtype,
-    at=Stage.ATEN | Stage.EDGE,
-    otherwise=cpu("QNN's builder copies without converting"),
-    on=Trait.QNN,
-    samples=[sample(lambda i, x: aten.copy(i, x * 3) + 1, integers(8, dtype=torch.int32), distinct(8), modes="fp16")],
-)
-def copy_across_types(op: Op, build: Builder) -> Node:
-    """The source is cast first."""
-    return build.update(src=build.cast(op["src"], op.dtype))
 
 
 @rule(
