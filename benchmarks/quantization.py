@@ -60,7 +60,7 @@ def row(name: str, scheme: str, case: Case, wanted: torch.Tensor, arguments: arg
         return [str(error).partition("\n")[0], *[""] * 6]
     seconds = sum(os.times()[:4]) - start
     with etnpu.installed():
-        run = etnpu.verify(result.program, model, scored[0], samples=scored[1 : arguments.run], tolerance=1e9)
+        run = etnpu.verify(result.program, model, scored[0], samples=scored[1 : arguments.run] or None, tolerance=1e9)
         cycles = etnpu.report(result.edge, estimate=True).estimated_cycles
     size, delegates = len(result.buffer) / 1e6, len(result.report.delegates)
     costs = [f"{size:.1f}", f"{cycles / 1000:,.0f}" if cycles else "", str(delegates), f"{seconds:.0f}"]
