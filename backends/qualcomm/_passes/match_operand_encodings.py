@@ -34,7 +34,10 @@ class MatchOperandEncodings(PassBase):
 def _works_on_raw_codes(node: Node) -> bool:
     if is_op(node, aten.view_copy, aten.slice_copy):
         return any(origin.startswith("aten.scatter") for origin in origins(node))
-    return is_op(node, *_ON_RAW_CODES) or (is_op(node, aten.cat) and Op(node).rank >= 5)  # In four, HTP converts.
+    if is_op(node, aten.cat):  # HTP converts the parts itself, but was seen not to in joins of these kinds.
+        op = Op(node)
+        return op.rank >= 5 or op.shape[-1] == 1 or len(node.all_input_nodes) < len(op["tensors"])
+    return is_op(node, *_ON_RAW_CODES)
 
 
 def _convert(operand: Node, node: Node) -> None:

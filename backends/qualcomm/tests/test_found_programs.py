@@ -67,3 +67,9 @@ def test_the_parts_of_a_join_of_rank_5_are_converted():
 
 def test_a_quantized_sum_over_the_first_and_last_of_five_dims():
     check(Fn(lambda x: (x + 0.5).sum((0, 4), keepdim=True).abs()), (torch.randn(3, 1, 3, 2, 1),), "16a8w")
+
+
+def test_a_part_that_is_joined_twice_is_converted():
+    x = torch.randn(1, 3, 5, 1)
+    x[:, :, -1].uniform_(0, 1)
+    check(Fn(lambda x: torch.cat([(x * 2).unbind(-2)[-1]] * 2, 1)), (x,), "16a8w")
