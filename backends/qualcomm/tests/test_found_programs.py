@@ -73,3 +73,13 @@ def test_a_part_that_is_joined_twice_is_converted():
     x = torch.randn(1, 3, 5, 1)
     x[:, :, -1].uniform_(0, 1)
     check(Fn(lambda x: torch.cat([(x * 2).unbind(-2)[-1]] * 2, 1)), (x,), "16a8w")
+
+
+def test_writes_to_integers_and_masks_survive_quantization():
+    def f(x, i):
+        mask, whole = x > 0, i + 1
+        mask[:, 0] = True
+        whole[1:].fill_(7)
+        return mask, whole
+
+    check(Fn(f), (torch.tensor([[-1.0, 1], [-2, 2]]), torch.arange(4)), "16a8w", whole=False)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.node import has_side_effect
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases, stored_values
 from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
@@ -94,6 +95,7 @@ def hiding(module: GraphModule, rules: RuleSet, stock_pass: Any, stored: Stored 
             module.recompile()
 
 
+@has_side_effect  # It may stand for a write, which the pass must not remove as dead code.
 def _hidden(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError("a hidden node was run before it got its op back")
 

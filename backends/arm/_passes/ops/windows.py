@@ -134,3 +134,20 @@ def resize_to_a_rounded_size(op: Op) -> bool:
     """Where a size times its scale factor is not whole, stock samples at other points than PyTorch."""
     scaled = zip(op.source.shape[-2:], op["scale_factors"] or ())
     return not op["align_corners"] and any(isinstance(size, int) and size * factor % 1 for size, factor in scaled)
+
+
+def _short_lists(op: Op) -> list[str]:
+    return [
+        name for name in ("kernel_size", "stride", "padding") if not isinstance(op[name], int) and len(op[name]) == 1
+    ]
+
+
+@rule(
+    aten.avg_pool2d,
+    when=_short_lists,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.avg_pool2d(x, (2,), (2,)), (1, 2, 4, 4), modes="tosa-int")],
+)
+def window_of_one_number(op: Op, build: Builder) -> Node:
+    """The quantizer aborts on a list of one number that stands for both dims. It is spelled out."""
+    return build.update(**{name: per_dim(op[name], 2) for name in _short_lists(op)})

@@ -245,8 +245,8 @@ def split_into_one(op: Op, build: Builder) -> list[Node]:
 
 
 @unfixable(
-    aten.fill,
-    aten.fill_,
+    aten.fill.Scalar,
+    aten.fill_.Scalar,
     otherwise=as_usual(hidden_from=[stock.DecomposeFill]),
     on=Trait.QNN,
     samples=[
