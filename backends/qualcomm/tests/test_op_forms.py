@@ -86,7 +86,9 @@ def test_rewritten_average_pools_equal_eager(dims, batched, ceil_mode, count_inc
     x = torch.randn(*[2] * (1 + batched), *(size + data.draw(st.integers(0, 4)) for size in kernel))
     pool = getattr(F, f"avg_pool{dims}d")
     assert_rewrite_is_equal(
-        lambda x: pool(x, kernel, stride, padding, ceil_mode, count_include_pad, *divisor), x, "average_pool"
+        lambda x: pool(x, kernel, stride, padding, ceil_mode, count_include_pad, *divisor),
+        x,
+        "average_pool3d" if dims == 3 else "average_pool",
     )
 
 

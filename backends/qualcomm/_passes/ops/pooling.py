@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
@@ -24,6 +25,7 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, integers, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
@@ -72,7 +74,25 @@ def _average_pools(x: Tensor) -> list[Tensor]:
 
 
 @rule(
-    *(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d),
+    aten.avg_pool3d,
+    when=_has_inexact_window,
+    needs=[static_shapes, floats],
+    otherwise=cpu("HTP averages these windows wrongly"),
+    samples=[sample(lambda x: aten.avg_pool3d(x, [2], [1], [1], True, False, 2), (1, 2, 4, 5, 3), tolerance=0.02)],
+)
+@formula
+def average_pool3d(x: Tensor, op: Op, ceil_mode: bool, count_include_pad: bool, divisor_override: int | None) -> Tensor:
+    """With `ceil_mode`, a divisor or most padding, HTP averages wrongly. It becomes a matrix product for each dim."""
+    windows = zip(*(_window(op, name) for name in ("kernel_size", "stride", "padding")))
+    for dim, window in enumerate(windows, -3):
+        options = *((1 if at < 2 else 0, size) for at, size in enumerate(window)), ceil_mode, count_include_pad
+        basis = torch.eye(x.shape[dim], dtype=x.dtype)[:, None, None]
+        x = from_rows(rows(x, dim) @ aten.avg_pool2d(basis, *options, divisor_override and 1)[:, 0, 0], x, dim)
+    return x / divisor_override if divisor_override else x
+
+
+@rule(
+    *(aten.avg_pool1d, aten.avg_pool2d),
     when=_has_inexact_window,
     needs=[static_shapes, floats],
     otherwise=cpu("HTP averages these windows wrongly"),
@@ -81,7 +101,7 @@ def _average_pools(x: Tensor) -> list[Tensor]:
 def average_pool(op: Op, build: Builder) -> Node:
     """With `ceil_mode`, a divisor, or padding around a window that is not an odd square, HTP averages wrongly.
 
-    It becomes a pad, a depthwise convolution (in 3-d a pool), and a scale for the edges.
+    It becomes a pad, a depthwise convolution, and a scale for the edges.
     """
     kernel, stride = _window(op, "kernel_size"), _window(op, "stride")
     sides = [(pad, pad + more) for pad, more in zip(_window(op, "padding"), _overhang(op))]
@@ -90,8 +110,7 @@ def average_pool(op: Op, build: Builder) -> Node:
     correction = op.aten(**{**op.arguments, "self": ones}) / op.aten(aten.constant_pad_nd(ones, widths), kernel, stride)
 
     padded = build(aten.pad.default, op["self"], widths) if any(widths) else op["self"]
-    pooled = build(op.aten, padded, kernel, stride) if len(kernel) == 3 else _convolve(build, padded, kernel, stride)
-    pooled = build.reshape(pooled, op.shape)
+    pooled = build.reshape(_convolve(build, padded, kernel, stride), op.shape)
     if torch.allclose(correction, torch.ones_like(correction)):
         return pooled
     factors = correction.to(op.dtype)
@@ -138,11 +157,11 @@ def max_pool3d(op: Op, build: Builder) -> Node:
     window = {name: _window(op, name) for name in _UNIT_WINDOW}
     frames = build.reshape(op["self"], [math.prod(batch), channels * depth, height, width])
     frames = build(aten.max_pool2d.default, frames, *(sizes[1:] for sizes in window.values()), op["ceil_mode"])
-    rows = build.reshape(frames, [math.prod(batch), channels, depth, math.prod(op.shape[-2:])])
+    lines = build.reshape(frames, [math.prod(batch), channels, depth, math.prod(op.shape[-2:])])
     across = [[window[name][0], unit] for name, unit in _UNIT_WINDOW.items()]
     if across != [[unit] * 2 for unit in _UNIT_WINDOW.values()]:
-        rows = build(aten.max_pool2d.default, rows, *across, op["ceil_mode"])
-    return build.reshape(rows, op.shape)
+        lines = build(aten.max_pool2d.default, lines, *across, op["ceil_mode"])
+    return build.reshape(lines, op.shape)
 
 
 @rule(

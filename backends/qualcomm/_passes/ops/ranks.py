@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any
@@ -87,17 +88,24 @@ def product_with_a_vector(x: Tensor, other: Any = None, weight: Any = None, bias
 
 @rule(
     aten.layer_norm,
+    aten.rms_norm,
     when=lambda op: len(op["normalized_shape"]) > 1 or op.rank == 1,
     needs=[static_shapes, floats],
     otherwise=as_usual(),
-    samples=[sample(operator.call, (2, 3, 4), layer=lambda: nn.LayerNorm((3, 4)), tolerance=0.01)],
+    samples=[
+        sample(operator.call, (2, 3, 4), layer=functools.partial(norm, (3, 4)), tolerance=0.01)
+        for norm in (nn.LayerNorm, nn.RMSNorm)
+    ],
 )
 @formula
-def layer_norm_of_several_dims(x: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float) -> Tensor:
+def norm_of_several_dims(
+    x: Tensor, normalized_shape: list[int], weight: Any, eps: float, op: Op, bias: Any = None
+) -> Tensor:
     """HTP normalizes the last dim, so the dims are merged."""
     size = math.prod(normalized_shape)
     weight, bias = (each if each is None else each.reshape(size) for each in (weight, bias))
-    return F.layer_norm(x.reshape(-1, size), [size], weight, bias, eps)
+    options = (weight, eps) if op.is_(aten.rms_norm) else (weight, bias, eps)
+    return op.aten(x.reshape(-1, size), [size], *options)
 
 
 @rule(
@@ -140,14 +148,21 @@ def layer_norm_without_weight(op: Op, build: Builder) -> Node:
     return build.update(weight=build.constant(ones, "weight"), bias=op["bias"] or build.constant(ones * 0, "bias"))
 
 
+def _is_across(op: Op) -> bool:
+    """A softmax over an image's channels is left to the choice of layouts."""
+    is_over_channels = op.is_(aten.softmax) and op.rank == 4 and op["dim"] % 4 == 1
+    return op.rank > 0 and op["dim"] % op.rank != op.rank - 1 and not is_over_channels
+
+
 @rule(
+    aten.softmax.int,
     aten.log_softmax.int,
-    when=lambda op: op.rank and op["dim"] % op.rank != op.rank - 1 and op.dtype == op.source.dtype,
+    when=lambda op: _is_across(op) and op.dtype == op.source.dtype,
     needs=[static_shapes, floats],
     otherwise=as_usual(),
-    samples=[sample(lambda x: x.log_softmax(1), (2, 5, 3), tolerance=0.01)],
+    samples=[sample(lambda x: (x.log_softmax(1), x[0].softmax(0)), (2, 5, 3), tolerance=0.01)],
 )
 @formula
-def log_softmax_along_any_dim(x: Tensor, dim: int) -> Tensor:
+def softmax_along_any_dim(x: Tensor, dim: int, op: Op) -> Tensor:
     """The dim is moved last."""
-    return from_rows(rows(x, dim).log_softmax(-1), x, dim)
+    return from_rows(op.aten(rows(x, dim), -1), x, dim)
