@@ -279,7 +279,7 @@ def _rotated(x: Tensor, turn: Tensor) -> Sequence[Tensor]:
 
 @rule(
     *_FORMS,
-    when=lambda op: op.is_(aten.stft) or any(map(_is_complex, (op.node, *op.node.all_input_nodes))),
+    when=lambda op: op.is_(aten.stft, *_FOURIER) or any(map(_is_complex, (op.node, *op.node.all_input_nodes))),
     needs=[
         static_shapes,
         Need(

@@ -52,8 +52,8 @@ CALLS = {
         torch.fft.hfft(x, n + 1, d),
     ),
     "stft istft": lambda x, d, n: torch.istft(
-        torch.stft(x.flatten().repeat(20), 9 + d, n, normalized=n > 3, return_complex=True) * 2j,
-        *(9 + d, n),
+        torch.stft(x.flatten().repeat(20), 14 + 2 * d, n, normalized=n > 3, return_complex=True) * 2j,
+        *(14 + 2 * d, n),
         length=20 * x.numel() - 3,
     ),
     "index_fill masked_scatter diag_embed pad": lambda x, d, n: (
