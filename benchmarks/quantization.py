@@ -16,18 +16,21 @@ import io
 import os
 
 import torch
-from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
 from pretrained_models import CLASSIFIERS, MODELS, Case
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
 from etnpu._quantize.scores import sqnr
+from etnpu.backends.qualcomm.sdk import ensure_sdk
 
 SCHEMES = ("stock 8a8w", "stock 16a8w", "fp16", "8a8w", "16a8w", "auto")
 _HEAD = "Model", "Scheme", "SQNR, dB", "Top-1", "Run, dB", "MB", "k cycles", "Delegates", "CPU s"
 
 
 def stock(case: Case, scheme: str) -> torch.nn.Module:
+    ensure_sdk()  # Or stock tries to download one.
+    from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+
     model, calibration, _ = case
     quantizer = QnnQuantizer()
     quantizer.set_default_quant_config(QuantDtype[f"use_{scheme}"], is_conv_per_channel=True)
