@@ -53,7 +53,7 @@ def test_the_strided_passes():
 
 def test_the_size_limit(installed, monkeypatch):
     monkeypatch.setattr(search, "MOST_HTP_OPS", 2)
-    edge = harness.check(nn.Sequential(*(nn.Tanh() for _ in range(4))), (torch.randn(4),))
+    edge = harness.check(nn.Sequential(*(nn.Tanh() for _ in range(4))), (torch.randn(4),), whole=False)
     assert len(delegates(edge)) == 2
 
 

@@ -76,7 +76,7 @@ def repeat_interleave(op: Op, build: Builder) -> Node:
     torch.ops.prims.copy_strided,
     at=Stage.EDGE,
     otherwise=as_usual(),
-    samples=[sample(lambda x: (x + 1).mT.index_fill(2, torch.tensor([0]), 1).mT * 2, (2, 5, 6), modes="fp16")],
+    samples=[sample(lambda x: torch.ops.prims.copy_strided(x + 1, [1, 3]) * 2, (3, 4), modes="fp16")],
 )
 def restored_strides(op: Op, build: Builder) -> Node:
     """torch's decompositions restore a transposed operand's strides with an op that has no kernel. It is dropped."""
