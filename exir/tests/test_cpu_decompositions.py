@@ -54,7 +54,7 @@ CALLS = {
     "median": lambda x, y, d: (x.median(), with_specials(x).median(d), x.long().median(d, keepdim=True)),
     "kthvalue": lambda x, y, d: (
         x.kthvalue(1, d).values,
-        (x + y.flatten().argsort().view(y.shape) / 2048).kthvalue(1, d),
+        (x + torch.arange(x.numel()).view(x.shape) / 2048).kthvalue(1, d),
     ),
     "mode": lambda x, y, d: (x.mode(d), x.long().mode(d, keepdim=True)),
     "gcd": lambda x, y, d: ((x.int() * 701408733).gcd(y.int() * 433494437), (x * 6).long().lcm((y * 4).long())),
