@@ -73,6 +73,9 @@ class ArmBackend(Backend):
     def encoding(self, node: Node, reader: Node | None = None) -> None:
         """Its graphs keep their Q and DQ nodes."""
 
+    def keep_codes(self, node: Node) -> None:
+        """Its delegates take and return codes already."""
+
     def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
         return importlib.import_module(_REFERENCE_MODEL).run_delegate(delegate, inputs)
 

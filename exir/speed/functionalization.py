@@ -59,7 +59,7 @@ def functionalize(module: GraphModule, args: Any, python: Table) -> tuple[GraphM
         user_outputs=[node.name for node in outputs],
         inputs_to_parameters=dict(zip(names, parameters)),
         inputs_to_buffers=dict(zip(names[len(parameters) :], buffers)),
-        buffers_to_mutate={node.name: name for node, name in written.items()},
+        buffers_to_mutate={node.name: name for node, name in written.items()},  # type: ignore[misc]
         parameters_to_mutate={},
         user_inputs_to_mutate={},
         in_spec=tree_structure((args, {})),

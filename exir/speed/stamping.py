@@ -83,13 +83,15 @@ class Stamper:
             self._unshared.update(made[step] for step in steps if not getattr(step.target, "is_view", False))
         self.new[node] = template.graph.process_outputs(map_arg(template.graph.output_node().args[0], made.__getitem__))
         if writes_buffer:
-            self.buffers.write(args[0], self.new[node])
+            self.buffers.write(args[0], self.new[node])  # type: ignore[arg-type]
         elif template.shares_storage:
             self.buffers.note_views([made[step] for step in steps])
 
     def _repeat(self, source: Node, call: Node, steps: Sequence[Node], base: Node) -> Node:
         """Adds a chain of views again, on another tensor."""
-        labels = {key: steps[-1].meta[key] for key in ("stack_trace", "custom") if key in steps[-1].meta}
+        labels: dict[str, Any] = {
+            key: steps[-1].meta[key] for key in ("stack_trace", "custom") if key in steps[-1].meta
+        }
         for step in steps:
             value = Layout.of(step.meta["val"]).make(self._mode)
             base = self._add(step.target, ((base, *step.args[1:]), step.kwargs), source, step.meta, value, call)

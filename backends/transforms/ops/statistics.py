@@ -16,7 +16,7 @@ from etnpu.backends.transforms.rewrite.samples import sample
 aten = torch.ops.aten
 
 _WITH_DIMS = {"max": aten.amax.default, "min": aten.amin.default, "sum": aten.sum.dim_IntList, "mean": aten.mean.dim}
-UNSPELLED = (None, [], ())
+UNSPELLED: tuple[object, ...] = (None, [], ())
 has_dims = Need("a tensor with dims", lambda op: op.source.rank)
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders.node_visitor import PER_CHANNEL_ENCODING, dq_ops
+from executorch.backends.qualcomm.utils.constants import DEFAULT_EPS_16BIT
 from torch import nn
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -322,7 +323,8 @@ def dilated_conv3d(op: Op, build: Builder) -> Node:
     """HTP has no dilation in 3-d. The weight gets zeros between its elements."""
     weight = torch.as_tensor(op.stored.tensor(op["weight"])).detach()
     spread = weight.new_zeros(*weight.shape[:2], *_dilated_kernel(op))
-    spread[(..., *(slice(None, None, gap) for gap in per_dim(op["dilation"], 3)))] = weight
+    depth, height, width = per_dim(op["dilation"], 3)
+    spread[..., ::depth, ::height, ::width] = weight
     return build.update(weight=build.constant(spread, "weight"), dilation=[1, 1, 1])
 
 
@@ -351,3 +353,16 @@ def wide_conv_padding(op: Op, build: Builder) -> Node:
     lines = build.reshape(op["input"], [1, math.prod(leading), length])  # HTP would fuse a pad in four dims again.
     padded = build.reshape(build(aten.pad.default, lines, [width, width]), [*leading, length + 2 * width])
     return build.update(input=padded, padding=[*others, 0])
+
+
+@unfixable(
+    aten.convolution,
+    otherwise=cpu("its input was all but zero in calibration, and HTP then loses the bias: calibrate with real values"),
+    samples=[
+        sample(lambda conv, x: conv(x * 0), (1, 3, 4, 4), layer=lambda: nn.Conv2d(3, 4, 3), modes="16a8w", whole=False)
+    ],
+)
+def bias_beside_zeros(op: Op) -> bool:
+    """In 16 bits, the bias is lost where the input has the smallest range that an observer gives."""
+    source = op.source.encoding
+    return op["bias"] is not None and source is not None and source.bits > 8 and source.scale < 1.01 * DEFAULT_EPS_16BIT

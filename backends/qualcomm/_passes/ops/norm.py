@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.samples import distinct, sample
 
 aten = torch.ops.aten
 
@@ -161,3 +161,13 @@ def tracked_instance_norm(op: Op, build: Builder) -> Node:
     return build(
         aten.batch_norm.default, op["input"], *(op[name] for name in _STATISTICS), False, 0.0, op["eps"], False
     )
+
+
+@unfixable(
+    aten.rms_norm,
+    otherwise=cpu("in fp16, HTP can get a norm over one element wrong"),
+    samples=[sample(lambda x: F.rms_norm(x, [1]), distinct(3, 1), modes="fp16", whole=False, intermittent=True)],
+)
+def rms_norm_of_one_element(op: Op) -> bool:
+    """In fp16 it is wrong after some views of rank 5."""
+    return op.is_float and math.prod(op["normalized_shape"]) == 1

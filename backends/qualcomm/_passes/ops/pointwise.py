@@ -306,7 +306,7 @@ def clamp_that_excludes_zero(op: Op, build: Builder) -> Node:
 def _factor(product: Op) -> tuple[float, str] | None:
     """The one number in a product, and the name of its other operand."""
     pairs = (("other", "self"), ("self", "other")) if product.is_(aten.mul) else ()
-    return next(((product.number(name), rest) for name, rest in pairs if product.number(name) is not None), None)
+    return next(((number, rest) for name, rest in pairs if (number := product.number(name)) is not None), None)
 
 
 def _negative_term(op: Op) -> str | None:

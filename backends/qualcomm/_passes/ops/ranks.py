@@ -51,9 +51,9 @@ def pool_without_batch(op: Op, build: Builder) -> Node:
 @formula
 def average_pool1d(x: Tensor, kernel_size: Any, stride: Any, op: Op) -> Tensor:
     """A 2-d pool of one row."""
-    window = ([1, *per_dim(sizes, 1)] for sizes in (kernel_size, stride or kernel_size))
+    window, step = ([1, *per_dim(sizes, 1)] for sizes in (kernel_size, stride or kernel_size))
     image = x.reshape(-1, x.shape[-2], 1, x.shape[-1])
-    return F.avg_pool2d(image, *window, [0, *per_dim(op["padding"], 1)], op["ceil_mode"], op["count_include_pad"])
+    return F.avg_pool2d(image, window, step, [0, *per_dim(op["padding"], 1)], op["ceil_mode"], op["count_include_pad"])
 
 
 @rule(
@@ -93,7 +93,7 @@ def product_with_a_vector(x: Tensor, other: Any = None, weight: Any = None, bias
     needs=[static_shapes, floats],
     otherwise=as_usual(),
     samples=[
-        sample(operator.call, (2, 3, 4), layer=functools.partial(norm, (3, 4)), tolerance=0.01)
+        sample(operator.call, (2, 3, 4), layer=functools.partial(norm, [3, 4]), tolerance=0.01)
         for norm in (nn.LayerNorm, nn.RMSNorm)
     ],
 )
