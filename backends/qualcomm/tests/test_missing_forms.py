@@ -44,4 +44,4 @@ def test_indices_that_cannot_be_merged_stay_on_the_cpu():
     edge = check(
         Fn(lambda x, r, c: x.tanh()[r, c]), inputs, dynamic_shapes=((None, {0: length}, {0: length}),), whole=False
     )
-    assert any("cannot be merged" in op.detail for op in etnpu.report(edge).cpu_ops)
+    assert ("aten.index.Tensor", "shape") in [(op.op, op.cause) for op in etnpu.report(edge).cpu_ops]
