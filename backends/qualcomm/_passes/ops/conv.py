@@ -22,6 +22,7 @@ from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
+    is_static,
     per_dim,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
@@ -333,7 +334,15 @@ def _is_padded_beyond_a_tile(op: Op) -> bool:
     dims = op.operand("weight").rank - 2
     is_low = dims == 1 or (dims == 2 and statically_known_true(op.source.shape[-2] < _TILE))
     is_float = op.is_float and op.source.is_float
-    return is_low and is_float and not op.get("transposed") and per_dim(op["padding"], dims)[-1] > _TILE
+    width = per_dim(op["padding"], dims)[-1] + max(_fused_pad(op)[:2], default=0)
+    return is_low and is_float and not op.get("transposed") and width > _TILE
+
+
+def _fused_pad(conv: Op) -> list[int]:
+    """The amounts of the model's own pad of zeros, which HTP makes the convolution's padding in four dims."""
+    pad = conv.source
+    is_fused = pad.is_(aten.pad, aten.constant_pad_nd) and pad.rank == 4 and pad.get("mode", "constant") == "constant"
+    return list(pad["pad"]) if is_fused and not pad["value"] and is_static(pad.value) else []
 
 
 @rule(
@@ -344,14 +353,19 @@ def _is_padded_beyond_a_tile(op: Op) -> bool:
     samples=[
         sample(operator.call, (1, 4, 64), layer=lambda: nn.Conv1d(4, 4, 7, dilation=3, padding=9), modes="fp16"),
         sample(operator.call, (1, 4, 1, 64), layer=lambda: nn.Conv2d(4, 4, (1, 19), padding=(0, 9)), modes="fp16"),
+        sample(lambda m, x: m(F.pad(x, (9, 9))), (1, 4, 1, 64), layer=lambda: nn.Conv2d(4, 4, (1, 19)), modes="fp16"),
     ],
 )
 def wide_conv_padding(op: Op, build: Builder) -> Node:
     """In fp16, one of a single row is wrong with a padding over 8. The padding becomes an op of its own."""
     *others, width = per_dim(op["padding"], op.operand("weight").rank - 2)
-    *leading, length = op.source.shape
-    lines = build.reshape(op["input"], [1, math.prod(leading), length])  # HTP would fuse a pad in four dims again.
-    padded = build.reshape(build(aten.pad.default, lines, [width, width]), [*leading, length + 2 * width])
+    left, right, *above = (own := _fused_pad(op)) or [0, 0]
+    x = op.source["self"] if own else op["input"]
+    x = build(aten.pad.default, x, [0, 0, *above]) if any(above) else x
+    *leading, length = Op(x).shape
+    lines = build.reshape(x, [1, math.prod(leading), length])  # HTP would fuse a pad in four dims again.
+    lines = build(aten.pad.default, lines, [left + width, right + width])
+    padded = build.reshape(lines, [*leading, Op(lines).shape[-1]])
     return build.update(input=padded, padding=[*others, 0])
 
 
