@@ -28,7 +28,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto
 
-# Turns each rule off, and shows that the fault which it is for is still there.
+# Runs every sample of every rule. Then turns each rule off, and shows that its fault is still there.
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends
 

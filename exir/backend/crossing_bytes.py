@@ -28,6 +28,8 @@ def move_to_cheapest_levels(
     for node in reversed(nodes):
         if node in supported:
             latest[node] = min([last, *(latest.get(n, levels[n] - 1) for n in node.users if n.op != "output")])
+            if any(_needs_company(operand, supported, constants) for operand in node.all_input_nodes):
+                latest[node] = levels[node]
             if node not in constants:
                 waiting[levels[node]].add(node)
     cost = functools.cache(lambda value: 0 if value in constants else _cost(value, supported))
@@ -43,6 +45,12 @@ def move_to_cheapest_levels(
             for node in island:
                 levels[node] = stop
                 last_read.update({operand: max(last_read[operand], stop) for operand in node.all_input_nodes})
+
+
+def _needs_company(node: Node, supported: Collection[Node], constants: Collection[Node]) -> bool:
+    """A constant that is computed for the CPU too. Without its other readers, its partition may have no input."""
+    is_computed = node in constants and node in supported
+    return is_computed and any(user not in supported and user.op != "output" for user in node.users)
 
 
 def _islands(nodes: set[Node]) -> Iterator[set[Node]]:

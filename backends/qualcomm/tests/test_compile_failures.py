@@ -40,10 +40,12 @@ def flips(x, count):
     return x
 
 
-def test_a_real_refusal_is_named_with_htps_message():
-    index = torch.randint(5, (2, 2, 2, 2, 2))
-    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*could not create op"):
-        edge = check(Fn(lambda i, x: (i + 1, x.tanh())), (index, torch.randn(4)), whole=False)
+def test_a_real_refusal_is_named_with_htps_message(monkeypatch):
+    """HTP's check of single ops is silenced, so that its compiler is the one to refuse."""
+    monkeypatch.setattr("etnpu.backends.qualcomm.partition.support._Listener.IsNodeSupportedByBackend", lambda *_: True)
+    inputs = torch.randint(5, (4,), dtype=torch.int8), torch.randn(4)
+    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*datatypes"):
+        edge = check(Fn(lambda i, x: (i + i, x.tanh())), inputs, whole=False)
     assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
     assert "aten.tanh.default" not in cpu_ops(edge)
 

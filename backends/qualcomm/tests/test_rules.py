@@ -24,8 +24,15 @@ from etnpu.exir.tests.toy import assert_matches
 SAMPLES = [
     (rule, sample, f"{rule.name}{i or ''}") for rule in RULES.rules.values() for i, sample in enumerate(rule.samples)
 ]
+# `make test` runs each rule once on the emulator, and `make faults` runs its other samples and modes.
 RUNS = [
-    pytest.param(rule, sample, mode, id=f"{name}-{mode}") for rule, sample, name in SAMPLES for mode in sample.modes
+    pytest.param(
+        *(rule, sample, mode),
+        id=f"{name}-{mode}",
+        marks=() if name == rule.name and mode == sample.modes[0] else pytest.mark.faults,
+    )
+    for rule, sample, name in SAMPLES
+    for mode in sample.modes
 ]
 
 

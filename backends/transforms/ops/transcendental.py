@@ -32,6 +32,7 @@ def angle(y: Tensor, x: Tensor) -> Tensor:
     """The arctangent of a ratio of at most 1, mirrored into the right octant."""
     across, up = x.abs(), y.abs()
     turn = (torch.minimum(across, up) / torch.maximum(across, up).clamp(min=TINY)).atan()
+    turn = torch.where(up > 0, turn, 0.0)  # Quantized, 0 / 0 is anything.
     turn = torch.where(up > across, math.pi / 2 - turn, turn)
     turn = torch.where(x < 0, math.pi - turn, turn)
     return torch.where(y < 0, -turn, turn)

@@ -109,25 +109,6 @@ def batch_norm_before_quantizing(op: Op, build: Builder) -> Node:
     return build.reshape(image, op.shape)
 
 
-@rule(
-    aten.batch_norm,
-    when=lambda op: op["training"] and op["running_mean"] is None,
-    needs=[static_shapes, floats],
-    otherwise=as_usual(),
-    samples=[sample(lambda x: F.batch_norm(x, None, None, training=True), (2, 3, 4))],
-)
-def batch_norm_of_the_batch(op: Op, build: Builder) -> Node:
-    """With no stored statistics, stock builds an instance norm, and quantizes it wrongly. It is written out."""
-    x, dims = op["input"], [dim for dim in range(op.rank) if dim != 1]
-    centred = build(aten.sub.Tensor, x, build(aten.mean.dim, x, dims, True))
-    variance = build(aten.mean.dim, build(aten.mul.Tensor, centred, centred), dims, True)
-    result = build(aten.mul.Tensor, centred, build(aten.rsqrt.default, build(aten.add.Tensor, variance, op["eps"])))
-    for name, combine in (("weight", aten.mul.Tensor), ("bias", aten.add.Tensor)):
-        if op[name] is not None:
-            result = build(combine, result, build.reshape(op[name], [op.shape[1], *[1] * (op.rank - 2)]))
-    return result
-
-
 def _is_folded(op: Op) -> bool:
     return op["eps"] == 0 and op["bias"] is not None and not op.is_quantized
 
