@@ -43,9 +43,8 @@ def flips(x, count):
 def test_a_real_refusal_is_named_with_htps_message(monkeypatch):
     """HTP's check of single ops is silenced, so that its compiler is the one to refuse."""
     monkeypatch.setattr("etnpu.backends.qualcomm.partition.support._Listener.IsNodeSupportedByBackend", lambda *_: True)
-    inputs = torch.randint(5, (4,), dtype=torch.int8), torch.randn(4)
-    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*datatypes"):
-        edge = check(Fn(lambda i, x: (i + i, x.tanh())), inputs, whole=False)
+    with pytest.warns(UserWarning, match=r"(?s)HTP failed to compile node .*toy\.py:\d+.*could not create op"):
+        edge = check(Fn(lambda x: x.tanh().view((2,) * 6)), (torch.randn(64),), whole=False)
     assert Cause.COMPILE_FAILED in {cpu_reason(node).cause for node in cpu_nodes(edge)}
     assert "aten.tanh.default" not in cpu_ops(edge)
 
