@@ -118,7 +118,7 @@ def exit_with_whether_it_fails(rule, sample, mode):
 # With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
 NOT_SHOWN = {
     *("floor_division_in_float", "floor_division_in_16_bits"),
-    *("int64_of_rank_5", "clone_between_encodings", "average_of_integers", "full_like"),
+    *("int64_of_rank_5", "clone_between_encodings", "full_like"),
     *("max_pool_padding", "max_pool_of_leading_pad", "float_max_pool_of_pad", "unbatched_3d_pad"),
     *("pad_value_out_of_range", "scatter_quantized_by_stock"),
 }

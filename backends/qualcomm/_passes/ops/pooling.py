@@ -24,7 +24,7 @@ from etnpu.backends.transforms.rewrite.op import (
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import between, integers, sample
+from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
@@ -316,16 +316,3 @@ def float_max_pool_of_pad(op: Op) -> bool:
     """In fp16, the model's own pad before it turns into zeros."""
     pad = _pad_before(op)
     return pad is not None and pad.is_float and pad["value"] != 0
-
-
-@rule(
-    aten.avg_pool2d,
-    when=lambda op: op.dtype == torch.int32,
-    at=Stage.ENCODED,
-    on=Trait.QNN,
-    otherwise=as_usual(),
-    samples=[sample(lambda i: F.avg_pool2d(i, 2), integers(1, 2, 4, 4), modes="fp16", whole=False)],
-)
-def average_of_integers(op: Op, build: Builder) -> Node:
-    """It runs on the CPU, whose kernel lacks the int32 that stock narrows to. It gets int64 again."""
-    return build.cast(build.again(self=build.cast(op["self"], torch.int64)), op.dtype)
