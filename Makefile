@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: docs faults setup demo test lint runner upstream conformance
+.PHONY: docs faults slow setup demo test lint runner upstream conformance
 
 setup: $(VENV)/.dev
 
@@ -28,7 +28,10 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto
 
-# Runs every sample of every rule. Then turns each rule off, and shows that its fault is still there.
+slow: $(VENV)/.dev
+	$(BIN)/python -m pytest --quiet --numprocesses auto -m slow
+
+# Turns each rule off, and shows that the fault which it is for is still there.
 faults: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses auto -m faults backends
 

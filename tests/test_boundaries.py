@@ -72,6 +72,7 @@ def test_an_nhwc_input_saves_cycles_and_keeps_node_ids():
     assert f"estimated {nhwc.report.estimated_cycles:,} cycles" in str(nhwc)
 
 
+@pytest.mark.slow
 def test_arm_is_left_with_no_op_on_the_cpu():
     pytest.importorskip("tosa_reference_model")
     result = lower(convolutions(), scheme="8a8w", soc="ethos-u55-128", nhwc_inputs=True, quantized_io=True)
@@ -104,6 +105,7 @@ def test_what_cannot_be_done_is_refused(value, options, message):
         lower(Fn(torch.tanh), (value,), **options)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_each_method_of_a_model_with_state_takes_nhwc():
     def forward(m, x):
@@ -120,6 +122,7 @@ def test_each_method_of_a_model_with_state_takes_nhwc():
     }
 
 
+@pytest.mark.slow
 def test_the_flags_reach_the_options(tmp_path, capfd):
     torch.export.save(torch.export.export(convolutions(), (IMAGE,)), tmp_path / "model.pt2")
     torch.save(IMAGE, tmp_path / "images.pt")

@@ -19,6 +19,7 @@ def test_the_demo_matches_eager(demo, capsys):
     assert "Matches eager PyTorch on the HTP emulator in 4 calls" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_stock_aborts_on_the_demos_model(demo):
     ensure_sdk()
     with pytest.raises(RuntimeError, match="was not decomposed or delegated"):

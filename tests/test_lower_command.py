@@ -285,6 +285,7 @@ def test_help_needs_no_torch(arguments):
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.startswith("usage: etnpu")
 
 
+@pytest.mark.slow
 def test_without_the_arm_extra_qualcomm_works_and_arm_says_what_to_install(files, tmp_path):
     arm = ["tosa_serializer", "tosa_reference_model", "tosa", "ethosu"]
     line = ["lower", files / "model.pt2", "-o", tmp_path / "out.pte", "--verify", "--soc"]

@@ -167,6 +167,7 @@ def test_a_metric_of_the_users_own_sets_the_target():
     assert "float" in result.plan.ops.values() and result.report.fully_delegated
 
 
+@pytest.mark.slow
 def test_ethos_u_gets_a_mix_of_8_and_16_bits():
     result = lower(soc="ethos-u85-256", quantize="auto", min_sqnr=28)
     assert set(result.plan.ops.values()) == {"8a8w", "16a8w"} and len(result.report.delegates) == 1

@@ -87,6 +87,7 @@ def test_a_wrong_builder_is_named(model, x, mode):
     assert "return torch.tanh(x * 2)" in str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("wrong_tanh")
 def test_the_fault_is_found_in_a_later_delegate_and_stretch_and_its_id_can_be_skipped(model, x, monkeypatch):
     monkeypatch.setattr(backend_fault, "_OPS_IN_A_STRETCH", 2)

@@ -43,11 +43,11 @@ def test_the_sample_is_right(rule, sample, mode):
     check_sample(sample, mode)
 
 
-@pytest.mark.faults
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", TOLERANCE)
 @pytest.mark.parametrize("name", [name for name in RULES.rules if name not in OWN])
 def test_a_shared_rule_is_right_here_too(name, mode):
-    """Slow, and `make faults` runs it. TOSA may lack a piece, which then runs on the CPU."""
+    """TOSA may lack a piece, which then runs on the CPU."""
     for sample in RULES.rules[name].samples:
         check(*sample.example(), mode)
 

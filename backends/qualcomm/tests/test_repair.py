@@ -65,7 +65,7 @@ KEPT_WHOLE = {
 
 
 @pytest.mark.filterwarnings("ignore:skip_node_op_set", "ignore:stft with return_complex")
-@pytest.mark.parametrize("mode", ["fp16", "8a8w"])
+@pytest.mark.parametrize("mode", ["fp16", pytest.param("8a8w", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", get_skip_decomp_table(), ids=str)
 def test_every_kept_whole_op_runs_when_skipped(op, mode):
     parts = {"fc": nn.Linear(4, 4), "gain": param(4), "scales": torch.full((16,), 0.008), "window": torch.rand(16)}

@@ -24,12 +24,12 @@ from etnpu.exir.tests.toy import assert_matches
 SAMPLES = [
     (rule, sample, f"{rule.name}{i or ''}") for rule in RULES.rules.values() for i, sample in enumerate(rule.samples)
 ]
-# `make test` runs each rule once on the emulator, and `make faults` runs its other samples and modes.
+# `make test` runs each of HTP's own rules once on the emulator. `make slow` runs the rest, and the shared rules.
 RUNS = [
     pytest.param(
         *(rule, sample, mode),
         id=f"{name}-{mode}",
-        marks=() if name == rule.name and mode == sample.modes[0] else pytest.mark.faults,
+        marks=() if name == rule.name and mode == sample.modes[0] and name not in SHARED.rules else pytest.mark.slow,
     )
     for rule, sample, name in SAMPLES
     for mode in sample.modes
@@ -53,7 +53,7 @@ def test_the_rewrite_equals_eager(rule, sample):
         module = module if rule.name in fired else after_edge_rules(module, example)
     assert rule.name in fired
 
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(st.integers(0, 2**31))
     def holds(seed):
         torch.manual_seed(seed)

@@ -52,6 +52,7 @@ def test_a_parents_packaged_root_is_not_taken_for_a_users(monkeypatch, tmp_path)
     assert Path(os.environ["QNN_SDK_ROOT"], "lib", "x86_64-linux-clang", "libQnnHtp.so").exists()
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_need_no_set_up_and_leave_nothing():
     for process in [start(INSTALL_FIRST), start(INSTALL_FIRST)]:
         output = process.communicate()[0]

@@ -49,6 +49,7 @@ def test_writes_to_a_whole_buffer_lower_the_same_from_templates(whole_traces):
     assert whole_traces() == []
 
 
+@pytest.mark.slow
 def test_leaving_out_any_one_speedup_changes_nothing():
     program = export(chain("linear", "chunks", "promotion"))
     fast = lower(program).exported_program()
