@@ -78,10 +78,11 @@ def log_firing(rule: Rule, node: Node) -> None:
 def hiding(module: GraphModule, rules: RuleSet, stock_pass: Any, stored: Stored | None = None) -> Iterator[None]:
     """For a block, gives another op to each node that a rule hides from `stock_pass`."""
     targets = {}
+    hiders = RuleSet([rule for rule in rules.rules if isinstance(stock_pass, rule.otherwise.hidden_from)])
     for node in module.graph.nodes:
         op = Op(node, stored)
-        for rule in rules.of(op):
-            if isinstance(stock_pass, rule.otherwise.hidden_from) and rule.matches(op):
+        for rule in hiders.of(op):
+            if rule.matches(op):
                 log_firing(rule, node)
                 targets[node] = node.target
     for node in targets:
