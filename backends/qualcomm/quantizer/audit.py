@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 from typing import Any
 
@@ -22,7 +21,7 @@ aten = torch.ops.aten
 
 # Q clamps in float32, where int32's own limit rounds up to 2**31 and then wraps to the negative end.
 LARGEST_CODE = 2**31 - 2**12
-_SELECTING = aten.gather, aten.index, aten.index_select, aten.embedding, aten.topk
+_SELECTING = aten.gather, aten.index, aten.index_select, aten.embedding, aten.topk, aten.slice, aten.select, aten.narrow
 
 
 def audit_annotations(module: GraphModule) -> None:
@@ -31,8 +30,8 @@ def audit_annotations(module: GraphModule) -> None:
     for node in annotated:
         annotation = node.meta[Q_ANNOTATION_KEY]
         operands = (annotation.input_qspec_map or {}).items()
-        annotation.input_qspec_map = {x: _within_int32(spec, x, stored) for x, spec in operands if _is_float(x)}
-        if not _is_float(node):
+        annotation.input_qspec_map = {x: _within_int32(spec) for x, spec in operands if _may_have_encoding(x)}
+        if not _may_have_encoding(node):
             annotation.output_qspec = None
     for node in annotated:
         if node.target is operator.getitem or is_op(node, *_SELECTING):
@@ -41,28 +40,18 @@ def audit_annotations(module: GraphModule) -> None:
             _floor_channel_scales(node, stored)
 
 
-def _is_float(node: Any) -> bool:
+def _may_have_encoding(node: Any) -> bool:
     """Integers and masks have no encoding. A node without a value is given the benefit of the doubt."""
     value = Op(node).value if isinstance(node, Node) and "val" in node.meta else None
     return not isinstance(value, torch.Tensor) or value.is_floating_point()
 
 
-def _within_int32(spec: Any, tensor: Node, stored: Stored) -> Any:
+def _within_int32(spec: Any) -> Any:
     if not isinstance(spec, QuantizationSpec | DerivedQuantizationSpec) or spec.dtype != torch.int32:
         return spec
     if spec.quant_max is not None and spec.quant_max <= LARGEST_CODE:
         return spec
-    spec = dataclasses.replace(spec, quant_min=-LARGEST_CODE, quant_max=LARGEST_CODE)
-    if isinstance(spec, DerivedQuantizationSpec) and (bias := stored.tensor(tensor)) is not None:
-        return dataclasses.replace(spec, derive_qparams_fn=functools.partial(_holding, spec.derive_qparams_fn, bias))
-    return spec
-
-
-def _holding(derive: Any, bias: torch.Tensor, observers: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The product of two 16-bit and 8-bit scales can be too fine for the bias of a channel with small weights."""
-    scale, zero_point = derive(observers)
-    needed = bias.detach().abs().to(scale) / LARGEST_CODE
-    return scale.maximum(needed if needed.shape == scale.shape else needed.max()), zero_point
+    return dataclasses.replace(spec, quant_min=-LARGEST_CODE, quant_max=LARGEST_CODE)
 
 
 def _floor_channel_scales(layer: Node, stored: Stored) -> None:

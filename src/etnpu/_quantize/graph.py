@@ -13,10 +13,10 @@ from torch.fx import GraphModule, Interpreter, Node
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
-from etnpu._quantize.biases import make_room_for_biases
 from etnpu._quantize.headroom import headroom
 from etnpu._runner import Inputs, Runner
 from etnpu._state import cloned, restoring
+from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
 from etnpu.backends.transforms.rewrite.aliases import Aliases
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -83,7 +83,7 @@ def observe(module: GraphModule, quantizer: Quantizer, samples: Iterable[Inputs]
         for sample in samples:
             interpreter.run(*cloned(list(sample)), enable_io_processing=False)
             end_sample()
-    make_room_for_biases(stage.annotated[0], stage.observers)
+    make_room_for_biases(prepared)  # Before `convert_pt2e` would, for the simulation.
     return Observed(prepared, stage.observers, stage.annotated[0])
 
 
