@@ -6,8 +6,9 @@ method has written, since methods are loaded on first use.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -28,6 +29,16 @@ class Start:
 
     flag: str
     first_values: dict[str, str]
+
+
+def without_writes_to_state(stock: Callable[[Any, Node], Any]) -> Callable[[Any, Node], Any]:
+    """Extends the constant folding of `convert_pt2e`, which would carry out `buffer.copy_(constant)` once, early."""
+
+    def deduce_value(folder: Any, node: Node) -> Any:
+        is_write = node.target is torch.ops.aten.copy_.default and node.args[0] in folder.mutable_buffers
+        return folder.unknown_value if is_write else stock(folder, node)
+
+    return deduce_value
 
 
 def add_start_inputs(program: ExportedProgram, started: torch.Tensor, group: Sequence[Buffer]) -> Start:

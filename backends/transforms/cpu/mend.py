@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def mend_cpu_ops(program: ExportedProgram) -> None:
             if apply_rules(module, rules, also_pinned=True):
                 module.recompile()
         refuse_what_cannot_run(module)
+        _warn_of_dropout(module)
     lift_constants(program)
     _copy_what_is_overwritten(program)
 
@@ -40,6 +42,17 @@ def refuse_what_cannot_run(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if reason := refusal(Op(node), RULES.rules_for({CPU})):
             raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
+
+
+def _warn_of_dropout(module: GraphModule) -> None:
+    for op in map(Op, module.graph.nodes):
+        if op.is_(aten.native_dropout) and op["train"] and op["p"]:
+            warnings.warn(
+                f"Dropout is active in {describe(op.node)}, so each call gives another result. Unless that is meant, "
+                "call `eval()` before exporting, and pass attention no `dropout_p`.",
+                stacklevel=1,
+            )
+            return
 
 
 def _copy_what_is_overwritten(program: ExportedProgram) -> None:

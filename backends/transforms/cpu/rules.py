@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines `dim_order_ops`)
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_integer, is_static, is_tensor, same_shape
@@ -146,6 +147,17 @@ def cpu_nonzero_by_rows(op: Op, build: Builder) -> Node:
 def cpu_selection_that_broadcasts(op: Op) -> bool:
     """torch.export takes the result to be no longer than the tensor, even if the mask is larger."""
     return not same_shape(op.source.shape, torch.broadcast_shapes(op.source.shape, op.operand("mask").shape))
+
+
+@RULES.unfixable(
+    otherwise=cpu("its size depends on the data and has no bound. Give it `output_size`, or `torch._check` a limit"),
+    samples=[sample(lambda x, n: x.repeat_interleave(n, 0), (3, 4), positions(3, below=3))],
+)
+def cpu_unbounded_size(op: Op) -> bool:
+    """ExecuTorch plans all memory ahead."""
+    sizes = op.shape if is_tensor(op.node) else ()
+    unknown = (size.node for size in sizes if isinstance(size, torch.SymInt) and free_unbacked_symbols(size))
+    return any(each.shape_env.bound_sympy(each.expr).upper >= sys.maxsize - 1 for each in unknown)
 
 
 def is_permuted(value: Any) -> bool:

@@ -45,7 +45,9 @@ class Builder:
         self.made: list[Node] = []
         self._encoding: Encoding | None = None
         self._arguments = original.args, original.kwargs
-        self._fake_mode = detect_fake_mode([n.meta.get("val") for n in (original, *original.all_input_nodes)])
+        # The first that has one: Arm's passes can leave values of several modes in a graph.
+        modes = (detect_fake_mode(n.meta.get("val")) for n in (*original.all_input_nodes, original))
+        self._fake_mode = next(filter(None, modes), None)
 
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Node:
         if isinstance(op, torch._ops.OpOverload) and op is not self.original.target:
@@ -215,7 +217,7 @@ class Builder:
 
 def _moves_codes(node: Node) -> bool:
     """Inside a delegate, a quantized input or weight has the type of its codes."""
-    source = node.args[0] if node.args else None
+    source = next(iter(node.all_input_nodes), None)
     return is_tensor(source) and FOLDED in source.meta and dtype_of(source) == dtype_of(node)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx import GraphModule, Node
@@ -74,17 +74,24 @@ def log_firing(rule: Rule, node: Node) -> None:
     logger.debug("%s fired on %s", rule.name, node.name, extra={"rule": rule.name})
 
 
-@contextlib.contextmanager
-def hiding(module: GraphModule, rules: RuleSet, stock_pass: Any, stored: Stored | None = None) -> Iterator[None]:
-    """For a block, gives another op to each node that a rule hides from `stock_pass`."""
-    targets = {}
-    hiders = RuleSet([rule for rule in rules.rules if isinstance(stock_pass, rule.otherwise.hidden_from)])
+def hiding(
+    module: GraphModule, rules: RuleSet, stock_pass: Any, stored: Stored | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """For a block, hides the nodes that a rule hides from `stock_pass`."""
+    hiders, nodes = rules.hiding_from(type(stock_pass)), []
     for node in module.graph.nodes:
         op = Op(node, stored)
         for rule in hiders.of(op):
             if rule.matches(op):
                 log_firing(rule, node)
-                targets[node] = node.target
+                nodes.append(node)
+    return hidden(module, nodes)
+
+
+@contextlib.contextmanager
+def hidden(module: GraphModule, nodes: Iterable[Node]) -> Iterator[None]:
+    """For a block, gives the nodes an op that no pass knows."""
+    targets = {node: node.target for node in nodes}
     for node in targets:
         node.target = _hidden
     try:

@@ -126,11 +126,18 @@ class RuleSet:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self.rules = rules
         self._for_every_op = [rule for rule in rules if not rule.ops]
+        self._hiders: dict[type, RuleSet] = {}
         named = defaultdict(set)
         for rule in rules:
             for overload in rule.overloads:
                 named[overload].add(rule)
         self._by_op = {op: [rule for rule in rules if rule in own or not rule.ops] for op, own in named.items()}
+
+    def hiding_from(self, stock_pass: type) -> RuleSet:
+        if stock_pass not in self._hiders:
+            hiders = [rule for rule in self.rules if issubclass(stock_pass, rule.otherwise.hidden_from)]
+            self._hiders[stock_pass] = RuleSet(hiders)
+        return self._hiders[stock_pass]
 
     def names(self, overload: Any) -> bool:
         return overload in self._by_op

@@ -1,6 +1,7 @@
 """Takes the in-place writes out of an ATen graph, so that rules and quantizers meet only functional ops.
 
-A quantizer gives an op a dequantized copy of its operand, and a write to that copy is lost.
+A quantizer gives an op a dequantized copy of its operand, and a write to that copy is lost. Stock's passes before it
+also turn some in-place ops, such as `masked_fill_`, into ones that write nothing.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from etnpu.backends.transforms.strided.functionalize_views import (
 class Functionalize(PassBase):
     """State and inputs get their new value by one `copy_` at the end. `DecomposeAsStrided` must follow.
 
-    Before a quantizer, it takes all floating-point memory. Otherwise exir removes any write later, so it takes
+    Before a quantizer, it takes all memory. Otherwise exir removes any write later, so it takes
     intermediate values, and the state and inputs that are written by an op for which `is_rewritten` holds.
     """
 
@@ -53,7 +54,7 @@ class Functionalize(PassBase):
         else:
             is_wanted = all(map(has_functional_form, writes)) and not aliases.is_only_written_back(owner)
         if not is_wanted or self._is_rewritten is None:
-            return is_wanted and value.is_floating_point()
+            return is_wanted
         if not is_whole_each_time and not all(is_static(x.meta["val"]) for x in (owner, *writes)):
             return False  # Ours would be a scatter on the CPU.
         forms = filter(None, (out_of_place(write.target) for write in writes))

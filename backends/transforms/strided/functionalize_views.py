@@ -77,7 +77,8 @@ class _Functionalizer:
         for node in list(graph.nodes):
             targets = [x for x in written_by(node) if self.aliases.owner(x) in self.owners]
             if targets:
-                self._write(node, targets)
+                if not self._copies_onto_itself(node):
+                    self._write(node, targets)
                 replaced.append(node)
             elif node in self.owners or self.aliases.owner(node) not in self.owners:
                 for x in node.all_input_nodes:
@@ -97,6 +98,13 @@ class _Functionalizer:
             if view._erased and not read._erased and view.name not in self.renamed:
                 self.renamed.add(view.name)
                 read.name = view.name
+
+    def _copies_onto_itself(self, write: Node) -> bool:
+        """As the last step of `x[a:b] += y` does."""
+        if write.target is not aten.copy_.default or not isinstance(source := write.args[1], Node):
+            return False
+        target = write.all_input_nodes[0]
+        return self.aliases.owner(source) is self.aliases.owner(target) and is_whole(source, target)
 
     def _read(self, view: Node, user: Node) -> Node:
         """`view` as it is when `user` runs."""
@@ -172,7 +180,7 @@ def _like(value: torch.Tensor) -> torch.Tensor:
     """A fake tensor with the layout of `value` and a storage of its own."""
     extent = value.storage_offset() + 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride()))
     with value.fake_mode:  # type: ignore[attr-defined]
-        return value.new_empty(extent).as_strided(value.shape, value.stride(), value.storage_offset())
+        return value.new_empty(torch.sym_max(extent, 0)).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 @functools.cache

@@ -29,6 +29,7 @@ WRITES = [
     lambda v: v.copy_(v.flip(0).long()),
     lambda v: v.masked_fill_(v > 0, -1),
     lambda v: v.__setitem__([0], 3),
+    lambda v: v.__setitem__(slice(1, None), v[1:].add_(1)),
 ]
 
 
