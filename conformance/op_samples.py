@@ -51,6 +51,8 @@ def draw(name: str, mode: Mode, turn: int, seed: int) -> Case:
     if turn >= len(samples):
         raise LeftOut("the op has no more samples")
     sample = samples[turn]
+    if "attention" in name and (sample.kwargs.get("dropout_p") or sample.kwargs.get("training")):
+        raise LeftOut("its dropout is random")
     leaves, spec = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     leaves = [_as_model_input(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]

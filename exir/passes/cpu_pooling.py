@@ -13,7 +13,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-_NEAREST, _ZEROS, _REFLECTION = 1, 0, 2  # Modes of `grid_sampler_3d`.
+_NEAREST, _CUBIC, _ZEROS, _REFLECTION = 1, 2, 0, 2  # Modes of `grid_sampler_3d`.
 
 
 def adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
@@ -62,23 +62,34 @@ def _avg_pool3d(
     return x.div(divisor_override or 1, rounding_mode=None if x.is_floating_point() else "trunc")
 
 
-def _taps(grid: Tensor, size: int, is_nearest: bool, padding: int, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
+def _taps(grid: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
     """Along one dim, the positions that are read and their weights. One outside has no weight."""
     start, span = (0, size - 1) if align_corners else (-0.5, size)
-    place = (grid + 1) * (span / 2)
-    if padding == _REFLECTION and span:
-        place = span - (place.abs().fmod(2 * span) - span).abs()
-    place = place + start if padding == _ZEROS else (place + start).clamp(0, size - 1)
-    below = place.round() if is_nearest else place.floor()
-    taps = [(below, torch.ones_like(place))] if is_nearest else [(below, below + 1 - place), (below + 1, place - below)]
+
+    def padded(place: Tensor) -> Tensor:
+        if padding == _REFLECTION and span:
+            place = span - ((place - start).abs().fmod(2 * span) - span).abs() + start
+        return place if padding == _ZEROS else place.clamp(0, size - 1)
+
+    place = (grid + 1) * (span / 2) + start
+    if mode == _CUBIC:
+        taps = [(padded(at := place.floor() + step), _cubic((at - place).abs())) for step in (-1, 0, 1, 2)]
+    elif mode == _NEAREST:
+        taps = [(padded(place).round(), torch.ones_like(place))]
+    else:
+        below = (place := padded(place)).floor()
+        taps = [(below, below + 1 - place), (below + 1, place - below)]
     return [(at.clamp(0, size - 1).long(), torch.where((at >= 0) & (at < size), weight, 0)) for at, weight in taps]
+
+
+def _cubic(gap: Tensor) -> Tensor:
+    """Keys' kernel, with PyTorch's parameter of -0.75."""
+    return torch.where(gap <= 1, (1.25 * gap - 2.25) * gap * gap + 1, -0.75 * (gap - 1) * (gap - 2) * (gap - 2))
 
 
 def _grid_sample3d(x: Tensor, grid: Tensor, interpolation: int, padding: int, align_corners: bool) -> Tensor:
     (batch, channels, *sizes), points = x.shape, grid.flatten(1, 3)[:, None]
-    dims = [
-        _taps(points[..., 2 - d], n, interpolation == _NEAREST, padding, align_corners) for d, n in enumerate(sizes)
-    ]
+    dims = [_taps(points[..., 2 - d], n, interpolation, padding, align_corners) for d, n in enumerate(sizes)]
     terms = (
         x.flatten(2).gather(2, ((i * sizes[1] + j) * sizes[2] + k).expand(batch, channels, -1)) * (a * b * c)
         for (i, a), (j, b), (k, c) in itertools.product(*dims)

@@ -74,6 +74,9 @@ CALLS = {
         for mode in ("bilinear", "nearest")
         for padding in ("zeros", "border", "reflection")
     ],
+    "cubic_grid_sample": lambda x, y, d: F.grid_sample(
+        x[None], y[None, ..., :1] * torch.tensor([0.73, -0.29, 0.41]), "bicubic", ("zeros", "reflection")[d % 2], d < 0
+    ),
     "integer_pool": lambda x, y, d: F.avg_pool3d(x.long().repeat(1, 3, 3, 3) * 5, 3, 2, 1, d > 0, d % 2 == 0),
     "index_reduce": lambda x, y, d: x.index_reduce(d, torch.arange(x.shape[d]) // 2, y, "mean", include_self=d > 0),
     "put": lambda x, y, d: x.put(torch.tensor([0, -1, 0]), torch.ones(3), accumulate=True),

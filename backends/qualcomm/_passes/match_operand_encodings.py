@@ -8,13 +8,17 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.op import Op, is_op
+from etnpu.backends.qualcomm._passes.ops.movement import MOVES
+from etnpu.backends.transforms.rewrite.op import is_op
 from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.provenance import origins
 
 aten = torch.ops.aten
 
-_ON_RAW_CODES = aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_put, aten.constant_pad_nd
+# HTP converts for some joins and views by itself, but whether it does depends on their shapes and neighbours.
+_ON_RAW_CODES = (
+    *(*MOVES, aten.cat, aten.constant_pad_nd, aten.maximum, aten.minimum),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_put),
+)
 
 
 class MatchOperandEncodings(PassBase):
@@ -25,19 +29,10 @@ class MatchOperandEncodings(PassBase):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         for node in graph_module.graph.nodes:
-            if node.meta.get(QCOM_QUANT_ATTRS) and _works_on_raw_codes(node):
+            if node.meta.get(QCOM_QUANT_ATTRS) and is_op(node, *_ON_RAW_CODES):
                 for operand in node.all_input_nodes:
                     _convert(operand, node)
         return PassResult(graph_module, False)
-
-
-def _works_on_raw_codes(node: Node) -> bool:
-    if is_op(node, aten.view_copy, aten.slice_copy):
-        return any(origin.startswith("aten.scatter") for origin in origins(node))
-    if is_op(node, aten.cat):  # HTP converts the parts itself, but was seen not to in joins of these kinds.
-        op = Op(node)
-        return op.rank >= 5 or op.shape[-1] == 1 or len(node.all_input_nodes) < len(op["tensors"])
-    return is_op(node, *_ON_RAW_CODES)
 
 
 def _convert(operand: Node, node: Node) -> None:

@@ -7,7 +7,7 @@ right before the next of stock's that does. A pass that this page lacks keeps th
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 
-from etnpu.backends.qualcomm._passes import annotate_parts, fusion_checks
+from etnpu.backends.qualcomm._passes import fusion_checks
 from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
@@ -120,8 +120,8 @@ PREPROCESS = (
 
 # What runs in the place of one of stock's. With None, one of ours has done its job.
 REPLACED: dict[type, type | None] = {
-    stock.AnnotateStack: annotate_parts.AnnotateStack,
-    stock.AnnotateUnbind: annotate_parts.AnnotateUnbind,
+    stock.AnnotateStack: None,
+    stock.AnnotateUnbind: None,
     stock.DecomposeAsStrided: None,
     stock.DecomposeFloorDivide: None,
     stock.DecomposeLinalgVectorNorm: None,

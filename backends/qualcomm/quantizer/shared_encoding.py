@@ -1,4 +1,4 @@
-"""Annotates ops that copy or accumulate raw codes: the scatter family, `index_put`, joins and a constant pad.
+"""Annotates ops that copy or accumulate raw codes: the scatter family, `index_put`, joins, slices and a constant pad.
 
 Their operands and result need one encoding that covers them all. An operand that anything else reads keeps
 its own, and reaches the op through a `clone`, which lowers to a conversion:
@@ -18,7 +18,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.quantizer.rules import _is_annotated, _is_float_tensor
+from executorch.backends.qualcomm.quantizer.rules import (
+    _is_annotated,
+    _is_float_tensor,
+    annotate_in_out_obs_sharing_op,
+    annotate_single_in_share_out,
+)
 from executorch.backends.qualcomm.utils.constants import DEFAULT_EPS_16BIT
 from torch.fx import Node
 from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, MinMaxObserver
@@ -78,6 +83,12 @@ def annotate_join(node: Node, config: Any) -> None:
     _annotate(node, inputs, shared)
 
 
+def annotate_part(node: Node, config: Any) -> None:
+    """A range of its own would cost a conversion and a second rounding, and bring back no precision."""
+    annotate_in_out_obs_sharing_op(node, config)
+    annotate_single_in_share_out(node, config)
+
+
 def annotate_mean_division(node: Node, config: Any) -> None:
     """Divides in the 16 bits of the sum and the count."""
     _observe_running_extremes(node.all_input_nodes[0], before=node)
@@ -121,6 +132,7 @@ RULES: dict[Any, Callable[[Any], Any]] = {
         (aten.index_put.default, aten.index_copy.default),
         _rule(annotate_index_put),
     ),
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.narrow.default, aten.flip.default), _rule(annotate_part)),
     aten.slice_scatter.default: _rule(annotate_slice_scatter),
     **dict.fromkeys((aten.cat.default, aten.concat.default), _rule(annotate_join)),
     aten.pad.default: _rule(annotate_pad, _pads_with_a_value),

@@ -60,6 +60,57 @@ def test_a_channel_with_next_to_no_weights_keeps_its_bias(mode):
     check(conv, (torch.randn(1, 3, 6, 6),), mode)
 
 
+def test_a_pruned_channel_keeps_its_bias_in_16_bits():
+    conv = nn.Conv1d(5, 5, 1, groups=5)
+    conv.weight.data[1], conv.bias.data[1] = 0, 2.0
+    check(conv, (torch.randn(1, 5, 5) * 0.1,), "16a8w", tolerance=0.01)
+
+
+@pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
+def test_a_layer_that_was_calibrated_on_zeros_keeps_its_bias(mode):
+    check(Net(lambda m, x: m.conv(x * 0), conv=nn.Conv2d(3, 4, 3)), (torch.randn(1, 3, 4, 4),), mode)
+
+
+def test_a_slice_is_not_rounded_again():
+    x = torch.randn(4, 6) * torch.tensor([[1], [1], [1], [9]])
+    whole, part, row = quantize(Fn(lambda x: (y := x * 2, y[:2], y[1])), (x,), "8a8w")(x)
+    assert torch.equal(part, whole[:2])
+    assert torch.equal(row, whole[1])
+
+
+def _norm(channels):
+    norm = nn.BatchNorm1d(channels)
+    for tensor in (norm.weight.data, norm.bias.data, norm.running_mean):
+        tensor.normal_()
+    return norm
+
+
+NOT_TO_FOLD = {
+    "the layer is read twice": lambda m, x: (m.a(y := m.conv(x)), y),
+    "two norms": lambda m, x: (m.a(m.conv(x)), m.b(m.conv(x * 2))),
+    "the weight is read elsewhere": lambda m, x: (m.a(m.conv(x)), x.mean() * m.conv.weight),
+    "no batch": lambda m, x: m.a(m.conv(x[0])),
+    "a linear layer is read twice": lambda m, x: (m.a(y := m.fc(x[:, 0])), y),
+}
+
+
+@pytest.mark.parametrize("name", NOT_TO_FOLD)
+@torch.no_grad()
+def test_a_batch_norm_is_folded_only_where_that_is_sound(name):
+    model = Net(NOT_TO_FOLD[name], conv=nn.Conv1d(3, 4, 3), fc=nn.Linear(6, 4), a=_norm(4), b=_norm(4)).eval()
+    x = torch.randn(2, 3, 6)
+    assert_matches(tree_leaves(quantize(model, (x,), "16a8w")(x)), tree_leaves(model(x)), 0.02)
+
+
+@torch.no_grad()
+def test_a_batch_norm_after_each_call_of_a_layer_is_folded():
+    model = Net(lambda m, x: m.a(m.conv(m.a(m.conv(x)))), conv=nn.Conv1d(4, 4, 3), a=_norm(4)).eval()
+    x = torch.randn(2, 4, 6)
+    quantized = quantize(model, (x,), "16a8w")
+    assert sum("conv" in str(node.target) for node in quantized.graph.nodes if node.op == "call_function") == 2
+    assert_matches([quantized(x)], [model(x)], 0.03)
+
+
 def _box_decoding(m, x):
     y = m.head(x).sigmoid()
     y[..., :2] = y[..., :2] * 2 - 0.5

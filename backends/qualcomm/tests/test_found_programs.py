@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
-from etnpu.backends.qualcomm.tests.harness import check
+from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.tests.toy import Fn, Net
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -80,6 +81,56 @@ def test_writes_to_integers_and_masks_survive_quantization():
         mask, whole = x > 0, i + 1
         mask[:, 0] = True
         whole[1:].fill_(7)
-        return mask, whole
+        other = i * 2
+        other[:2].masked_fill_(mask[0], -5)
+        return mask, whole, other
 
     check(Fn(f), (torch.tensor([[-1.0, 1], [-2, 2]]), torch.arange(4)), "16a8w", whole=False)
+
+
+@torch.no_grad()
+def test_quantizing_does_not_write_a_constant_to_state_early():
+    def f(m, x):
+        y = m.state * x
+        m.state.copy_(m.table)
+        return y
+
+    case = Case(Net(f, state=torch.randn(2, 3), table=torch.randn(2, 3)), [(torch.randn(2, 3),) for _ in range(3)])
+    outcome, detail = judge(case, TARGETS["SM8650"], MODES["16a8w"])
+    assert outcome in RIGHT, detail
+
+
+def test_the_parts_of_a_join_are_converted_after_a_scatter():
+    def f(x, y, i):
+        z = torch.stack([x, x], -1).scatter(1, i, y)
+        return torch.stack([y, z], -1), z * 0
+
+    check(Fn(f), (torch.randn(3) * 3, torch.randn(3, 2), torch.tensor([[0, 1], [1, 0], [0, 1]])), "8a8w")
+
+
+def test_a_maximum_beyond_its_operands_range():
+    check(Fn(lambda x: (x * 3).clamp(max=-1.5).clamp(min=1) + x), (torch.randn(3, 24, 2),), "8a8w")
+
+
+def test_a_write_to_an_empty_view():
+    def f(x, y):
+        z = torch.stack([x, x], 1)
+        z[:, 1:2, :2] *= -1
+        return z, y.tanh()
+
+    check(Fn(f), (torch.randn(0, 0), torch.randn(4)), "16a8w", whole=False)
+
+
+def test_a_1d_weight_that_is_also_returned():
+    model = Net(lambda m, x: (F.conv_transpose1d(x, m.w), m.w), w=torch.nn.Parameter(torch.randn(2, 2, 3)))
+    check(model, (torch.randn(1, 2, 4),), whole=False)
+
+
+@pytest.mark.parametrize("f", [lambda x, i: x.tanh()[:, i > 1], lambda x, i: x.tanh().tensor_split(i, 1)])
+def test_a_middle_size_that_depends_on_the_data(f):
+    check(Fn(f), (torch.randn(2, 3, 4), torch.tensor([1, 2, 2])), whole=False)
+
+
+def test_active_dropout_is_warned_of():
+    with pytest.warns(UserWarning, match=r"Dropout is active in node .*\.py:\d+"):
+        lower(Fn(lambda x: F.dropout(x.tanh(), 0.5, True)), (torch.randn(8),))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, is_static, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, traced
@@ -23,6 +23,7 @@ from etnpu.backends.transforms.rewrite.tracing import formula, traced
 aten = torch.ops.aten
 
 LARGEST_TABLE = 1 << 20  # Elements of a result for which a table of sources is stored.
+_HAS_A_FORM_FOR_FLOATS = aten.tril, aten.triu, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle
 _static_rule = functools.partial(rule, needs=[static_shapes], otherwise=as_usual())
 
 
@@ -35,6 +36,17 @@ def _from_start(index: Tensor, size: int) -> Tensor:
 def take(x: Tensor, index: Tensor) -> Tensor:
     """A lookup in the flattened tensor."""
     return x.reshape(-1).index_select(0, _from_start(index, x.numel()))
+
+
+@rule(
+    *(aten.put, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter, aten.scatter_add, aten.scatter_reduce),
+    when=lambda op: is_static(index := op.operand("index").value) and not index.numel(),
+    otherwise=as_usual(),
+    samples=[sample(lambda x, i: x.put(i, x[0, :0]).tanh(), (3, 4), positions(0, below=3))],
+)
+def write_to_nowhere(op: Op, build: Builder) -> Node:
+    """With an empty index, it is a copy."""
+    return build(aten.clone.default, op["self"])
 
 
 @_static_rule(
@@ -141,13 +153,14 @@ def _by_table(parts: list[Tensor], sources: Tensor) -> Tensor:
 
 @rule(
     *(aten.diag_embed, aten.diag, aten.diagflat, aten.diagonal_scatter, aten.block_diag),
-    *(aten.diagonal_copy, aten.tril, aten.triu),
-    when=lambda op: not op.is_(aten.tril, aten.triu) or not op.dtype.is_floating_point,
+    *(aten.diagonal_copy, *_HAS_A_FORM_FOR_FLOATS),
+    when=lambda op: not op.is_(*_HAS_A_FORM_FOR_FLOATS) or not op.dtype.is_floating_point,
     needs=[static_shapes, Need(f"at most {LARGEST_TABLE:,} elements", lambda op: op.value.numel() <= LARGEST_TABLE)],
     otherwise=as_usual(),
     samples=[
         sample(lambda x, y: (x.diag_embed(1), x.diagonal_scatter(y), torch.block_diag(x, y), x.diag()), (3, 4), (3,)),
         sample(lambda i: (i.tril(), (i > 0).triu(1)), integers(3, 4), modes="fp16"),
+        sample(lambda i: (F.pixel_shuffle(i, 2), F.channel_shuffle(i > 0, 2)), integers(1, 4, 2, 3), modes="fp16"),
     ],
 )
 def rearrangement(op: Op, build: Builder) -> Any:

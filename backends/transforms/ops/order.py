@@ -134,6 +134,18 @@ def search(first: Tensor, op: Op, right: bool, side: str | None = None, **others
 
 
 @_static_rule(
+    aten.searchsorted.Scalar,
+    aten.bucketize.Scalar,
+    samples=[sample(lambda x: torch.searchsorted(x.abs().cumsum(0), 3.1), distinct(8))],
+)
+def search_for_a_number(op: Op, build: Builder) -> Node:
+    """The number becomes a tensor."""
+    sought = build.constant(torch.tensor(op["self"]))
+    args = (sought if name == "self" else op[name] for name in list(op.arguments)[:2])
+    return build(op.aten.overloadpacket.Tensor, *args, **op.node.kwargs)
+
+
+@_static_rule(
     aten.isin.Tensor_Tensor,
     samples=[
         sample(

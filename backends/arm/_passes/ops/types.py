@@ -202,3 +202,23 @@ def wide_constant(op: Op) -> bool:
 def negative_positions(op: Op, build: Builder) -> Node:
     """TOSA's gather and scatter are undefined at negative positions. They are counted from the start."""
     return with_positions_from_start(op, build)
+
+
+@rule(
+    *(aten.scatter.src, aten.scatter_add, aten.scatter_reduce),
+    when=lambda op: op.dtype == torch.int64,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda m, j: (m * 2).scatter_add(0, torch.tensor([2, 0]), j),
+            masks(3),
+            integers(2),
+            modes="tosa-int",
+            whole=False,
+        )
+    ],
+)
+def scatter_of_int64(op: Op, build: Builder) -> Node:
+    """The quantizer narrows only some int64 tensors, and then aborts on two types. Both operands are narrowed."""
+    return build.cast(build.again(**{name: build.cast(op[name], torch.int32) for name in ("self", "src")}), op.dtype)

@@ -19,7 +19,7 @@ from etnpu.backends.transforms.rewrite.op import (
     is_integer,
 )
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.types import truncated
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
@@ -87,6 +87,32 @@ def integer_to_quantized(op: Op, qnn: OpSequence) -> Any:
     return qnn.quantized(qnn.step(qnn_ops.OpCast, whole))
 
 
+@rule(
+    *CASTS,
+    when=lambda op: op.source.is_quantized and op.dtype == torch.float16 and not op.is_quantized,
+    at=Stage.BUILD,
+    on=Trait.FP16,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.tanh().half(), (8,), modes="8a8w 16a8w")],
+)
+def quantized_to_half(op: Op, qnn: OpSequence) -> Any:
+    """HTP's cast takes no codes. They are dequantized."""
+    return qnn.add(qnn_ops.OpDequantize, [qnn.tensor(op["self"])], qnn.result())
+
+
+@rule(
+    *CASTS,
+    when=lambda op: (op.source.dtype, op.dtype) == (torch.bool, torch.int64),
+    at=Stage.BUILD,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda m: m.long(), masks(8), modes="fp16")],
+)
+def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
+    """HTP casts to int64 only from int32."""
+    return qnn.add(qnn_ops.OpCast, [qnn.step(qnn_ops.OpCast, qnn.tensor(op["self"]), dtype=torch.int32)], qnn.result())
+
+
 def _casts_codes_to_integer(op: Op) -> bool:
     """HTP refuses 16 bits, so the CPU casts those of them that fp16 would round too coarsely."""
     source = op.source.encoding
@@ -122,6 +148,20 @@ def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
 def int64_of_rank_5(op: Op) -> bool:
     """A cast to int64 of rank 5, or a view of such a tensor, crashes HTP's compiler."""
     return any(tensor.dtype == torch.int64 and tensor.dim() >= 5 for tensor in op.tensors)
+
+
+@rule(
+    *CASTS,
+    when=lambda op: (
+        op.dtype == torch.int32 and op.source.is_(aten.view_copy) and op.source.source.is_(aten.argmax, aten.argmin)
+    ),
+    at=Stage.ENCODED,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.view(3, 2, 2, 2, 2).max(0).indices + 1, distinct(48), modes="fp16")],
+)
+def view_of_int64(op: Op, build: Builder) -> Node:
+    """Folding the dims of an `argmax` leaves a view of its int64 result, which HTP lacks. The cast goes first."""
+    return build.reshape(build.again(self=op.source["self"]), op.shape)
 
 
 def _converts(clone: Op) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.builders.node_visitor import dq_ops
+from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
@@ -22,12 +24,15 @@ from etnpu.backends.transforms.ops.lookups import (
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
+    is_static,
     shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
 
 aten = torch.ops.aten
+
+_SHORT_ROWS, _MANY_POSITIONS = (8, 16, 32), 32
 
 
 def is_single_lookup(op: Op) -> bool:
@@ -188,3 +193,63 @@ def computed_embedding(op: Op, build: Builder) -> Node:
     """Stock's builder needs a stored table. It becomes `index_select`."""
     flat = build.reshape(op["indices"], [op.operand("indices").value.numel()])
     return build.reshape(build(aten.index_select.default, op["weight"], 0, flat), op.shape)
+
+
+def _lookup(op: Op) -> tuple[str, int, Op]:
+    """The name of a lookup's table, the dim that it reads along, and its positions."""
+    if op.is_(aten.embedding):
+        return "weight", 0, op.operand("indices")
+    if op.is_(aten.index):
+        return "self", len(op["indices"]) - 1, Op(op["indices"][-1], op.stored)
+    return "self", op["dim"] % op.source.rank, op.operand("index")
+
+
+def _loses_the_last_row(op: Op) -> bool:
+    if op.is_float or not op.source.rank or (op.is_(aten.index) and not is_single_lookup(op)):
+        return False
+    name, dim, wanted = _lookup(op)
+    size = -(-op.encoding.bits // 8) if op.encoding else min(op.dtype.itemsize, 4)
+    row_bytes = math.prod(op.operand(name).shape[dim + 1 :]) * size
+    return row_bytes in _SHORT_ROWS and wanted.value.numel() >= _MANY_POSITIONS
+
+
+def _keeps_its_encoding(op: Op) -> bool:
+    table = op.source
+    return table.encoding == op.encoding and table.is_quantized == op.is_quantized
+
+
+@rule(
+    *(aten.index_select, aten.index, aten.embedding),
+    when=lambda op: all(map(is_static, op.tensors)) and _loses_the_last_row(op),
+    needs=[Need("a table with the result's encoding", _keeps_its_encoding)],
+    at=Stage.LAID_OUT,
+    otherwise=cpu("HTP's lookup loses the last of these short rows"),
+    samples=[
+        sample(lambda x, i: x.tanh()[:, i], (2, 5, 8), positions(40, below=5), modes="16a8w 8a8w"),
+        sample(lambda x: x.index_select(1, torch.arange(96) % 32), (3, 32, 8), modes="16a8w"),
+        sample(operator.call, positions(2, 20, below=5), layer=lambda: nn.Embedding(5, 16), modes="16a8w 8a8w"),
+        sample(lambda i, j: i.index_select(0, j), integers(5, 2), positions(32, below=5), modes="fp16"),
+    ],
+)
+def last_of_short_rows(op: Op, build: Builder) -> Node:
+    """Except in fp16, Gather misreads rows of 8, 16 or 32 bytes if it takes 32 or more: the last, and any batch.
+
+    The rows become one table, with a spare row at its end.
+    """
+    name, dim, wanted = _lookup(op)
+    table = op.operand(name)
+    outer, count, width = math.prod(table.shape[:dim]), table.shape[dim], math.prod(table.shape[dim + 1 :])
+    places = build.reshape(build.cast(wanted.node, torch.int32), [1, wanted.value.numel()])
+    if outer > 1:
+        places = build(aten.add.Tensor, places, build.constant(torch.arange(outer, dtype=torch.int32)[:, None] * count))
+    places = build.reshape(places, [outer * wanted.value.numel()])
+    with build.encoded(table.encoding):
+        if table.constant is None:
+            rows = build.reshape(table.node, [outer * count, width])
+            rows = build(aten.cat.default, [rows, build.cut(rows, 0, 0, 1)])
+        else:
+            stored = table.constant.detach().reshape(outer * count, width)
+            rows = build.constant(torch.cat([stored, stored[:1]]))
+            rows.meta = {**table.node.meta, "val": rows.meta["val"]}
+        found = build(aten.index_select.default, rows, 0, places)
+    return build.as_original(build(aten.reshape.default, found, op.shape))

@@ -22,6 +22,7 @@ from etnpu.backends.transforms.rewrite.op import (
     Op,
     dtype_of,
     is_integer,
+    is_op,
     is_tensor,
     shape_of,
 )
@@ -170,7 +171,11 @@ def number_in_arithmetic(op: Op, build: Builder) -> Node:
 
 def _needs_boolean_op(op: Op) -> bool:
     operands = op.node.args
-    if op.dtype != torch.bool or op.node.kwargs or not all(is_tensor(n) and not is_quantized(n) for n in operands):
+    if (
+        op.dtype != torch.bool
+        or not op.get("alpha", True)
+        or not all(is_tensor(n) and not is_quantized(n) for n in operands)
+    ):
         return False
     return op.aten is not _ON_BOOL[op.aten.overloadpacket] or any(dtype_of(n) != torch.bool for n in operands)  # type: ignore[arg-type]
 
@@ -220,6 +225,25 @@ def mask_as_integers(op: Op, build: Builder) -> Node:
     """These take no masks, so they run on int32."""
     result = build.again(**{name: build.cast(mask, torch.int32) for name, mask in _mask_operands(op).items()})
     return is_nonzero(build, result) if op.dtype == torch.bool else build.cast(result, op.dtype)
+
+
+@_edge_rule(
+    aten.cat,
+    when=lambda op: (
+        op.dtype == torch.bool and any(Op(n, op.stored).is_weight or is_op(n, aten.full) for n in op["tensors"])
+    ),
+    samples=[
+        sample(
+            lambda i, x: ((m := torch.cat([i > 0, torch.ones(2, dtype=torch.bool)])), x * m),
+            integers(1),
+            (3,),
+            modes="fp16",
+        )
+    ],
+)
+def join_with_a_stored_mask(op: Op, build: Builder) -> Node:
+    """HTP makes it a pad, and loses the value. It runs on int32."""
+    return is_nonzero(build, build.again(tensors=[build.cast(part, torch.int32) for part in op["tensors"]]))
 
 
 @_edge_rule(

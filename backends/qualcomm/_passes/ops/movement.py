@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
+from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
@@ -25,8 +28,32 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, f
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.encoding import is_dequantize, is_quantize
 
 aten = torch.ops.aten
+
+RESHAPES = aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy
+MOVES = *RESHAPES, aten.permute_copy, aten.expand_copy, aten.slice_copy, aten.select_copy, aten.repeat, aten.flip
+
+
+def _is_empty_result(op: Op) -> bool:
+    value = op.node.meta["val"]
+    is_computed = op.name and op.node.all_input_nodes and not op.aten._schema.is_mutable
+    return bool(is_computed) and is_static(value) and not value.numel()
+
+
+@rule(
+    when=_is_empty_result,
+    at=Stage.EXPORT,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, y: (F.silu(x).sigmoid_().long(), y.nonzero_static(size=0), y.tanh()), (0, 1, 1, 3), (4,))
+    ],
+)
+def empty_result(op: Op, build: Builder) -> Node:
+    """An empty result becomes a constant: exir fails on some strides of one, and its op may have no kernel."""
+    return build.constant(torch.empty(op.shape, dtype=op.dtype))
 
 
 @rule(
@@ -40,6 +67,39 @@ def stack_before_quantizing(op: Op, build: Builder) -> Node:
     """Stock gives all parts the range of the first, and HTP's Pack does not convert. It becomes a `cat`."""
     dim = op["dim"] % op.rank
     return build(aten.cat.default, [build(aten.unsqueeze.default, part, dim) for part in op["tensors"]], dim)
+
+
+def _is_moved_into_codes(node: Node) -> bool:
+    readers = node.users
+    return bool(readers) and all(
+        is_quantize(reader) or (is_op(reader, *MOVES, aten.cat) and _is_moved_into_codes(reader)) for reader in readers
+    )
+
+
+@rule(
+    *MOVES,
+    when=lambda op: is_dequantize(op.source.node) and not op.is_quantized and _is_moved_into_codes(op.node),
+    at=Stage.EDGE,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: (*torch.unbind_copy(x, 1), x.tanh().unbind(0)[-1]), (3, 2), modes="8a8w 16a8w")],
+)
+def piece_of_a_quantized_copy(op: Op, build: Builder) -> Node:
+    """An op such as `unbind` is quantized whole, and then taken apart. Each piece gets its source's encoding."""
+    return build.encode(build.again(), op.source.encoding)
+
+
+@rule(
+    *RESHAPES,
+    when=lambda op: op.is_quantized and op.source.is_float,
+    at=Stage.BUILD,
+    on=Trait.QNN,
+    otherwise=cpu("HTP's reshape takes floats for quantized codes"),
+    samples=[sample(lambda x: x.abs().view(-1) * 2, (2, 1, 2, 3, 1, 2), modes="8a8w", whole=False)],
+)
+def reshape_into_codes(op: Op, qnn: OpSequence) -> Any:
+    """QNN lets a reshape have a float operand and a quantized result, and HTP then copies bytes. It is quantized."""
+    return qnn.quantized(qnn.step(qnn_ops.OpReshape, qnn.tensor(op["self"])))
 
 
 @rule(
@@ -234,14 +294,17 @@ def paired_slices(op: Op, build: Builder) -> Node:
 
 @rule(
     *(aten.split, aten.split_with_sizes, aten.split_with_sizes_copy, aten.chunk, aten.unbind),
-    when=lambda op: len(op.node.meta["val"]) == 1,
-    needs=[static_shapes],
+    when=lambda op: len(parts := op.node.meta["val"]) == 1 or any(is_static(x) and not x.numel() for x in parts),
+    needs=[Need("static shapes", lambda op: all(map(is_static, op.tensors)))],
     otherwise=as_usual(),
-    samples=[sample(lambda x: (x.split(4, 1)[0].tanh(), x[:1].unbind()[0].exp()), (3, 4))],
+    samples=[sample(lambda x: (x.split(4, 1)[0].tanh(), x[:1].unbind()[0].exp(), *x.split([1, 0, 2])), (3, 4))],
 )
-def split_into_one(op: Op, build: Builder) -> list[Node]:
-    """QNN splits into two parts or more. One part is the tensor itself."""
-    return [build.reshape(op["self"], op.shape)]
+def uneven_split(op: Op, build: Builder) -> list[Node]:
+    """QNN splits into two parts or more, none of them empty. Any other split becomes slices."""
+    parts, dim = op.node.meta["val"], op["dim"] % op.source.rank
+    ends = list(itertools.accumulate(1 if op.is_(aten.unbind) else part.shape[dim] for part in parts))
+    cuts = (build.cut(op["self"], dim, start, end) for start, end in zip([0, *ends], ends))
+    return [build.reshape(cut, part.shape) for cut, part in zip(cuts, parts)]
 
 
 @unfixable(

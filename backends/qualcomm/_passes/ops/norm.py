@@ -11,16 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
+_TILE = 8  # Rows.
+_CHANNEL_BLOCK = 64
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -42,6 +47,25 @@ def _has_wider_weights(op: Op) -> bool:
 def norm_under_autocast(op: Op, build: Builder) -> Node:
     """Neither HTP nor the CPU takes an fp16 input with fp32 weights, as autocast leaves them. The input is cast."""
     return build.cast(build.again(input=build.cast(op["input"], torch.float32)), op.dtype)
+
+
+@rule(
+    aten.group_norm,
+    when=lambda op: op.shape[1] % _CHANNEL_BLOCK,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x: F.group_norm(torch.cat([x, x * 2], 1), 2), (1, 20, 4, 4), modes="8a8w 16a8w"),
+        sample(lambda x: F.group_norm(F.silu(x), 32), (1, 96, 4, 4), modes="16a8w"),
+        sample(lambda norm, x: norm(x.tanh()), (1, 32), layer=lambda: nn.GroupNorm(2, 32), modes="8a8w"),
+    ],
+)
+@formula
+def quantized_group_norm(x: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    """After some ops it gives zeros, unless its channels are a multiple of 64. It is a layer norm of each group."""
+    groups = x.reshape(len(x), num_groups, -1)
+    return affine(F.layer_norm(groups, groups.shape[2:], eps=eps).reshape(*x.shape[:2], -1), weight, bias)
 
 
 @rule(
@@ -152,3 +176,38 @@ def tracked_instance_norm(op: Op, build: Builder) -> Node:
 def rms_norm_of_one_element(op: Op) -> bool:
     """In fp16 it is wrong after some views of rank 5."""
     return op.is_float and math.prod(op["normalized_shape"]) == 1
+
+
+@rule(
+    aten.rms_norm,
+    when=lambda op: any(statically_known_true(size > _TILE) for size in op.shape[:-2]),
+    needs=[static_shapes],
+    at=Stage.ENCODED,
+    otherwise=cpu("HTP's RMS norm is wrong with this many rows before its last two dims"),
+    samples=[sample(operator.call, (1, 17, 4, 32), layer=lambda: nn.RMSNorm(32), modes="fp16 8a8w")],
+)
+def rms_norm_of_a_tall_tensor(op: Op, build: Builder) -> Node:
+    """It is wrong for most sizes over 8 before the last two dims, as in a norm of each head. The dims are merged."""
+    with build.encoded(op.source.encoding):
+        lines = build.reshape(op["input"], [1, math.prod(op.shape[:-1]), op.shape[-1]])
+    with build.encoded(op.encoding):
+        return build.as_original(build.reshape(build.again(input=lines), op.shape))
+
+
+@rule(
+    aten.native_batch_norm,
+    when=lambda op: not op["training"],
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda m, x: aten.native_batch_norm(x, *(getattr(m, name) for name in _STATISTICS), False, 0.1, m.eps),
+            (4, 3, 5),
+            layer=_batch_norm(3),
+        )
+    ],
+)
+def batch_norm_with_empty_statistics(op: Op, build: Builder) -> list[Node | None]:
+    """Outside training it returns empty statistics, which become constants."""
+    result = build(aten.batch_norm.default, *op.args, False)
+    empty = op.node.meta["val"][1:]
+    return [result, *(build.constant(torch.empty(each.shape, dtype=each.dtype)) for each in empty)]

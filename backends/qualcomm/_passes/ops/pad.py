@@ -20,7 +20,8 @@ from etnpu.backends.transforms.rewrite.op import (
     is_static,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.samples import integers, sample
+from etnpu.backends.transforms.rewrite.tracing import is_known
 
 aten = torch.ops.aten
 
@@ -37,7 +38,7 @@ def _sides(op: Op) -> list[tuple[int, int, int]]:
     aten.pad,
     aten.constant_pad_nd,
     when=lambda op: op.get("mode", "constant") == "constant" and min(op["pad"], default=0) < 0,
-    needs=[static_shapes, floats],
+    needs=[static_shapes],
     otherwise=as_usual(),
     samples=[sample(lambda x: (F.pad(x, (-1, 2, 0, -2), value=2.0), F.pad(x, (0, -1))), (1, 2, 5, 6))],
 )
@@ -158,10 +159,12 @@ def _uniform_value(op: Op) -> float | None:
     if op.is_(aten.full):
         return op["fill_value"]
     tensor = op.constant
-    if tensor is None or not tensor.numel() or tensor.min() != tensor.max():
+    if tensor is None or not is_known(tensor):  # exir gives a partitioner no values.
+        return None
+    if not tensor.numel() or tensor.min() != tensor.max():
         return None
     if tensor.is_floating_point() or not op.is_quantized:
-        return float(tensor.min())
+        return tensor.min().item()
     return float(op.encoding.decode(tensor.min())) if op.encoding else None
 
 
@@ -171,17 +174,18 @@ def _appended(cat: Op) -> Op:
 
 @_border_rule(
     aten.cat,
-    when=lambda op: op.is_quantized and _uniform_value(_appended(op)) is not None,
+    when=lambda op: not op.is_float and op.dtype != torch.bool and _uniform_value(_appended(op)) is not None,
     samples=[
         sample(
             lambda x: torch.cat([F.pad(x.sigmoid(), (0, 0, 1, 1)), torch.zeros(1, 4, 6, 2)], -1) * 2,
             (1, 4, 4, 6),
             modes="16a8w",
-        )
+        ),
+        sample(lambda i: F.pad(i, (0, 2), value=1), integers(3, 3, 3, 3), modes="fp16"),
     ],
 )
 def appended_constant(op: Op, build: Builder) -> Node | None:
-    """When quantized, appending a uniform constant has the same fault, and gets the same select."""
+    """Appending a uniform constant to codes or integers has the same fault, and gets the same select."""
     dim, value = _last_axis(op), _uniform_value(_appended(op))
     if value is None or op["dim"] % op.rank != dim:
         return None

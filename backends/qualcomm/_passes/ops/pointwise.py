@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -28,8 +29,10 @@ from etnpu.backends.transforms.rewrite.op import (
     same_shape,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.encoding import is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
@@ -38,6 +41,8 @@ _ERF = (1.12814336, 0.10408119, -0.00178650)
 _ERF_SATURATES = 3.2
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _SMALL_LOG_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
+_NEARLY_SYMMETRIC = 0.15  # Of half the codes. The fault was seen up to 0.08, and not at 0.15.
+_PARTS_OF_PI = 3.0, 9 / 64, math.pi - 201 / 64  # fp16 holds multiples of the first two exactly.
 _EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
 
 
@@ -99,11 +104,18 @@ def _bounds(op: Op) -> list[Any]:
     *(aten.clamp.default, aten.clip.default, aten.hardtanh),
     when=lambda op: all(isinstance(n, int | float) for n in _bounds(op)) and operator.ge(*_bounds(op)),
     otherwise=cpu("HTP fails on a clamp whose bounds leave no range"),
-    samples=[sample(lambda i, x: (i.clamp(0, 0) + i, x.clamp(2, 1) + x), integers(4), (4,), modes="fp16")],
+    samples=[
+        sample(
+            lambda i, x: (i.clamp(0, 0) + i, x.clamp(2, 1) + x, F.hardtanh(i, 0.0, 0.0)),
+            integers(4),
+            (4,),
+            modes="fp16",
+        )
+    ],
 )
 def clamp_to_a_point(op: Op, build: Builder) -> Node:
     """Where the bounds leave no range, HTP fails when it runs. It becomes `maximum` and `minimum`."""
-    low, high = _bounds(op)
+    low, high = (build.tensor(bound, op.dtype) for bound in _bounds(op))
     return build(aten.minimum.default, build(aten.maximum.default, build.cast(op["self"], op.dtype), low), high)
 
 
@@ -154,6 +166,22 @@ def scaled_tile(op: Op, build: Builder) -> Node:
     tile: Any = _scaled_tile(op)
     scaled = build.again(**{name: tile.args[0] for name in ("self", "other") if op[name] is tile})
     return build(aten.clone.default, build(aten.expand.default, scaled, op.shape))
+
+
+def _has_expanded_divisor(op: Op) -> bool:
+    return is_op(op["other"], *_EXPANDS) and is_tensor(op["self"]) and same_shape(op.source.shape, op.shape)
+
+
+@rule(
+    aten.div.Tensor,
+    when=_has_expanded_divisor,
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(F.normalize, (1, 384), modes="8a8w 16a8w", is_slow=True)],
+)
+def expanded_divisor(op: Op, build: Builder) -> Node:
+    """Quantized, the expansion in `normalize` can cost more than a whole encoder. The division broadcasts instead."""
+    return build.update(other=op.operand("other")["self"])
 
 
 def _broadcasts_base(power: Op) -> bool:
@@ -329,3 +357,93 @@ def sum_of_opposite_multiples(op: Op, build: Builder) -> Node:
     factor, rest = _factor(op.operand(name)) or (0, "")
     taken = build.reshape(build(aten.mul.Tensor, op.operand(name)[rest], -factor), op.operand(name).shape)
     return build(aten.sub.Tensor, op["other" if name == "self" else "self"], taken)
+
+
+def _single_operands(product: Op) -> list[str]:
+    names = ("self", "other") if product.is_(aten.mul) else ()
+    return [name for name in names if not is_tensor(product[name]) or product.operand(name).value.numel() == 1]
+
+
+def _computed_multiples(op: Op) -> dict[str, str]:
+    """In a sum of two multiples, the terms whose factor is known only at run time, with the name of that factor."""
+    if not all(map(is_tensor, op.args[:2])) or not op.dtype.is_floating_point:
+        return {}
+    singles = {term: _single_operands(op.operand(term)) for term in ("self", "other")}
+    if any(len(names) != 1 for names in singles.values()):
+        return {}
+    return {term: name for term, (name,) in singles.items() if op.operand(term).number(name) is None}
+
+
+@rule(
+    aten.add.Tensor,
+    when=_computed_multiples,
+    needs=[static_shapes],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x, y, a: (x * a + y * 2, -a * x + a * y), (3, 3), (3, 3), lambda: torch.tensor(-0.7), modes="8a8w"
+        )
+    ],
+)
+def sum_of_computed_multiples(op: Op, build: Builder) -> Node:
+    """The same fault, where a factor's sign is not known. It is expanded, so that HTP does not merge the three ops."""
+    term, name = next(iter(_computed_multiples(op).items()))
+    product = op.operand(term)
+    factor = build(aten.expand.default, build.reshape(product[name], [1] * product.rank), product.shape)
+    return build.update(**{term: build(aten.mul.Tensor, product["other" if name == "self" else "self"], factor)})
+
+
+def _nearly_symmetric_factor(op: Op) -> Node | None:
+    """The Q of a broadcast factor of a product that is summed."""
+    readers = [each for q in op.node.users for dq in q.users for each in dq.users]
+    if not op.encoding or not any(is_op(reader, aten.sum, aten.mean) for reader in readers):
+        return None
+    for factor in map(Op, filter(is_dequantize, op.node.all_input_nodes)):
+        codes, encoding = factor.source, factor.encoding
+        if encoding and encoding.bits > 8 and is_quantize(codes.node) and not same_shape(factor.shape, op.shape):
+            middle = (encoding.lowest + encoding.highest + 1) // 2
+            if 0 < abs(encoding.zero_point - middle) < _NEARLY_SYMMETRIC * (encoding.highest - middle):
+                return codes.node
+    return None
+
+
+@rule(
+    aten.mul.Tensor,
+    when=_nearly_symmetric_factor,
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x, y, z: (x * (y - z)).sum(1),
+            *(between(1, 2, 2, 2), lambda: torch.tensor([[4.0, 1.0]]), lambda: torch.tensor([[1.0, 4.5]])),
+            modes="16a8w",
+        )
+    ],
+)
+def nearly_symmetric_factor(op: Op, build: Builder) -> Node:
+    """In a 16-bit sum of products, HTP takes a nearly symmetric range for symmetric, and clips. It is widened."""
+    codes: Any = _nearly_symmetric_factor(op)
+    given: Any = Op(codes).encoding
+    middle = (given.lowest + given.highest + 1) // 2
+    symmetric = replace(given, scale=max(map(abs, given.range)) / (given.highest - middle), zero_point=middle)
+    for node in (codes, *codes.users):
+        node.args = (node.args[0], *symmetric.arguments)
+    return op.node
+
+
+@rule(
+    aten.tan,
+    when=lambda op: op.is_float and op.source.is_float,
+    needs=[floats, static_shapes],
+    at=Stage.EXPORT,
+    otherwise=as_usual(),
+    samples=[sample(torch.tan, lambda: torch.arange(-9.0, 10), modes="fp16")],
+)
+@formula
+def tangent(x: Tensor) -> Tensor:
+    """HTP's sine and cosine lose bits with each turn, which the quotient magnifies. Whole half-turns go first."""
+    turns = (x * (1 / math.pi)).round()
+    for part in _PARTS_OF_PI:
+        x = x - turns * part
+    return x.sin() / x.cos()

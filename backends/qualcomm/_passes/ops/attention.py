@@ -1,0 +1,48 @@
+"""Attention, in the forms that ExecuTorch's decomposition misreads."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.rule import as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.samples import sample
+
+aten = torch.ops.aten
+
+_OPERANDS = "query", "key", "value"
+
+
+@rule(
+    aten.scaled_dot_product_attention,
+    when=lambda op: op.rank <= 4 and any(op.operand(name).rank < 4 for name in _OPERANDS),
+    needs=[static_shapes],
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), (4, 3, 8), (4, 6, 8))],
+)
+def attention_without_batch(op: Op, build: Builder) -> Node:
+    """Stock takes dim 1 for the heads, and aborts if the lengths there differ. The operands get four dims."""
+    raised = {name: build.reshape(op[name], [1, 1, 1, *op.operand(name).shape][-4:]) for name in _OPERANDS}
+    return build.reshape(build.again(**raised), op.shape)
+
+
+@unfixable(
+    aten.scaled_dot_product_attention,
+    otherwise=as_usual(hidden_from=[DecomposeScaledDotProductAttention]),
+    on=Trait.QNN,
+    samples=[sample(lambda q, k: F.scaled_dot_product_attention(q, k, k), (1, 4, 3, 8), (1, 1, 6, 8), modes="fp16")],
+)
+def attention_that_stock_misreads(op: Op) -> bool:
+    """Stock aborts on keys that broadcast, and on more than four dims. PyTorch's own decomposition is used."""
+    query, key = op.operand("query").shape, op.operand("key").shape
+    if len(query) != 4 or len(key) != 4:
+        return True
+    return not (op["enable_gqa"] or statically_known_true(query[1] == key[1]))
