@@ -33,6 +33,8 @@ class FuseBatchNormWithConv(stock.FuseBatchNormWithConv):
     """ExecuTorch checks that the two weights are constant, but not the biases or the statistics."""
 
     def call(self, graph_module: GraphModule) -> PassResult:
+        if not any("batch_norm" in Op(node).name for node in graph_module.graph.nodes):
+            return PassResult(graph_module, False)  # Stock would retrace the graph.
         self._stored = stored_values(graph_module, self.exported_program)
         return super().call(graph_module)
 

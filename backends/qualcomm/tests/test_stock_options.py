@@ -32,7 +32,8 @@ def lower_with(model, inputs, **options):
     return qnn.to_edge_transform_and_lower_to_qnn(model, inputs, chosen)
 
 
-def test_online_prepare_gives_a_program_that_runs():
+def test_online_prepare_gives_a_program_that_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # QNN leaves a file there.
     model, x = nn.Conv2d(4, 4, 3).eval(), (torch.randn(1, 4, 8, 8),)
     assert etnpu.verify(lower_with(model, x, online_prepare=True), model, x)
 

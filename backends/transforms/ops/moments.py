@@ -16,7 +16,7 @@ from etnpu.backends.transforms.ops.statistics import has_dims, reduced_dims
 from etnpu.backends.transforms.ops.transcendental import TINY
 from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, sample
+from etnpu.backends.transforms.rewrite.samples import distinct, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
@@ -124,3 +124,17 @@ def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """A division by the norm, which is clamped from below."""
     x = around(x, dim)
     return x / (torch.linalg.vector_norm(x, p, [0, 2], True) * (1 / maxnorm)).clamp(min=1)
+
+
+@rule(
+    aten.embedding_renorm.default,
+    needs=[static_shapes],
+    otherwise=as_usual(),
+    samples=[sample(lambda table, i: F.embedding(i, table * 2, max_norm=3.0), (5, 4), positions(2, 2, below=5))],
+)
+@formula
+def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """An embedding's `max_norm` divides the rows that are looked up and too long."""
+    hits = (torch.arange(len(table))[:, None] == indices.reshape(1, -1)).int().sum(1, keepdim=True)
+    excess = (torch.linalg.vector_norm(table, norm_type, [1], True) * (1 / max_norm)).clamp(min=1)
+    return torch.where(hits > 0, table / excess, table)

@@ -8,7 +8,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.precision.scale_rules import kind
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
+from etnpu.backends.transforms.rewrite.op import Op, is_float_tensor, is_tensor
 from etnpu.exir.program.weights import Stored
 
 HUGE = 1e3  # A magnitude from which a value may be a mask.
@@ -50,17 +50,13 @@ def carriers(op: Op) -> Iterator[tuple[Node, float]]:
     """The operands whose huge values make the result huge, each with the factor that scales it."""
     name = kind(op)
     if name in _SUMS | _CHOICES | MOVES:
-        yield from ((operand, 1.0) for operand in op.node.all_input_nodes if _is_float(operand))
+        yield from ((operand, 1.0) for operand in op.node.all_input_nodes if is_float_tensor(operand))
     elif name in ("mul", "div"):
         for tensor, scalar in (op.args[:2], op.args[1::-1]) if name == "mul" else (op.args[:2],):
             if size := _size(op, scalar):
                 factor = size if name == "mul" else 1 / size
                 carrier, gain = (scalar, 1.0) if factor >= HUGE else (tensor, factor)
-                yield from [(carrier, gain)] if _is_float(carrier) else ()
-
-
-def _is_float(value: Any) -> bool:
-    return is_tensor(value) and dtype_of(value).is_floating_point
+                yield from [(carrier, gain)] if is_float_tensor(carrier) else ()
 
 
 def _size(op: Op, scalar: Any) -> float | None:

@@ -97,8 +97,7 @@ class Op:
     @property
     def tensors(self) -> list[torch.Tensor]:
         """The fake values of all results and operands."""
-        values = [node.meta.get("val") for node in (self.node, *self.node.all_input_nodes)]
-        return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+        return [tensor for node in (self.node, *self.node.all_input_nodes) for tensor in tensors_of(node)]
 
     @property
     def encoding(self) -> Encoding | None:
@@ -160,6 +159,13 @@ def dtype_of(node: Node) -> torch.dtype:
     return node.meta["val"].dtype
 
 
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The fake values of its results."""
+    value = node.meta.get("val")
+    values = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+    return [each for each in values if isinstance(each, torch.Tensor)]
+
+
 def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
 
@@ -167,6 +173,10 @@ def is_integer(dtype: torch.dtype) -> bool:
 def is_tensor(value: Any) -> TypeGuard[Node]:
     """Whether an argument is a tensor, as opposed to a number or a symbolic size."""
     return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.Tensor)
+
+
+def is_float_tensor(value: Any) -> TypeGuard[Node]:
+    return is_tensor(value) and dtype_of(value).is_floating_point
 
 
 def is_static(value: Any) -> bool:

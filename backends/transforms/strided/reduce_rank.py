@@ -13,11 +13,10 @@ import operator
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
-from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
 from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.transforms.rewrite.op import Op, tensors_of
 from etnpu.backends.transforms.rewrite.refresh_strides import refresh_strides
 from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
@@ -136,23 +135,16 @@ class _Reducer:
             self.carried[result] = plan
 
 
-def _tensors(node: Node) -> list[torch.Tensor]:
-    value = node.meta.get("val")
-    return (
-        [value] if isinstance(value, torch.Tensor) else [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
-    )
-
-
 def _rank(node: Node) -> int:
-    return max((tensor.dim() for tensor in _tensors(node)), default=0)
+    return max((tensor.dim() for tensor in tensors_of(node)), default=0)
 
 
 def _is_candidate(node: Node, max_rank: int) -> bool:
     involved = [node, *node.all_input_nodes]
     if node.op != "call_function" or all(_rank(x) <= max_rank for x in involved) or is_pinned(node):
         return False
-    sizes = (size for x in involved for tensor in _tensors(x) for size in tensor.shape)
-    return all(map(_tensors, involved)) and all(isinstance(size, int) and size > 0 for size in sizes)
+    sizes = (size for x in involved for tensor in tensors_of(x) for size in tensor.shape)
+    return all(map(tensors_of, involved)) and all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def _is_reshape(node: Node) -> bool:

@@ -18,6 +18,7 @@ from etnpu._quantize.workbench import Realized, swap_weight
 from etnpu._report.records import Quantization, QuantizedOp
 from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
+from etnpu.backends.transforms.rewrite.op import is_float_tensor
 from etnpu.exir.program.provenance import op_name, source_line
 
 _MOST_SAMPLES = 4
@@ -46,7 +47,7 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
     total = sum(of_tensors.values()) + sum(of_weights.values()) or 1
 
     def record(node: Node) -> QuantizedOp:
-        weights = [each for each in node.all_input_nodes if simulation.stored.is_weight(each) and _is_float(each)]
+        weights = [each for each in node.all_input_nodes if simulation.stored.is_weight(each) and is_float_tensor(each)]
         largest = max(weights, key=lambda each: each.meta["val"].numel(), default=None)
         signal, noise = sums[node].tolist()
         return QuantizedOp(
@@ -61,7 +62,9 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
             weight_noise=round(of_weights.get(node, 0) / total, 6),
         )
 
-    nodes = (node for node in module.graph.nodes if node.op in ("call_function", "placeholder") and _is_float(node))
+    nodes = (
+        node for node in module.graph.nodes if node.op in ("call_function", "placeholder") and is_float_tensor(node)
+    )
     reached = round(sqnr(got, want), 2) if any(powers(want)) else None
     return Quantization(reached, len(samples), are_unseen, tuple(map(record, nodes)))
 
@@ -72,8 +75,3 @@ def _source(node: Node) -> str | None:
     while line is None and node.users and module_path(node := min(node.users)) == module:
         line = source_line(node)
     return line
-
-
-def _is_float(node: Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, Tensor) and value.is_floating_point()
