@@ -107,6 +107,19 @@ def test_quantization_skips_in_any_case_and_verbose_logs(command, model):
     torch.testing.assert_close(run_output(x), [model(x)], atol=0.04, rtol=0)
 
 
+def test_a_saved_plan_holds_the_flags_and_gives_the_same_model(command):
+    kept = "--keep-float tanh --keep-16bit linear"
+    command(f"model.pt2 --quantize 8a8w --calibration data.npy {kept} --save-plan plan.json --report r.json")
+    x = torch.from_numpy(np.load("data.npy")[:2])
+    first, plan = run_output(x), json.loads(Path("plan.json").read_text())
+    (quantization,) = json.loads(Path("r.json").read_text())["quantization"]
+    bits = {op["name"]: op["activation_bits"] for op in quantization["ops"]}
+    assert (plan["scheme"], bits["linear"], bits["tanh"]) == ("8a8w", 16, None)
+    Path("out.pte").write_bytes(OLD)
+    command("model.pt2 --calibration data.npy --plan plan.json")
+    torch.testing.assert_close(run_output(x), first, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("options", ["", "--quantize 16a8w --calibration ones.pt"])
 def test_a_written_buffer_keeps_its_first_value(command, options):
     x = torch.ones(1, 4)

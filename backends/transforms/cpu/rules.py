@@ -157,7 +157,7 @@ def cpu_unbounded_size(op: Op) -> bool:
     """ExecuTorch plans all memory ahead."""
     sizes = op.shape if is_tensor(op.node) else ()
     unknown = (size.node for size in sizes if isinstance(size, torch.SymInt) and free_unbacked_symbols(size))
-    return any(each.shape_env.bound_sympy(each.expr).upper >= sys.maxsize - 1 for each in unknown)
+    return any(each.shape_env and each.shape_env.bound_sympy(each.expr).upper >= sys.maxsize - 1 for each in unknown)
 
 
 def is_permuted(value: Any) -> bool:

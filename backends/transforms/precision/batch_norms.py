@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -42,7 +42,7 @@ def _can_fold(norm: Op, stored: Stored) -> bool:
     return has_channels_in_dim_1 and not is_grouped_transposed and uses == {_use(layer.node)} != {None}
 
 
-def _use(layer: Node) -> Hashable:
+def _use(layer: Node) -> tuple[object, ...] | None:
     """Equal for two calls of one layer and one norm. None if anything but a norm reads the layer."""
     norm, *others = layer.users or [None]
     return (layer.target, *layer.args[1:3], *norm.args[1:]) if norm and is_op(norm, *_NORMS) and not others else None

@@ -373,7 +373,7 @@ _dilation_rule = functools.partial(
 def _spread_weight(op: Op) -> torch.Tensor:
     weight = torch.as_tensor(op.stored.tensor(op["weight"])).detach()
     spread, gaps = weight.new_zeros(*weight.shape[:2], *_dilated_kernel(op)), per_dim(op["dilation"], weight.dim() - 2)
-    spread[(..., *(slice(None, None, gap) for gap in gaps))] = weight
+    spread[tuple(slice(None, None, gap) for gap in (1, 1, *gaps))] = weight
     return spread
 
 

@@ -82,7 +82,7 @@ def _is_moved_into_codes(node: Node) -> bool:
     at=Stage.EDGE,
     on=Trait.QNN,
     otherwise=as_usual(),
-    samples=[sample(lambda x: (*torch.unbind_copy(x, 1), x.tanh().unbind(0)[-1]), (3, 2), modes="8a8w 16a8w")],
+    samples=[sample(lambda x: (*torch.ops.aten.unbind_copy(x, 1), x.tanh().unbind(0)[-1]), (3, 2), modes="8a8w 16a8w")],
 )
 def piece_of_a_quantized_copy(op: Op, build: Builder) -> Node:
     """An op such as `unbind` is quantized whole, and then taken apart. Each piece gets its source's encoding."""
