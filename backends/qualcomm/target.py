@@ -20,6 +20,7 @@ from etnpu.exir.program import options as install_options
 from etnpu.exir.program.options import Options
 
 HTP = QnnExecuTorchBackendType.kHtpBackend
+TILE_SIDE = 8  # HTP stores an image in tiles of this many rows and columns.
 _KEY = "etnpu_target"
 _WITHOUT_FP16 = {"QCM6490", "SAR2230P", "SM7675", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P"}
 

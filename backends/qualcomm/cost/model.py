@@ -11,13 +11,14 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes
+from etnpu.backends.qualcomm.target import TILE_SIDE
 from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.exir.passes.cpu_kernels import aten_op
 
 aten = torch.ops.aten
 
 FAST_RANK = 4
-_TILE = (8, 8, 32)
+_TILE = (TILE_SIDE, TILE_SIDE, 32)
 _SWAPS = ((1, 0), (1, 0, 2), (0, 2, 1), (0, 2, 1, 3))
 _REVERSALS = ((2, 1, 0), (0, 3, 2, 1))
 _NEVER = 1 << 48  # Rank 5 costs 100,000 cycles or more, rank 6 does not compile, and swaps can do either.

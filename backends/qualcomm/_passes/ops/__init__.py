@@ -15,6 +15,7 @@ FAMILIES = {
     "integer_forms": "Other ops on integers",
     "cast": "Casts",
     "conv": "Convolutions and linear layers",
+    "conv_windows": "Padding and dilation of convolutions",
     "attention": "Attention",
     "norm": "Normalization layers",
     "squares": "Written-out norms",

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm.target import TILE_SIDE
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, per_dim, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
@@ -24,7 +25,6 @@ _LEAST_ROWS = 32
 _LEAST_PRODUCTS = 20_000_000
 _LEAST_LENGTH = 96
 _MOST_PADDING = 8  # Each padded element is a constant in the compiled graph.
-_TILE_ROWS = 8
 _FOLDED = "etnpu_folded_into_rows"
 _GELU_OPS = (aten.mul.Tensor, aten.add.Tensor, aten.pow, aten.tanh)
 _MOST_GELU_OPS = 12
@@ -175,16 +175,16 @@ def long_convolution(op: Op, build: Builder) -> Node:
     """In fp16, a 1-D one fills one of each tile's 8 rows. The sequence is cut into 8 rows that overlap."""
     stride, padding, dilation = (per_dim(op[name], 2)[1] for name in ("stride", "padding", "dilation"))
     (*outer, _, length), span = op.shape, dilation * (op.operand("weight").shape[3] - 1) + 1
-    each = -(-length // _TILE_ROWS**2) * _TILE_ROWS  # Whole tiles across too.
-    after = max((_TILE_ROWS * each - 1) * stride + span - padding - op.source.shape[3], 0)
+    each = -(-length // TILE_SIDE**2) * TILE_SIDE  # Whole tiles across too.
+    after = max((TILE_SIDE * each - 1) * stride + span - padding - op.source.shape[3], 0)
     padded = (
         build(aten.constant_pad_nd.default, op["input"], [padding, after], 0.0) if padding or after else op["input"]
     )
-    starts = range(0, _TILE_ROWS * each * stride, each * stride)
+    starts = range(0, TILE_SIDE * each * stride, each * stride)
     rows = build(aten.cat.default, [build.cut(padded, 3, at, at + (each - 1) * stride + span) for at in starts], 2)
     folded = build.again(input=rows, stride=[1, stride], padding=[0, 0], dilation=[1, dilation])
     folded.meta[_FOLDED] = True
-    return build.cut(build.reshape(folded, [*outer, 1, _TILE_ROWS * each]), 3, 0, length)
+    return build.cut(build.reshape(folded, [*outer, 1, TILE_SIDE * each]), 3, 0, length)
 
 
 def _moves_from_folded(op: Op) -> list[Node]:

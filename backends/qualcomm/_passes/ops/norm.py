@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, shape_of
@@ -24,7 +24,6 @@ from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
-_TILE = 8  # Rows.
 _CHANNEL_BLOCK = 64
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
@@ -180,7 +179,7 @@ def rms_norm_of_one_element(op: Op) -> bool:
 
 @rule(
     aten.rms_norm,
-    when=lambda op: any(statically_known_true(size > _TILE) for size in op.shape[:-2]),
+    when=lambda op: any(statically_known_true(size > TILE_SIDE) for size in op.shape[:-2]),
     needs=[static_shapes],
     at=Stage.ENCODED,
     otherwise=cpu("HTP's RMS norm is wrong with this many rows before its last two dims"),
