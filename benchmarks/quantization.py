@@ -52,7 +52,10 @@ def accuracy(name: str, quantized: torch.nn.Module | None, case: Case, wanted: t
 def row(name: str, scheme: str, case: Case, wanted: torch.Tensor, arguments: argparse.Namespace) -> list[str]:
     model, calibration, scored = case
     if scheme.startswith("stock"):
-        return [*accuracy(name, stock(case, scheme.split()[1]), case, wanted), *[""] * 5]
+        try:
+            return [*accuracy(name, stock(case, scheme.split()[1]), case, wanted), *[""] * 5]
+        except AssertionError:  # Its observers take a mask's minimum, and end at NaN.
+            return ["aborts", *[""] * 6]
     options = {"fp16": {}, "auto": {"quantize": "auto", "min_sqnr": arguments.min_sqnr}}.get(
         scheme, {"quantize": scheme}
     )
