@@ -11,6 +11,7 @@ from torch import nn
 import etnpu
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.scores import sqnr
+from etnpu._quantize.search import Search
 from etnpu._verify.execution import run_lowered
 from etnpu.backends.transforms.rewrite.driver import without_rules
 
@@ -121,6 +122,27 @@ def test_modules_and_ops_are_kept_wide_by_name():
     widths = {op.name: op.activation_bits for op in ops(result)}
     assert [widths[name] for name in ("layer_norm", "linear", "gelu", "linear_1", "linear_2")] == [16, 16, None, 16, 8]
     assert result.report.fully_delegated and decibels(result) > 25
+
+
+class Spike(nn.Module):
+    """The sum has a value so large that 8 bits lose all its others."""
+
+    def forward(self, x):
+        return (x.tanh() + torch.tensor([100.0] + [0.0] * 7)).clamp(-2, 2).sin()
+
+
+@pytest.mark.parametrize("wide", [[], ["tanh"], ["sin"]])
+def test_ops_that_are_kept_in_float_run_so_inside_the_delegate(wide):
+    samples = list(zip(torch.randn(4, 2, 8, generator=torch.Generator().manual_seed(0))))
+    result = lower(Spike(), samples, quantize="8a8w", keep_float=["add", "clamp"], keep_16bit=wide)
+    assert result.report.fully_delegated and len(result.report.delegates) == 1
+    assert decibels(result, Spike(), samples) > 35
+
+
+def test_the_search_is_never_dearer_than_a_scheme_that_is_enough(monkeypatch):
+    monkeypatch.setattr(Search, "_refined", lambda *_: None)
+    plan = lower(quantize="auto", min_sqnr=5).plan
+    assert set(plan.ops.values()) == {"8a8w"} and not plan.smoothing and not plan.side_branches
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from etnpu.backends.qualcomm._passes.ops.cast import MEETS_FLOAT
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.qualcomm._passes.ops.registry import RULES
 from etnpu.backends.qualcomm.quantizer.treatment import with_own_blocks
@@ -70,6 +71,7 @@ class PlannedQuantizer(QnnQuantizer):
             for bits, users in readers.items():
                 if bits != own:
                     conversion = Builder(min(users))(torch.ops.aten.clone.default, node)
+                    set_note(conversion, MEETS_FLOAT, None in (own, bits))
                     inputs = {node: self._activation(own)} if own else {}
                     conversion.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(
                         inputs, self._activation(bits) if bits else None, _annotated=True

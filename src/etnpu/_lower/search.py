@@ -41,12 +41,13 @@ def search(job: Job, programs: Programs) -> Prepared:
         simulated = list(trials[0].found.study.runner(trials[0].found.step)(unseen))
         raise _shortfall(job, f"In simulation the most accurate has {goal.reached(simulated)}", trials[0].analysis)
     trial = min(trials, key=lambda each: each.cycles) if trials[1:] and trials[0].cycles < math.inf else trials[0]
-    safer = iter(trial.found.safer())
+    others = [each for each in trials if each is not trial]
+    safer = iter([*others, *(_Trial(job, programs, goal, found) for found in trial.found.safer())])
     while (outputs := trial.run()) is not None and not goal.is_met(outputs):
-        if (found := next(safer, None)) is None:
+        if (another := next(safer, None)) is None:
             runner = runner_name([trial.compiled.edge.exported_program(name)])
             raise _shortfall(job, f"On {runner} the most accurate has {goal.reached(outputs)}", trial.analysis)
-        trial = _Trial(job, programs, goal, found)
+        trial = another
     return dataclasses.replace(trial.prepared, compiled=trial.compiled, reached=trial.verdict(outputs))
 
 

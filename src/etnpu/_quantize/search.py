@@ -55,17 +55,28 @@ class Search:
         self._gains: dict[tuple[str, str], float] = {}  # of the rewrites that cost cycles
 
     def finalists(self) -> list[Found]:
-        """The cheapest by the cost model first. If none is enough, the one result is the most accurate mix."""
+        """The cheapest by the cost model first. If none is enough, the one result is the most accurate mix.
+
+        The plain scheme that is enough is always among them, since the cost model can flatter a mix.
+        """
         top = 1 if LADDER[1].scheme in self.bench.chip.schemes else 0
         first = self._try(self._rewrites(lambda *_: True), top)
         found = [first]
         if first.is_enough and (second := self._refined(first)):
             found.append(self._try(second, top))
-        if not first.is_enough:
-            plain = dataclasses.replace(self._rewrites(lambda *_: False), compensated_rounding=True)
-            found.append(self._try(plain, len(LADDER) - 1 if self.bench.chip.float_type else top))
-        enough = sorted((each for each in found if each.is_enough), key=lambda each: each.cycles)
-        return [each for each in enough if each.cycles <= enough[0].cycles * _TOO_CLOSE_TO_TELL] or found[-1:]
+        uniform = self._uniform(first.study if first.study.plan == self._start else None, top)
+        if not first.is_enough and not uniform:
+            careful = dataclasses.replace(self._rewrites(lambda *_: False), compensated_rounding=True)
+            found.append(self._try(careful, len(LADDER) - 1 if self.bench.chip.float_type else top))
+        enough = sorted((each for each in dict.fromkeys(uniform + found) if each.is_enough), key=lambda x: x.cycles)
+        close = (each for each in enough if each.cycles <= enough[0].cycles * _TOO_CLOSE_TO_TELL)
+        return list(dict.fromkeys([*close, *uniform])) or found[-1:]
+
+    def _uniform(self, study: Study | None, top: int) -> list[Found]:
+        """The narrowest format that is enough for all ops with no rewrite, if there is one."""
+        study = study or Study(self.bench, self._start, top, self._reference)
+        step = study.first_step(self.goal.is_met_with_margin, self.goal.most_noise, among=(0, study.last))
+        return [] if step is None else [Found(study, step, True)]
 
     def _try(self, plan: Plan, top: int) -> Found:
         study = Study(self.bench, plan, top, self._reference)

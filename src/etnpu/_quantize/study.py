@@ -6,7 +6,7 @@ import bisect
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch.fx import Node
 
@@ -53,7 +53,9 @@ class Study:
     def runner(self, step: int) -> Run:
         return functools.partial(self.simulation.outputs, self.mix(step))
 
-    def first_step(self, is_enough: Callable[[Run], bool], most_noise: float) -> int | None:
+    def first_step(
+        self, is_enough: Callable[[Run], bool], most_noise: float, among: Sequence[int] = range(len(_PRICES))
+    ) -> int | None:
         """The cheapest step that is enough, if accuracy grows with the price. None if not even the last is.
 
         A few samples can flatter a mix, so its expected noise must pass too, wherever that of the last step does.
@@ -70,8 +72,7 @@ class Study:
                 verdicts[key] = is_enough(self.runner(step))
             return verdicts[key]
 
-        step = bisect.bisect_left(range(len(_PRICES)), True, key=passes)
-        return step if step <= self.last else None
+        return next(iter(among[bisect.bisect_left(among, True, key=passes) :]), None)
 
     def cycles(self, step: int) -> float:
         return self.assignment.cycles(self.mix(step))

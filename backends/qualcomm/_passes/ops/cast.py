@@ -23,9 +23,11 @@ from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks,
 from etnpu.backends.transforms.rewrite.types import truncated
 from etnpu.exir.backend.reasons import Cause
 from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
+from etnpu.exir.program.provenance import get_note
 
 aten = torch.ops.aten
 
+MEETS_FLOAT = "etnpu_meets_float"  # The note on a clone between quantized ops and those that are kept in float.
 _FINE_IN_FP16 = 64  # Up to here, fp16 holds a value to 1/64.
 
 
@@ -73,29 +75,29 @@ def float_to_integer(op: Op, build: Builder) -> Node:
 
 @rule(
     *CASTS,
-    when=lambda op: op.is_quantized and not op.source.dtype.is_floating_point and not op.source.is_quantized,
+    when=lambda op: op.is_quantized and not op.source.is_quantized,
     at=Stage.BUILD,
     on=Trait.QNN,
-    otherwise=cpu("HTP's cast takes integers for quantized codes"),
+    otherwise=cpu("HTP's cast takes the values for quantized codes"),
     samples=[sample(lambda i, x: (i.float() * x, (i > 0).float().exp()), integers(8), (8,), modes="8a8w 16a8w")],
 )
-def integer_to_quantized(op: Op, qnn: OpSequence) -> Any:
-    """HTP's cast takes the integers for quantized codes, so they go through float."""
-    whole = qnn.tensor(op["self"])
+def cast_to_quantized(op: Op, qnn: OpSequence) -> Any:
+    """HTP's cast takes the values for quantized codes. They are quantized, and integers go through float."""
+    values = qnn.tensor(op["self"])
     if op.source.dtype in (torch.int64, torch.bool):  # HTP casts these only to int32.
-        whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
-    return qnn.quantized(qnn.step(qnn_ops.OpCast, whole))
+        values = qnn.step(qnn_ops.OpCast, values, dtype=torch.int32)
+    return qnn.quantized(values if op.source.is_float else qnn.step(qnn_ops.OpCast, values))
 
 
 @rule(
     *CASTS,
-    when=lambda op: op.source.is_quantized and op.dtype == torch.float16 and not op.is_quantized,
+    when=lambda op: op.source.is_quantized and op.dtype in (torch.float16, torch.float32) and not op.is_quantized,
     at=Stage.BUILD,
     on=Trait.FP16,
     otherwise=as_usual(),
     samples=[sample(lambda x: x.tanh().half(), (8,), modes="8a8w 16a8w")],
 )
-def quantized_to_half(op: Op, qnn: OpSequence) -> Any:
+def quantized_to_float(op: Op, qnn: OpSequence) -> Any:
     """HTP's cast takes no codes. They are dequantized."""
     return qnn.add(qnn_ops.OpDequantize, [qnn.tensor(op["self"])], qnn.result())
 
@@ -166,6 +168,8 @@ def view_of_int64(op: Op, build: Builder) -> Node:
 
 def _converts(clone: Op) -> bool:
     source = clone.source
+    if get_note(clone.node, MEETS_FLOAT):
+        return True
     return is_dequantize(source.node) and all(
         is_quantize(user) and Encoding.of(user) != source.encoding for user in clone.node.users
     )
@@ -188,5 +192,5 @@ def _converts(clone: Op) -> bool:
     ],
 )
 def clone_between_encodings(op: Op, build: Builder) -> Node:
-    """Stock drops the clone, and converts for one of its readers only. It becomes QNN's Convert."""
+    """Stock drops the clone, and converts for one of its readers only. It becomes a cast, as next to a float op."""
     return build(aten._to_copy.default, op["self"])
