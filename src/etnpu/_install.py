@@ -126,7 +126,7 @@ def _apply() -> Undo:
 
 
 def _seams() -> list[Seam]:
-    seams = [*_table("exir").SEAMS, *_table("speed").SEAMS]
+    seams = [*_table("exir").SEAMS, *_table("pt2e").SEAMS, *_table("speed").SEAMS]
     if _is_present(_QNN_ADAPTOR):
         seams += [*_table("qualcomm").SEAMS, *_table("speed").QNN_SEAMS]
     return seams

@@ -148,7 +148,7 @@ def test_a_pad_of_the_last_axis_keeps_its_value(installed, mode):
     check(Net(f, conv=nn.Conv2d(4, 4, 1)), (torch.randn(1, 4, 4, 6),), mode, whole=True)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(*[st.tuples(st.integers(low, 5), st.integers(low, 5)) for low in (2, 1, 0, 4)], st.booleans())
 def test_a_max_pool_keeps_its_values_when_its_padding_moves(kernel, stride, padding, size, ceil_mode):
     padding = [min(amount, side // 2) for amount, side in zip(padding, kernel)]

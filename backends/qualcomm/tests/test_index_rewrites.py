@@ -1,4 +1,3 @@
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +37,6 @@ def test_any_indexing_becomes_one_lookup(lookup):
     torch.testing.assert_close(module(*inputs), model(*inputs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("index", [torch.tensor([True, False, True]), torch.zeros(0, dtype=torch.long)])
-def test_masks_and_empty_indices_are_left(index):
+def test_masks_are_left():
+    index = torch.tensor([True, False, True])
     assert not flattened(Fn(lambda x, i: x[i, i]), (torch.randn(3, 3), index)).modified

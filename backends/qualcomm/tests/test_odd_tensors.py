@@ -15,7 +15,7 @@ from etnpu.backends.qualcomm._passes.rule_passes import EncodedRules
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.backends.qualcomm.tests.rewriting import firings
 from etnpu.backends.transforms.tests.rewriting import rewritten
-from etnpu.exir.tests.toy import Fn, Net, cpu_ops
+from etnpu.exir.tests.toy import Fn, Net, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -23,8 +23,10 @@ pytestmark = pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_no_empty_tensor_reaches_the_compiler(mode):
     f = lambda x: (x[:, :0].sum() + x, x.repeat(0, 1, 1, 1), x.split([0, 4], 1)[1].tanh(), x[:, :0].tanh())
-    edge = check(Fn(f), (torch.randn(1, 4, 3, 3),), mode, whole=False)
-    assert any("empty" in op.detail for op in etnpu.report(edge).cpu_ops)
+    check(Fn(f), (torch.randn(1, 4, 3, 3),), mode, whole=False)
+    edge = check(Fn(lambda x, none: x + none.sum()), (torch.randn(4), torch.randn(0, 2)), mode, whole=False)
+    tensors = (n.meta.get("val") for each in delegates(edge) for n in each.original_module.graph.nodes)
+    assert all(tensor.numel() for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])

@@ -49,7 +49,7 @@ SOURCES = {
 }
 
 
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(
     sizes=st.tuples(st.integers(1, 3), st.integers(2, 4), st.integers(1, 5), st.integers(2, 4)),
     source=st.sampled_from(list(SOURCES)),

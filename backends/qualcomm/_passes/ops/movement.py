@@ -314,7 +314,7 @@ def uneven_split(op: Op, build: Builder) -> list[Node]:
     on=Trait.QNN,
     samples=[
         sample(
-            lambda i, x: ((i + 1).fill_(3), x.tanh()),
+            lambda i, x: (torch.fill(i + 1, 3.5), x.tanh()),
             integers(3, 4, dtype=torch.int32),
             (4,),
             modes="8a8w",
