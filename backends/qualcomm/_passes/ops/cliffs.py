@@ -13,7 +13,7 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import TILE_SIDE
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, per_dim, shape_of
+from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, is_static, per_dim, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 from etnpu.exir.encoding import is_quantized
@@ -25,6 +25,7 @@ _LEAST_ROWS = 32
 _LEAST_PRODUCTS = 20_000_000
 _LEAST_LENGTH = 96
 _MOST_PADDING = 8  # Each padded element is a constant in the compiled graph.
+_SCORE_ROWS, _BANDS = range(48, 257), (4, 5, 7, 6, 3, 2)  # Where it was seen to pay, and the best counts first.
 _FOLDED = "etnpu_folded_into_rows"
 _GELU_OPS = (aten.mul.Tensor, aten.add.Tensor, aten.pow, aten.tanh)
 _MOST_GELU_OPS = 12
@@ -143,6 +144,37 @@ def large_pad_of_the_last_dim(op: Op, build: Builder) -> Node:
     start, end = (torch.full([*op.shape[:-1], width], op["value"], dtype=op.dtype) for width in (before, after))
     parts = [*([build.constant(start, "start")] if before else []), inner, build.constant(end, "end")]
     return build(aten.cat.default, parts, op.rank - 1)
+
+
+def _bands(op: Op) -> int | None:
+    """Into how many equal parts the rows of one head's 8-bit scores are cut."""
+    is_of_one_matrix = op.rank >= 2 and math.prod(op.shape[:-2]) == 1 and op["dim"] in (-1, op.rank - 1)
+    is_narrow = op.encoding is not None and op.encoding.bits == 8 and op.source.encoding is not None
+    if is_of_one_matrix and is_narrow and op.shape[-2] in _SCORE_ROWS and QCOM_AXIS_ORDER not in op.node.meta:
+        return next((count for count in _BANDS if op.shape[-2] % count == 0), None)
+    return None
+
+
+def _attends_thrice(x: Tensor, y: Tensor) -> Tensor:
+    for _ in range(3):
+        x = x + (x @ y.mT / 8).softmax(-1) @ y
+    return x
+
+
+@rule(
+    *(aten._softmax, aten._safe_softmax),
+    when=lambda op: is_static(op.value) and _bands(op),
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[sample(_attends_thrice, (1, 100, 64), (1, 100, 64), modes="8a8w", is_slow=True)],
+)
+def softmax_of_one_head(op: Op, build: Builder) -> Node:
+    """In 8 bits, between matrix products, it costs more than they do. Its rows are folded into a few bands."""
+    count, (rows, columns) = _bands(op) or 1, op.shape[-2:]
+    with build.encoded(op.source.encoding):
+        bands = build.reshape(op["self"], [1, count, rows // count, columns])
+    with build.encoded(op.encoding):
+        return build.as_original(build.reshape(build.again(self=bands, dim=3), op.shape))
 
 
 def _is_one_long_row(op: Op) -> bool:
