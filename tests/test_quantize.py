@@ -139,6 +139,13 @@ def test_ops_that_are_kept_in_float_run_so_inside_the_delegate(wide):
     assert decibels(result, Spike(), samples) > 35
 
 
+@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
+def test_a_norm_with_no_weight_is_kept_in_float_before_a_wide_layer(norm):
+    model = nn.Sequential(norm(512, elementwise_affine=False), nn.Linear(512, 1024), nn.Tanh()).eval()
+    result = lower(model, [(torch.randn(1, 32, 512),)], quantize="16a8w", keep_float=norm, verify=True)
+    assert result.report.fully_delegated and len(result.report.delegates) == 1
+
+
 def test_the_search_is_never_dearer_than_a_scheme_that_is_enough(monkeypatch):
     monkeypatch.setattr(Search, "_refined", lambda *_: None)
     plan = lower(quantize="auto", min_sqnr=5).plan

@@ -64,13 +64,19 @@ def test_the_rewrite_equals_eager(rule, sample):
     holds()
 
 
+def quantized_beforehand(model, inputs, mode, options):
+    if kept := options.get("keep_float"):
+        given = {"quantize": mode, "calibration": [inputs], "keep_float": kept}
+        return etnpu.lower(model, inputs, soc="SM8650", verify=False, require_full_delegation=True, **given).quantized
+    harness.specs()  # Finds the SDK, which ExecuTorch's quantizer needs too.
+    return harness.quantize(model, inputs, mode) if options.get("quantized_by_stock") else None
+
+
 @torch.no_grad()
 def check_on_the_emulator(sample, mode):
     (model, inputs), options = sample.example(), sample.options
     socs, tolerance = options.get("socs", ""), options.get("tolerance")
-    if options.get("quantized_by_stock"):
-        harness.specs()  # Finds the SDK, which ExecuTorch's quantizer needs too.
-        quantized = harness.quantize(model, inputs, mode)
+    if quantized := quantized_beforehand(model, inputs, mode, options):
         with etnpu.installed():
             edge = harness.qnn.to_edge_transform_and_lower_to_qnn(quantized, inputs, harness.specs(mode))
         assert_matches(harness.run(edge, inputs)[0], tree_leaves(model(*inputs)), tolerance)
@@ -118,7 +124,7 @@ def exit_with_whether_it_fails(rule, sample, mode):
 # With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
 NOT_SHOWN = {
     *("floor_division_in_float", "floor_division_in_16_bits"),
-    *("int64_of_rank_5", "clone_between_encodings", "full_like"),
+    *("int64_of_rank_5", "full_like"),
     *("max_pool_padding", "max_pool_of_leading_pad", "float_max_pool_of_pad", "unbatched_3d_pad"),
     *("pad_value_out_of_range", "scatter_quantized_by_stock"),
 }

@@ -33,7 +33,8 @@ def default_plan(bench: Workbench, start: Plan) -> Plan:
     tables = [op.node for op in large_tables(scaler) if asked.weight_bits != 16 and not bench.kept(op.node)]
     formats |= dict.fromkeys(tables, _NARROW)
     for node in bench.base.graph.nodes:
-        if (kept := bench.kept(node)) and not (kept == WIDE and asked.weight_bits == 16):
+        kept = bench.kept(node) if node.op == "call_function" else None
+        if kept and not (kept == WIDE and asked.weight_bits == 16):
             formats[node] = kept
     return dataclasses.replace(
         start,

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
@@ -115,6 +117,26 @@ def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
     return qnn.add(qnn_ops.OpCast, [qnn.step(qnn_ops.OpCast, qnn.tensor(op["self"]), dtype=torch.int32)], qnn.result())
 
 
+@rule(
+    *CASTS,
+    when=lambda op: op.is_quantized and op.source.is_float and op.source.is_(aten.rms_norm),
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda linear, x: linear(F.rms_norm(x, [512])).tanh(),
+            (1, 32, 512),
+            layer=lambda: nn.Linear(512, 1024),
+            modes="16a8w",
+            keep_float="rms_norm",
+        )
+    ],
+)
+def float_norm_to_quantized(op: Op, build: Builder) -> Node:
+    """HTP fuses the two, and then fails to compile a wide layer that follows. An op is put between them."""
+    return build.update(self=build(aten.maximum.default, op["self"], op["self"]))
+
+
 def _casts_codes_to_integer(op: Op) -> bool:
     """HTP refuses 16 bits, so the CPU casts those of them that fp16 would round too coarsely."""
     source = op.source.encoding
@@ -188,7 +210,13 @@ def _converts(clone: Op) -> bool:
             (3, 4),
             positions(3, 1, below=4),
             modes="16a8w",
-        )
+        ),
+        sample(
+            lambda x: (x.tanh() + torch.eye(4) * 100).clamp(-2, 2).sin(),
+            (4, 4),
+            modes="8a8w",
+            keep_float=["add", "clamp"],
+        ),
     ],
 )
 def clone_between_encodings(op: Op, build: Builder) -> Node:

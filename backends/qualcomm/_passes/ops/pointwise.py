@@ -32,7 +32,7 @@ from etnpu.backends.transforms.rewrite.op import (
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.exir.encoding import is_dequantize, is_quantize
+from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
@@ -42,6 +42,7 @@ _ERF_SATURATES = 3.2
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _SMALL_LOG_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
 _NEARLY_SYMMETRIC = 0.15  # Of half the codes. The fault was seen up to 0.08, and not at 0.15.
+_MOST_MAGNIFICATION = 1024  # The fault was seen at 8,000, and not at 4,000.
 _PARTS_OF_PI = 3.0, 9 / 64, math.pi - 201 / 64  # fp16 holds multiples of the first two exactly.
 _EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
 
@@ -427,8 +428,32 @@ def nearly_symmetric_factor(op: Op, build: Builder) -> Node:
     given: Any = Op(codes).encoding
     middle = (given.lowest + given.highest + 1) // 2
     symmetric = replace(given, scale=max(map(abs, given.range)) / (given.highest - middle), zero_point=middle)
+    _encode_anew(codes, symmetric)
+    return op.node
+
+
+def _encode_anew(codes: Node, encoding: Encoding) -> None:
     for node in (codes, *codes.users):
-        node.args = (node.args[0], *symmetric.arguments)
+        node.args = (node.args[0], *encoding.arguments)
+
+
+def _finest_scale(op: Op) -> float:
+    operands = (Op(each).encoding for each in op.node.all_input_nodes if is_dequantize(each))
+    return max((each.scale for each in operands if each), default=0) / _MOST_MAGNIFICATION
+
+
+@rule(
+    *(aten.relu, aten.clamp, aten.hardtanh, aten.maximum, aten.minimum),
+    when=lambda op: op.encoding and op.encoding.bits > 8 and op.encoding.scale < _finest_scale(op),
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[sample(torch.relu, lambda: torch.tensor([-1, -5, -8, 2.0**-10]), modes="16a8w")],
+)
+def nearly_all_cut_off(op: Op, build: Builder) -> Node:
+    """In 16 bits, it is wrong if its result's steps are thousands of times finer than its operand's. They widen."""
+    given: Any = op.encoding
+    for codes in list(op.node.users):
+        _encode_anew(codes, replace(given, scale=_finest_scale(op)))
     return op.node
 
 
