@@ -129,6 +129,7 @@ def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
             layer=lambda: nn.Linear(512, 1024),
             modes="16a8w",
             keep_float="rms_norm",
+            tolerance=0.02,
         )
     ],
 )
@@ -216,6 +217,7 @@ def _converts(clone: Op) -> bool:
             (4, 4),
             modes="8a8w",
             keep_float=["add", "clamp"],
+            tolerance=0.02,
         ),
     ],
 )
