@@ -33,6 +33,8 @@ def audit_annotations(module: GraphModule) -> None:
         annotation.input_qspec_map = {x: _within_int32(spec) for x, spec in operands if _may_have_encoding(x)}
         if not _may_have_encoding(node):
             annotation.output_qspec = None
+    for node in module.graph.find_nodes(op="placeholder"):
+        _keep_zero_tests_in_float(node, stored)
     for node in annotated:
         if node.target is operator.getitem or is_op(node, *_SELECTING):
             _cover_source(node, covered)
@@ -52,6 +54,14 @@ def _within_int32(spec: Any) -> Any:
     if spec.quant_max is not None and spec.quant_max <= LARGEST_CODE:
         return spec
     return dataclasses.replace(spec, quant_min=-LARGEST_CODE, quant_max=LARGEST_CODE)
+
+
+def _keep_zero_tests_in_float(source: Node, stored: Stored) -> None:
+    """An input that is only read as a mask gains nothing by quantizing, which would make its small values zero."""
+    tests = [Op(user, stored) for user in source.users if user.op == "call_function"]
+    if all(test.is_(aten.eq, aten.ne) and test.number("other") == 0 for test in tests):
+        for test in tests:
+            test.node.meta.pop(Q_ANNOTATION_KEY, None)
 
 
 def _floor_channel_scales(layer: Node, stored: Stored) -> None:

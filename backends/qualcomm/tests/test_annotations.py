@@ -45,6 +45,13 @@ def test_integers_and_masks_get_no_encoding():
     check(Fn(f), (torch.randn(4), torch.tensor([1, 0, 3, 2]), torch.rand(4) > 0.5), "16a8w", whole=False)
 
 
+def test_an_input_that_is_only_read_as_a_mask_keeps_its_small_values():
+    def f(x, y):
+        return x.logical_xor(y > 0), x.all(1), x.count_nonzero(1), torch.where(x == 0, y, y.tanh())
+
+    check(Fn(f), (torch.tensor([[9, 0.01, -7, 3], [0, 0, -0.02, 0]]), torch.arange(-1.5, 2)), "8a8w")
+
+
 @pytest.mark.parametrize("bias", [4.0, -70.0])
 def test_a_large_bias_keeps_its_sign(bias):
     norm = nn.LayerNorm(16)

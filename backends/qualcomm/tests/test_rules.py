@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import etnpu
+from etnpu.backends.qualcomm import sdk
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
@@ -68,7 +69,7 @@ def quantized_beforehand(model, inputs, mode, options):
     if kept := options.get("keep_float"):
         given = {"quantize": mode, "calibration": [inputs], "keep_float": kept}
         return etnpu.lower(model, inputs, soc="SM8650", verify=False, require_full_delegation=True, **given).quantized
-    harness.specs()  # Finds the SDK, which ExecuTorch's quantizer needs too.
+    sdk.ensure_sdk()  # ExecuTorch's own quantizer would try to download one.
     return harness.quantize(model, inputs, mode) if options.get("quantized_by_stock") else None
 
 

@@ -8,17 +8,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static
+from etnpu.backends.transforms.rewrite.op import Op, is_integer, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
-from etnpu.backends.transforms.rewrite.samples import positions, sample
+from etnpu.backends.transforms.rewrite.samples import integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, is_known, traced
 
 aten = torch.ops.aten
 
 _SUM, _MEAN, _MAX = range(3)  # The modes of `embedding_bag`.
+_SCALED_PRODUCTS = aten.addmm, aten.addmv, aten.addbmm, aten.baddbmm
 _GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 
@@ -36,7 +38,24 @@ def bilinear(x: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 @rule(
-    *(aten.addmm, aten.addmv, aten.addbmm, aten.baddbmm),
+    *_SCALED_PRODUCTS,
+    when=lambda op: is_integer(op.dtype) and any(isinstance(op[name], float) for name in ("alpha", "beta")),
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda c, a: (c.addbmm(a, a, beta=0.6, alpha=2.5), c.baddbmm(a, a, beta=1.6, alpha=-2.5)),
+            *(integers(3), integers(2, 3, 3)),
+            modes="fp16",
+        )
+    ],
+)
+def fractional_factors(op: Op, build: Builder) -> Node:
+    """With integer operands, `alpha` and `beta` lose their fractions, as in eager."""
+    return build.update(alpha=int(op["alpha"]), beta=int(op["beta"]))
+
+
+@rule(
+    *_SCALED_PRODUCTS,
     when=lambda op: all(map(is_static, op.tensors)) and op.value.numel() and not Op(op.args[1]).value.numel(),
     needs=[Need("a `beta` that is not zero", lambda op: op["beta"])],
     otherwise=as_usual(),

@@ -44,7 +44,7 @@ def log_of_summed_exps(a: Tensor, b: Tensor) -> Tensor:
 
 @_float_rule(
     *(aten.asin, aten.arcsin, aten.acos, aten.arccos),
-    samples=[sample(lambda x: (x.asin(), x.acos()), between(-0.95, 0.95, 3, 8))],
+    samples=[sample(lambda x: (x.asin(), x.acos()), between(-0.95, 0.95, 3, 8), error=2e-4)],
 )
 @formula
 def arcsine(x: Tensor, op: Op) -> Tensor:
@@ -54,7 +54,9 @@ def arcsine(x: Tensor, op: Op) -> Tensor:
 
 
 @_float_rule(
-    aten.atan2, aten.arctan2, samples=[sample(torch.atan2, distinct(3, 8), distinct(8), modes="fp16 16a8w 8a8w")]
+    aten.atan2,
+    aten.arctan2,
+    samples=[sample(torch.atan2, distinct(3, 8), distinct(8), modes="fp16 16a8w 8a8w", error=1e-4)],
 )
 @formula
 def arctangent_of_two(y: Tensor, other: Tensor) -> Tensor:
@@ -72,7 +74,7 @@ def hypotenuse(x: Tensor, other: Tensor) -> Tensor:
 @_float_rule(
     *(aten.asinh, aten.arcsinh, aten.acosh, aten.arccosh, aten.atanh, aten.arctanh),
     samples=[
-        sample(lambda x: (x.asinh(), x.atanh(), (x + 2).acosh()), between(-0.9, 0.9, 3, 8)),
+        sample(lambda x: (x.asinh(), x.atanh(), (x + 2).acosh()), between(-0.9, 0.9, 3, 8), error=2e-4),
         sample(lambda x: ((x * 400).asinh(), (x.abs() * 400 + 1).acosh()), (3, 8), modes="fp16"),
     ],
 )

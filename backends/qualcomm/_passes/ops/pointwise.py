@@ -472,3 +472,31 @@ def tangent(x: Tensor) -> Tensor:
     for part in _PARTS_OF_PI:
         x = x - turns * part
     return x.sin() / x.cos()
+
+
+_NEAR_ZERO = 1 / 16  # Up to here, the first two terms of each series are within 0.14%.
+_SECOND_TERMS = {aten.log1p: -0.5, aten.expm1: 0.5}
+_OF_SLOPE_ONE = torch.atan, torch.asin, torch.asinh, torch.atanh, torch.log1p, torch.expm1
+
+
+@rule(
+    *(aten.atan, aten.arctan, aten.asinh, aten.arcsinh, aten.atanh, aten.arctanh, *_SECOND_TERMS),
+    when=lambda op: op.is_float and op.source.is_float,
+    needs=[floats, static_shapes],
+    at=Stage.EXPORT,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda x: [function(x * size) for function in _OF_SLOPE_ONE for size in (1e-3, 0.1, 0.9)],
+            between(-1, 1, 16),
+            modes="fp16",
+            error=2e-3,
+        )
+    ],
+)
+@formula
+def near_zero(x: Tensor, op: Op) -> Tensor:
+    """In fp16 these are off by 1e-4 or more however small the result is. Below 1/16, the start of a series is used."""
+    small, second = x.clamp(-_NEAR_ZERO, _NEAR_ZERO), _SECOND_TERMS.get(op.aten.overloadpacket)
+    beyond = op.aten(x) - op.aten(small)  # Exactly zero for a small value. V68 has no `where` in fp16.
+    return beyond + (small * (small * second + 1) if second else small)

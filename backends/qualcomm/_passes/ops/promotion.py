@@ -103,7 +103,11 @@ def mixed_kinds(op: Op, build: Builder) -> Node:
     when=lambda op: op.dtype in (torch.float32, torch.float16) and narrower_operands(op),
     otherwise=as_usual(),
     on=Trait.QNN,
-    samples=[sample(lambda m, i: (m.exp(), i.sin(), i.atan2(m), i.softmax(0, torch.float32)), masks(8), integers(8))],
+    samples=[
+        sample(
+            lambda m, i: (m.exp(), i.sin(), i.atan2(m), i.softmax(0, torch.float32)), masks(8), integers(8), error=1e-4
+        )
+    ],
 )
 def function_of_integers(op: Op, build: Builder) -> Node:
     """Masks and integers that a function takes as floats, as in `i.sin()`, are cast."""
