@@ -9,6 +9,7 @@ from etnpu.backends.transforms import ops as shared
 FAMILIES = {
     "promotion": "Type promotion",
     "pointwise": "Elementwise ops",
+    "functions": "Elementary functions",
     "reduction": "Reductions",
     "index": "Indexing",
     "integer": "Masks and integers",

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
-from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -31,54 +30,13 @@ from etnpu.backends.transforms.rewrite.op import (
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
-from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
 
 aten = torch.ops.aten
 
-# A fit of erf(x) by tanh(x * (a + b * x**2 + c * x**4)). Its error, 4e-5, is a tenth of fp16's.
-_ERF = (1.12814336, 0.10408119, -0.00178650)
-_ERF_SATURATES = 3.2
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-_SMALL_LOG_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
 _NEARLY_SYMMETRIC = 0.15  # Of half the codes. The fault was seen up to 0.08, and not at 0.15.
 _MOST_MAGNIFICATION = 1024  # The fault was seen at 8,000, and not at 4,000.
-_PARTS_OF_PI = 3.0, 9 / 64, math.pi - 201 / 64  # fp16 holds multiples of the first two exactly.
 _EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
-
-
-@rule(aten.erf, aten.special_erf, needs=[floats], otherwise=as_usual(), samples=[sample(torch.erf, (3, 4), error=1e-4)])
-def erf(op: Op, build: Builder) -> Node:
-    """A fit by `tanh`, with an error of 4e-5."""
-    x = build(aten.clamp.default, op["self"], -_ERF_SATURATES, _ERF_SATURATES)
-    square, (a, b, c) = build(aten.mul.Tensor, x, x), _ERF
-    slope = build(aten.add.Tensor, build.times(square, c), b)
-    slope = build(aten.add.Tensor, build(aten.mul.Tensor, square, slope), a)
-    return build(aten.tanh.default, build(aten.mul.Tensor, x, slope))
-
-
-def _elu_constants(op: Op) -> tuple[float, float, float]:
-    if op.is_(aten.selu):
-        return _SELU_ALPHA, _SELU_SCALE, 1
-    return op["alpha"], op.get("scale", 1), op["input_scale"] if "input_scale" in op else 1 / op["alpha"]
-
-
-@rule(
-    aten.elu,
-    aten.selu,
-    aten.celu,
-    when=lambda op: op.is_(aten.celu) or _elu_constants(op)[1:] != (1, 1),
-    needs=[floats],
-    otherwise=cpu("QNN's Elu has no scales"),
-    on=Trait.QNN,
-    samples=[sample(lambda x: (F.selu(x), F.celu(x, 0.5), aten.elu(x, 0.3, 2.0, 1.5)), (3, 4))],
-)
-def scaled_elu(op: Op, build: Builder) -> Node:
-    """Stock's builder drops the scales of SELU and CELU. They become `relu` and `exp`."""
-    (alpha, scale, input_scale), x = _elu_constants(op), op["self"]
-    below = build(aten.exp.default, build.times(build(aten.clamp.default, x, None, 0), input_scale))
-    below = build.times(build(aten.sub.Tensor, below, 1), alpha)
-    return build.times(build(aten.add.Tensor, build(aten.relu.default, x), below), scale)
 
 
 @rule(
@@ -213,52 +171,6 @@ def quantized_power_base(op: Op, build: Builder) -> Node:
 def float_power_base(op: Op) -> bool:
     """An fp16 power does not broadcast its base."""
     return op.is_float and _broadcasts_base(op)
-
-
-def _is_log_of_small_range(op: Op) -> bool:
-    source = op.source.encoding
-    return bool(op.encoding and source and source.bits > 8 and source.range[1] < _SMALL_LOG_RANGE)
-
-
-_LOGS = lambda x: [(x * top).log() for top in (0.01, 1, 40)]  # noqa: E731
-_WRONG_LOG = cpu("HTP's 16-bit log is wrong where the operand's range is small")
-
-
-@rule(
-    aten.log,
-    when=_is_log_of_small_range,
-    at=Stage.BUILD,
-    on=Trait.FP16,
-    otherwise=_WRONG_LOG,
-    samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w")],
-)
-def log_in_float(op: Op, qnn: OpSequence) -> Any:
-    """Where the operand's range is under 256, a 16-bit `log` returns one value for all. It is computed in fp16."""
-    return qnn.quantized(qnn.step(qnn_ops.OpElementWiseLog, qnn.dequantized(op["self"])))
-
-
-@rule(
-    aten.log,
-    when=_is_log_of_small_range,
-    at=Stage.EDGE,
-    on=Trait.NO_FP16,
-    otherwise=_WRONG_LOG,
-    samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w", socs="SM7675")],
-)
-def log_of_stretched(op: Op, build: Builder) -> Node:
-    """The same fault. The operand is multiplied, and the factor's logarithm taken off the result."""
-    source, result = op.source.encoding, op.encoding
-    if source is None or result is None:
-        raise TypeError("the form has encodings")
-    factor = 2 * _SMALL_LOG_RANGE / max(source.range[1], source.scale)
-    low, high = (end + math.log(factor) for end in result.range)
-
-    def number(value: float) -> Node:
-        return build.encode(build(aten.full.default, [1] * op.rank, value, dtype=op.dtype), source.spanning(0, value))
-
-    stretched = build(aten.mul.Tensor, op["self"], number(factor))
-    logs = build(aten.log.default, build.encode(stretched, replace(source, scale=source.scale * factor)))
-    return build(aten.sub.Tensor, build.encode(logs, result.spanning(low, high)), number(math.log(factor)))
 
 
 def _floors_16_bits(op: Op) -> bool:
@@ -455,48 +367,3 @@ def nearly_all_cut_off(op: Op, build: Builder) -> Node:
     for codes in list(op.node.users):
         _encode_anew(codes, replace(given, scale=_finest_scale(op)))
     return op.node
-
-
-@rule(
-    aten.tan,
-    when=lambda op: op.is_float and op.source.is_float,
-    needs=[floats, static_shapes],
-    at=Stage.EXPORT,
-    otherwise=as_usual(),
-    samples=[sample(torch.tan, lambda: torch.arange(-9.0, 10), modes="fp16")],
-)
-@formula
-def tangent(x: Tensor) -> Tensor:
-    """HTP's sine and cosine lose bits with each turn, which the quotient magnifies. Whole half-turns go first."""
-    turns = (x * (1 / math.pi)).round()
-    for part in _PARTS_OF_PI:
-        x = x - turns * part
-    return x.sin() / x.cos()
-
-
-_NEAR_ZERO = 1 / 16  # Up to here, the first two terms of each series are within 0.14%.
-_SECOND_TERMS = {aten.log1p: -0.5, aten.expm1: 0.5}
-_OF_SLOPE_ONE = torch.atan, torch.asin, torch.asinh, torch.atanh, torch.log1p, torch.expm1
-
-
-@rule(
-    *(aten.atan, aten.arctan, aten.asinh, aten.arcsinh, aten.atanh, aten.arctanh, *_SECOND_TERMS),
-    when=lambda op: op.is_float and op.source.is_float,
-    needs=[floats, static_shapes],
-    at=Stage.EXPORT,
-    otherwise=as_usual(),
-    samples=[
-        sample(
-            lambda x: [function(x * size) for function in _OF_SLOPE_ONE for size in (1e-3, 0.1, 0.9)],
-            between(-1, 1, 16),
-            modes="fp16",
-            error=2e-3,
-        )
-    ],
-)
-@formula
-def near_zero(x: Tensor, op: Op) -> Tensor:
-    """In fp16 these are off by 1e-4 or more however small the result is. Below 1/16, the start of a series is used."""
-    small, second = x.clamp(-_NEAR_ZERO, _NEAR_ZERO), _SECOND_TERMS.get(op.aten.overloadpacket)
-    beyond = op.aten(x) - op.aten(small)  # Exactly zero for a small value. V68 has no `where` in fp16.
-    return beyond + (small * (small * second + 1) if second else small)
