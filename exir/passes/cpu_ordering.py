@@ -11,6 +11,8 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
+_STABLE_MODE = 16  # Up to this length, the sort inside eager's `mode` keeps equal values in order.
+
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
     """Stable, which `topk` is not: a second one orders the positions within each run of equal values."""
@@ -44,8 +46,17 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[
     return _squeezed(values.narrow(dim, k - 1, 1), order.narrow(dim, k - 1, 1), dim, keepdim)
 
 
+def is_mode_index_arbitrary(x: Tensor, dim: int) -> bool:
+    return not x.is_floating_point() and x.dim() > 0 and x.shape[dim] > _STABLE_MODE
+
+
 def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The end of the first of the longest runs in a sort."""
+    if is_mode_index_arbitrary(x, dim):
+        raise ValueError(
+            f"in more than {_STABLE_MODE} integers, eager's index of a mode follows no rule: take it from "
+            "(x == values).int().argmax(dim)"
+        )
     values, order = _sort(x, dim)
     if not x.dim():
         return values, order

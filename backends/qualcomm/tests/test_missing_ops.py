@@ -136,6 +136,12 @@ def test_the_index_of_a_kth_integer_is_refused(installed):
         check(Fn(lambda i: i.kthvalue(2)), (torch.randint(3, (4, 5)),))
 
 
+def test_the_index_of_a_mode_is_eagers_or_refused(installed):
+    check(Fn(torch.mode), (torch.randint(3, (8, 16)),))
+    with pytest.raises(NoKernelError, match=r"argmax"):
+        check(Fn(torch.mode), (torch.randint(3, (8, 17)),))
+
+
 def test_a_selection_that_cannot_run_is_refused_before_calibration(installed):
     with pytest.raises(NoKernelError, match="Expand the tensor"):
         check(Fn(torch.masked_select), (torch.randn(4), torch.ones(3, 4, dtype=torch.bool)), "8a8w")

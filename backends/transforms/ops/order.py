@@ -57,11 +57,17 @@ def order_statistic(x: Tensor, k: int | None = None, dim: int | None = None) -> 
 
 @_static_rule(
     aten.mode.default,
-    samples=[sample(lambda i: (*i.mode(1), *i.float().mode(0)), integers(5, 9, low=0, high=4), modes="fp16")],
+    when=lambda op: not (op.uses(1) and cpu_ordering.is_mode_index_arbitrary(op.source.value, op["dim"])),
+    samples=[
+        sample(lambda i: (*i.mode(1), *i.float().mode(0)), integers(5, 9, low=0, high=4), modes="fp16"),
+        sample(lambda i: i.mode().values, integers(3000), modes="fp16", whole=False),
+    ],
 )
 @formula
-def mode(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+def mode(x: Tensor, dim: int) -> Any:
     """The end of the longest run in a sort."""
+    if cpu_ordering.is_mode_index_arbitrary(x, dim) and x.numel() * x.shape[dim] > LARGEST_PIECE:
+        return [x.double().mode(dim).values]  # The CPU would refuse integers for their index, which is not used.
     values, order = _comparable(rows(x, dim))[0].sort(stable=True)
     counts = _count(values[:, :, None] == values[:, None, :], 2)
     last = counts.argmax(1, keepdim=True) + counts.amax(1, keepdim=True) - 1
