@@ -300,25 +300,6 @@ def _bits(build: Builder, number: Node, shape: list[int]) -> Node:
     return build(aten.sub.Tensor, shifted, build(aten.mul.Tensor, build(aten.floor_divide.default, shifted, 2), 2))
 
 
-def _is_outer_product(op: Op) -> bool:
-    if not _is_wide(op) or not all(map(is_tensor, op.args)) or not static_shapes.holds(op):
-        return False
-    first, second = (math.prod(shape_of(node)) for node in op.args)
-    return first == second < op.value.numel()
-
-
-@_edge_rule(
-    aten.mul.Tensor,
-    when=_is_outer_product,
-    samples=[
-        sample(lambda i, j: (i[..., None] * j[:, None], i.bmm(j)), integers(2, 3, 3), integers(2, 3, 3), modes="fp16")
-    ],
-)
-def integer_outer_product(op: Op, build: Builder) -> Node:
-    """Given views of two tensors of one shape, HTP multiplies the tensors and does not broadcast. One is expanded."""
-    return build.update(self=build(aten.expand.default, op["self"], op.shape))
-
-
 @_edge_rule(aten.neg, aten.bitwise_not, when=_is_wide, samples=[sample(lambda i: (-i, ~i), _LARGE, modes="fp16")])
 def integer_negation(op: Op, build: Builder) -> Node:
     """A difference from 0 or -1."""

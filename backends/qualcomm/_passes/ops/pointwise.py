@@ -143,6 +143,35 @@ def expanded_divisor(op: Op, build: Builder) -> Node:
     return build.update(other=op.operand("other")["self"])
 
 
+def _with_first_expanded(op: Op, build: Builder) -> Node:
+    first = op.operand("self")
+    with build.encoded(first.encoding):
+        lifted = build.reshape(first.node, [1] * (op.rank - first.rank) + first.shape)
+        return build.update(self=build(aten.expand.default, lifted, op.shape))
+
+
+def _is_outer_product(op: Op) -> bool:
+    if op.is_float or not all(map(is_tensor, op.args)):
+        return False
+    first, second = (math.prod(shape_of(node)) for node in op.args)
+    return first == second < op.value.numel()
+
+
+@rule(
+    aten.mul.Tensor,
+    when=_is_outer_product,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, y: x.view(6) * y.view(6, 1), (3, 2), (3, 2), modes="8a8w 16a8w"),
+        sample(lambda i, j: (i[..., None] * j[:, None], i.bmm(j)), integers(2, 3, 3), integers(2, 3, 3), modes="fp16"),
+    ],
+)
+def outer_product(op: Op, build: Builder) -> Node:
+    """HTP multiplies views of two integer or quantized tensors of one shape without broadcasting. One is expanded."""
+    return _with_first_expanded(op, build)
+
+
 def _broadcasts_base(power: Op) -> bool:
     return not same_shape(power.source.shape, power.shape)
 
@@ -156,10 +185,7 @@ def _broadcasts_base(power: Op) -> bool:
 )
 def quantized_power_base(op: Op, build: Builder) -> Node:
     """HTP's quantized power broadcasts its exponent but not its base, which is expanded first."""
-    base = op.source
-    with build.encoded(base.encoding):
-        lifted = build.reshape(base.node, [1] * (op.rank - base.rank) + base.shape)
-        return build.update(self=build(aten.expand.default, lifted, op.shape))
+    return _with_first_expanded(op, build)
 
 
 @unfixable(
