@@ -125,10 +125,8 @@ def in_8_bits(x, scale):
 
 @settings(max_examples=12)
 @given(st.lists(st.integers(2, 3), min_size=2, max_size=4), st.data())
-def test_moved_sums_and_scales_equal_eager(shape, data):
+def test_moved_sums_equal_eager(shape, data):
     x, dim = torch.rand(shape) + 1, data.draw(st.sampled_from([*range(len(shape) - 1), -2]))
     assert_rewrite_is_equal(
         lambda x: in_8_bits(in_8_bits(x, 1 / 64).cumsum(dim), 1 / 32).view(-1), x, "running_sum_in_8_bits"
     )
-    scaled = lambda tile: ((tile * 2).view(-1), tile / 3, x.sum() / tile)
-    assert_rewrite_is_equal(lambda x: scaled(x[..., :1].expand(2, *shape)), x, "scaled_tile")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -21,6 +23,8 @@ aten = torch.ops.aten
 
 _EXPONENT_BITS = 5  # Any larger power of a base beyond ±1 overflows int32.
 _BYTES = integers(16, low=0, high=256, dtype=torch.uint8)
+_VIEWS = aten.view_copy, aten.unsqueeze_copy, aten.squeeze_copy, aten.permute_copy
+_SLICES = aten.slice_copy, aten.select_copy, aten.split_with_sizes_copy, aten.unbind
 _SHIFTS = aten.__lshift__, aten.bitwise_left_shift, aten.__rshift__, aten.bitwise_right_shift
 _integer_rule = functools.partial(
     rule, when=lambda op: op.dtype in (torch.int32, torch.int64), needs=[static_shapes], otherwise=as_usual()
@@ -185,3 +189,44 @@ def floats_to_bytes(op: Op, build: Builder) -> Node:
 def sign_of_mask(op: Op, build: Builder) -> Node:
     """It is a copy."""
     return build(aten.clone.default, op["self"])
+
+
+@rule(
+    aten.add.Tensor,
+    when=lambda op: op.dtype == torch.int32 and op.rank >= 4 and op.shape[-4] > 1 == op.shape[-3],
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda i: (i.view(4, 1, 4, 2) + 2).view(4, 4, 1, 2), integers(32, dtype=torch.int32), modes="fp16")
+    ],
+)
+def sum_of_batched_rows(op: Op, build: Builder) -> Node:
+    """Between two views, HTP adds a constant to only the first batch of `[N, 1, W, C]`. Its negative is subtracted."""
+    return build(aten.sub.Tensor, op["self"], build(aten.sub.Tensor, 0, op["other"]))
+
+
+def _slices_among(op: Op) -> list[Node]:
+    def is_slice(part: Op) -> bool:
+        is_view = part.is_(*_VIEWS) or part.node.target is operator.getitem
+        return is_slice(part.source) if is_view else part.is_(*_SLICES)
+
+    return [part for part in op["tensors"] if is_slice(Op(part))]
+
+
+@rule(
+    aten.cat,
+    when=lambda op: op.dtype == torch.int32 and 0 < len(_slices_among(op)) < len(op["tensors"]),
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(
+            lambda i: (F.pad(i[:, 6:11], [1, 2]), F.pad(i.split(4, 1)[1], [2, 0])),
+            integers(3, 16, low=1, dtype=torch.int32),
+            modes="fp16",
+        )
+    ],
+)
+def padded_slice(op: Op, build: Builder) -> Node:
+    """HTP takes zeros beside a slice for the rest of its source. An op is put between the slice and the join."""
+    apart = {part: build(aten.maximum.default, part, part) for part in _slices_among(op)}
+    return build.update(tensors=[apart.get(part, part) for part in op["tensors"]])

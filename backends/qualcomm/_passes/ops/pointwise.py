@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from dataclasses import replace
@@ -13,7 +14,6 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
@@ -23,12 +23,11 @@ from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import (
     Op,
     is_op,
-    is_static,
     is_tensor,
     same_shape,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
 
@@ -96,35 +95,42 @@ def power_of_negative_zero(op: Op, build: Builder) -> Node:
     return build(aten.mul.Tensor, power, build(aten.sign.default, x)) if exponent % 2 == 1 else power
 
 
-def _scaled_tile(op: Op) -> Node | None:
-    """The operand of a product or quotient that is tiled along its last dim, if the other is one number."""
-    for tile, other in (op.args[:2], op.args[1::-1]):
-        is_tile = is_op(tile, *_EXPANDS, aten.repeat) and is_static(tile.meta["val"])
-        if is_tile and (not is_tensor(other) or statically_known_true(other.meta["val"].numel() == 1)):
-            return tile if shape_of(tile)[-1:] != shape_of(tile.args[0])[-1:] else None
-    return None
+def _untiled(operand: Any) -> Any:
+    while is_op(operand, aten.expand_copy, aten.repeat):
+        operand = operand.args[0]
+    return operand
+
+
+def _is_tile_of_a_smaller_result(op: Op) -> bool:
+    shapes = [shape_of(_untiled(node))[::-1] for node in op.node.all_input_nodes]
+    sizes = [set(each) - {1} for each in itertools.zip_longest(*shapes, fillvalue=1)]
+    return all(len(each) < 2 for each in sizes) and math.prod(itertools.chain(*sizes)) < op.value.numel()
 
 
 @rule(
-    aten.mul,
-    aten.div,
-    when=lambda op: _scaled_tile(op) and op.is_float,
-    needs=[Need("`expand` in place of `repeat`", lambda op: is_op(_scaled_tile(op), *_EXPANDS)), floats],
-    otherwise=cpu("HTP scales a tensor that is repeated along its last dim wrongly"),
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
+    when=_is_tile_of_a_smaller_result,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
     samples=[
         sample(
-            lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3),
+            lambda x, y: (x.expand(18, 2) + y, x.expand(18, 2) * y, y.amax() - x.repeat(1, 2)),
+            *((18, 1), (18, 1)),
+            modes="8a8w 16a8w fp16",
+        ),
+        sample(
+            lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3, x.repeat(1, 1, 1, 2) * 3),
             (1, 2, 5, 7),
             modes="fp16",
         ),
-        sample(lambda x: x[..., 1:2].repeat(1, 1, 1, 7) * 0.1, (1, 2, 5, 7), modes="fp16", whole=False),
     ],
 )
-def scaled_tile(op: Op, build: Builder) -> Node:
-    """In fp16, HTP garbles one number times a tensor that is tiled along its last dim. It is scaled first."""
-    tile: Any = _scaled_tile(op)
-    scaled = build.again(**{name: tile.args[0] for name in ("self", "other") if op[name] is tile})
-    return build(aten.clone.default, build(aten.expand.default, scaled, op.shape))
+def arithmetic_on_a_tile(op: Op, build: Builder) -> Node:
+    """HTP drops the tiling of an operand even if the other does not broadcast it. The result is tiled in its place."""
+    with build.encoded(op.encoding):
+        small = build.again(self=_untiled(op["self"]), other=_untiled(op["other"]))
+        small = build.reshape(small, [1] * (op.rank - len(shape_of(small))) + shape_of(small))
+        return build(aten.repeat.default, small, [size // part for size, part in zip(op.shape, shape_of(small))])
 
 
 def _has_expanded_divisor(op: Op) -> bool:

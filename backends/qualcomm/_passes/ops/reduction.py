@@ -97,6 +97,25 @@ def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
     return build(aten.clone.default, build(aten.permute.default, summed, order), memory_format=torch.contiguous_format)
 
 
+def _dims_that_count(op: Op) -> list[int]:
+    return [dim for dim in reduced_dims(op) if op.source.shape[dim] > 1] or reduced_dims(op)[:1]
+
+
+@rule(
+    *(aten.amax, aten.amin, aten.sum.dim_IntList, aten.mean.dim),
+    when=lambda op: op.is_quantized and _dims_that_count(op) != reduced_dims(op),
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, y: (x.amin([1, 2]), y.amax([0, 1], True)), (4, 1, 1), (2, 1, 2, 2), modes="8a8w 16a8w"),
+    ],
+)
+def reduction_over_unit_dims(op: Op, build: Builder) -> Node:
+    """Quantized, HTP may reduce the wrong dims if one of several has size 1. Those are left out."""
+    with build.encoded(op.encoding):
+        return build.reshape(build.again(dim=_dims_that_count(op), keepdim=True), op.shape)
+
+
 @unfixable(
     *(aten.amax, aten.amin, aten.sum, aten.mean),
     otherwise=cpu("HTP's compiler reduces a quantized constant wrongly"),
