@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance.generator import generate
+from conformance.generator import generate, generate_chains
 from conformance.judge import FAULTS, LEFT_OUT, RIGHT, Case
 from conformance.modes import MODES, Mode
 from conformance.program import case_from
@@ -74,7 +74,7 @@ def _op_jobs(options: argparse.Namespace) -> list[Job]:
 
 def _program_jobs(options: argparse.Namespace) -> list[Job]:
     def draw(name: str, mode: Mode) -> Case:
-        source = generate(f"{options.seed} {name}", mode).source()
+        source = _GENERATORS[options.suite](f"{options.seed} {name}", mode).source()
         print(source, flush=True)
         return case_from(source)
 
@@ -94,7 +94,8 @@ def _file_jobs(options: argparse.Namespace) -> list[Job]:
     ]
 
 
-_SUITES = {"ops": _op_jobs, "programs": _program_jobs, "files": _file_jobs}
+_GENERATORS = {"programs": generate, "chains": generate_chains}
+_SUITES = {"ops": _op_jobs, **dict.fromkeys(_GENERATORS, _program_jobs), "files": _file_jobs}
 
 
 def pending(options: argparse.Namespace, done: dict[str, Result]) -> list[Job]:
@@ -117,8 +118,8 @@ def _sweep(options: argparse.Namespace, journal: Journal) -> None:
         result = runner.run(job.name, job.draw, job.mode, journal.log(job.name))
         journal.append(result)
         print(f"{count}/{len(jobs)} {_line(result)}", flush=True)
-        if options.shrink and options.suite == "programs" and result.outcome in FAULTS:
-            program = generate(f"{options.seed} {job.name}", job.mode)
+        if options.shrink and options.suite in _GENERATORS and result.outcome in FAULTS:
+            program = _GENERATORS[options.suite](f"{options.seed} {job.name}", job.mode)
             source = runner.shrunk(program, job.mode, result, journal.log("shrinking")).source()
             journal.log(job.name).with_suffix(".py").write_text(source)
             print(source, flush=True)

@@ -1,4 +1,4 @@
-"""Draws a program of 5 to 15 ordinary ops. A line is kept only if the program stays well-conditioned with it."""
+"""Draws programs of ordinary ops. A line is kept only if the program stays well-conditioned with it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from conformance.statements import STATEMENTS, Draft, Unfit
 _MOST_ELEMENTS = 4096
 _MOST_DIMS = 6
 _TRIES = 400
+_CHAINS = 8
+_CHAIN_SIZES = 4, 6, 8, 9, 12, 16, 18, 27, 32, 64, 96, 256
 
 
 def generate(seed: int | str, mode: Mode) -> Program:
+    """One of 5 to 15 ops."""
     rng = random.Random(seed)
     is_stateful = rng.random() < 0.15
     # A second call shows what was wrongly frozen. A quantized model is calibrated on every call.
@@ -30,6 +33,26 @@ def generate(seed: int | str, mode: Mode) -> Program:
         if len(draft.program.lines) < length:
             draft = _extended(draft, mode) or draft
     return dataclasses.replace(draft.program, outputs=_outputs(draft)).without_unread_leaves()
+
+
+def generate_chains(seed: int | str, mode: Mode) -> Program:
+    """Several short chains side by side, each on two tensors of one shape.
+
+    A compiler's peephole rewrites go wrong on such coincidences, and one compile tries many of them.
+    """
+    rng, program = random.Random(seed), Program((), (), (), 1)
+    for _ in range(_CHAINS):
+        draft = Draft(rng, program, {})
+        earlier = {name for line in program.lines for name in names_in(line)} | {leaf.name for leaf in program.leaves}
+        shape, kind = draft.shape_holding(rng.choice(_CHAIN_SIZES)), draft.one("float", "float", "float", "int32")
+        for _ in range(2):
+            draft.leaf("x", shape, kind)
+        length = len(program.lines) + rng.randint(2, 4)
+        for _ in range(_TRIES):
+            if len(draft.program.lines) < length and (longer := _extended(draft, mode)):
+                draft = Draft(rng, longer.program, {n: x for n, x in longer.values.items() if n not in earlier})
+        program = dataclasses.replace(draft.program, outputs=(*program.outputs, *_outputs(draft)))
+    return program.without_unread_leaves()
 
 
 def _extended(draft: Draft, mode: Mode) -> Draft | None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from sympy import factorint
 
 from conformance.program import Leaf, Program, shares_memory, value_of
 
@@ -34,6 +35,13 @@ class Draft:
         rank = self.one(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5, 5, 6)
         sizes = (1, 2, 3, 4, 5, 6, 8) if rank < 5 else (1, 1, 2, 2, 3, 4)
         return tuple(0 if self.rng.random() < 0.01 else self.one(*sizes) for _ in range(rank))
+
+    def shape_holding(self, count: int) -> tuple[int, ...]:
+        """Any of up to four dims, which are often 1 or equal."""
+        sizes = [1] * self.rng.randint(1, 4)
+        for prime in factorint(count, multiple=True):
+            sizes[self.rng.randrange(len(sizes))] *= prime
+        return tuple(sizes)
 
     def pick(self, test: Test = lambda x: True) -> tuple[str, torch.Tensor]:
         """Later values are likelier, which makes chains."""
@@ -151,6 +159,17 @@ def binary(d: Draft) -> str:
     )
 
 
+@statement(4)
+def broadcast_of_views(d: Draft) -> str:
+    a, x = d.pick(_has_elements)
+    b = d.rng.choice([name for name, other in d.values.items() if other.shape == x.shape])
+    shape = d.shape_holding(x.numel())
+    tile = f"{a}.reshape({shape}).expand({[d.one(2, 3) if size == 1 else -1 for size in shape]})"
+    first = d.one(f"{a}.reshape({d.shape_holding(x.numel())})", f"{a}.reshape({d.shape_holding(x.numel())})", tile)
+    second = d.one(f"{b}.reshape({shape})", f"{b}.reshape({shape})", d.number(x))
+    return d.let(f"{first} {d.one('+', '-', '*', '*')} {second}")
+
+
 @statement(6)
 def comparison(d: Draft) -> str:
     a, x = d.pick()
@@ -193,6 +212,7 @@ def view(d: Draft) -> str:
     return d.let(
         *(f"{a}.permute({order})", f"{a}.transpose({d.dim(x)}, {d.dim(x)})", f"{a}.reshape({regrouped})"),
         *(f"{a}.view({sizes})", f"{a}.flatten({d.dim(x)})", f"{a}.unsqueeze({d.dim(x)})", f"{a}.expand({wider})"),
+        *[f"{a}.reshape({d.shape_holding(x.numel())})"] * 2,
         d.one(f"{a}.squeeze({d.dim(x)})", f"{a}.squeeze()", f"{a}.unflatten({d.dim(x)}, (2, -1))"),
     )
 

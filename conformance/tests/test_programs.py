@@ -1,10 +1,11 @@
+import networkx as nx
 import pytest
 import torch
 
-from conformance.generator import generate
+from conformance.generator import generate, generate_chains
 from conformance.judge import in_eager
 from conformance.modes import MODES
-from conformance.program import Leaf, Program, case_from, values_of
+from conformance.program import Leaf, Program, case_from, names_in, values_of
 from conformance.shrinker import shrink
 
 FP16 = MODES["fp16"]
@@ -19,6 +20,14 @@ def test_a_seed_gives_one_program_whose_source_runs(seed):
     drawn = generate(seed, FP16)
     assert drawn == generate(seed, FP16) != generate(seed + 1, FP16)
     assert 5 <= len(drawn.lines) <= 15
+    values = values_of(drawn, FP16)
+    torch.testing.assert_close(in_eager(case_from(drawn.source()))[0], [values[name] for name in drawn.outputs])
+
+
+def test_chains_share_no_tensor():
+    drawn = generate_chains(0, FP16)
+    connections = nx.Graph((names[0], name) for line in drawn.lines for names in [names_in(line)] for name in names)
+    assert nx.number_connected_components(connections) >= 8
     values = values_of(drawn, FP16)
     torch.testing.assert_close(in_eager(case_from(drawn.source()))[0], [values[name] for name in drawn.outputs])
 

@@ -127,9 +127,12 @@ def _is_tile_of_a_smaller_result(op: Op) -> bool:
 )
 def arithmetic_on_a_tile(op: Op, build: Builder) -> Node:
     """HTP drops the tiling of an operand even if the other does not broadcast it. The result is tiled in its place."""
+    small = build.again(self=_untiled(op["self"]), other=_untiled(op["other"]))
+    small.meta["val"] = small.meta["val"].to(op.dtype)  # A quantized input or weight has the type of its codes.
     with build.encoded(op.encoding):
-        small = build.again(self=_untiled(op["self"]), other=_untiled(op["other"]))
-        small = build.reshape(small, [1] * (op.rank - len(shape_of(small))) + shape_of(small))
+        small = build.reshape(
+            build.encode(small, op.encoding), [1] * (op.rank - len(shape_of(small))) + shape_of(small)
+        )
         return build(aten.repeat.default, small, [size // part for size, part in zip(op.shape, shape_of(small))])
 
 

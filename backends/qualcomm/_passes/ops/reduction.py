@@ -97,23 +97,39 @@ def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
     return build(aten.clone.default, build(aten.permute.default, summed, order), memory_format=torch.contiguous_format)
 
 
+def _plain_dims(op: Op) -> list[int]:
+    return [dim % op.source.rank for dim in reduced_dims(op)] if op.source.rank else []
+
+
 def _dims_that_count(op: Op) -> list[int]:
-    return [dim for dim in reduced_dims(op) if op.source.shape[dim] > 1] or reduced_dims(op)[:1]
+    return [dim for dim in _plain_dims(op) if op.source.shape[dim] > 1]
 
 
 @rule(
     *(aten.amax, aten.amin, aten.sum.dim_IntList, aten.mean.dim),
-    when=lambda op: op.is_quantized and _dims_that_count(op) != reduced_dims(op),
+    when=lambda op: op.is_quantized and _dims_that_count(op) != _plain_dims(op),
     at=Stage.LAID_OUT,
     otherwise=as_usual(),
     samples=[
-        sample(lambda x, y: (x.amin([1, 2]), y.amax([0, 1], True)), (4, 1, 1), (2, 1, 2, 2), modes="8a8w 16a8w"),
+        sample(
+            lambda x, y, z: (x.amin([1, 2]), y.amax([0, 1], True), y.mean([1, -1]), z[7:].amax(1, True)),
+            *((4, 1, 1), (2, 1, 2, 2), (9, 1)),
+            modes="8a8w 16a8w",
+        ),
     ],
 )
 def reduction_over_unit_dims(op: Op, build: Builder) -> Node:
-    """Quantized, HTP may reduce the wrong dims if one of several has size 1. Those are left out."""
-    with build.encoded(op.encoding):
-        return build.reshape(build.again(dim=_dims_that_count(op), keepdim=True), op.shape)
+    """Quantized, HTP may reduce the wrong dims if one has size 1. Those are left out."""
+    counted, source = _dims_that_count(op), op.source
+    if not counted:
+        with build.encoded(op.encoding):
+            return build.reshape(build(aten._to_copy.default, source.node, dtype=op.dtype), op.shape)
+    if op["keepdim"]:
+        return build.update(dim=counted)
+    left = [dim for dim in range(source.rank) if dim in counted or dim not in _plain_dims(op)]
+    with build.encoded(source.encoding):
+        squeezed = build.reshape(source.node, [source.shape[dim] for dim in left])
+    return build.update(self=squeezed, dim=[left.index(dim) for dim in counted])
 
 
 @unfixable(
