@@ -54,7 +54,9 @@ runner: $(VENV)/.base | $(BIN)/cmake
 upstream: $(VENV)/.dev $(VENV)/.upstream runner
 	$(BIN)/python -m upstream_suites $(if $(EXECUTORCH),--checkout $(EXECUTORCH)) $(ARGS)
 
-# Takes about an hour, and resumes: make conformance [ARGS='--target TOSA --seed 3']
+# Takes over an hour, and resumes: make conformance [ARGS='--target TOSA --seed 3']
 conformance: $(VENV)/.dev
-	$(BIN)/python -m conformance ops $(ARGS); ops=$$?; [ $$ops -le 1 ] && \
-	$(BIN)/python -m conformance programs --shrink $(ARGS) && exit $$ops
+	worst=0; for sweep in ops programs chains; do \
+		$(BIN)/python -m conformance $$sweep --shrink $(ARGS); code=$$?; \
+		[ $$code -le 1 ] || exit $$code; worst=$$((worst | code)); \
+	done; exit $$worst

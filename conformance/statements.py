@@ -274,7 +274,8 @@ def reduction(d: Draft) -> str:
         *[f"{a}.{d.one('sum', 'sum', 'mean', 'mean', 'amax', 'amin', 'var', 'logsumexp')}({dims}{keep})"] * 5,
         *(f"{a}.{d.one('sum', 'mean', 'max', 'min', 'any')}()", f"{a}.{d.one('any', 'all')}({dim}{keep})"),
         *(f"{a}.{d.one('argmax', 'argmin')}({dim}{keep})", f"{a}.{d.one('max', 'min')}({dim}{keep})[{d.one(0, 1)}]"),
-        *(f"{a}.cumsum({dim})", d.one(f"{a}.topk({d.one(1, 2)}, {dim})", f"{a}.sort({dim})") + f"[{d.one(0, 0, 1)}]"),
+        f"{a}.cumsum({dim})",
+        d.one(f"{a}.topk({d.one(1, 2)}, {dim})", f"{a}.sort(dim={dim}, stable=True)") + f"[{d.one(0, 0, 1)}]",
     )
 
 

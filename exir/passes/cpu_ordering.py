@@ -11,7 +11,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-_STABLE_MODE = 16  # Up to this length, the sort inside eager's `mode` keeps equal values in order.
+ALWAYS_STABLE = 16  # Eager's sorts are stable up to this length, whether or not that is asked for.
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
@@ -47,14 +47,14 @@ def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[
 
 
 def is_mode_index_arbitrary(x: Tensor, dim: int) -> bool:
-    return not x.is_floating_point() and x.dim() > 0 and x.shape[dim] > _STABLE_MODE
+    return not x.is_floating_point() and x.dim() > 0 and x.shape[dim] > ALWAYS_STABLE
 
 
 def _mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """The end of the first of the longest runs in a sort."""
     if is_mode_index_arbitrary(x, dim):
         raise ValueError(
-            f"in more than {_STABLE_MODE} integers, eager's index of a mode follows no rule: take it from "
+            f"in more than {ALWAYS_STABLE} integers, eager's index of a mode follows no rule: take it from "
             "(x == values).int().argmax(dim)"
         )
     values, order = _sort(x, dim)

@@ -12,11 +12,11 @@ from etnpu.backends.transforms.rewrite.rule import as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.passes.cpu_ordering import ALWAYS_STABLE
 
 aten = torch.ops.aten
 
 LONGEST_STABLE = 4096  # A run's number and a position then fit 24 bits together.
-_ALWAYS_STABLE = 16  # Eager's sort is stable up to this length, whether or not that is asked for.
 
 
 def _is_along_last(op: Op) -> bool:
@@ -41,7 +41,7 @@ def stable_sort(x: Tensor, dim: int, descending: bool, op: Op, stable: bool | No
     (values, order), size = lines.sort(-1, descending), lines.shape[1]
     if size > LONGEST_STABLE and stable and op.uses(1):
         return Reason(Cause.SIZE_LIMIT, f"HTP sorts at most {LONGEST_STABLE:,} elements stably")
-    if 1 < size <= (LONGEST_STABLE if stable else _ALWAYS_STABLE):
+    if 1 < size <= (LONGEST_STABLE if stable else ALWAYS_STABLE):
         steps = (values[:, 1:] != values[:, :-1]).int()
         runs = torch.cat([steps.new_zeros(len(steps), 1), steps], 1).cumsum(1, dtype=torch.int32) * size
         order = (runs + order.int()).sort(-1).values - runs
