@@ -276,6 +276,23 @@ def conv_padding_beyond_kernel(op: Op, build: Builder) -> Node:
     return _padded_apart(op, build)
 
 
+def _pads_for_one_column(op: Op) -> bool:
+    is_column = op.rank == 4 and is_static(op.value) and op.shape[1] == op.shape[3] == 1 < op.shape[2]
+    return is_column and _is_plain(op) and any(_paddings(op))
+
+
+@rule(
+    *(aten.conv2d.default, aten.convolution.default),
+    when=_pads_for_one_column,
+    at=Stage.EXPORT,
+    otherwise=cpu("HTP's fp16 convolution is wrong with padding and a result of one column"),
+    samples=[sample(operator.call, (1, 8, 64, 1), layer=lambda: nn.Conv2d(8, 1, (3, 1), padding=(1, 0)), modes="fp16")],
+)
+def conv_to_one_column(op: Op, build: Builder) -> Node:
+    """The same in fp16, where the result has one channel and a width of 1."""
+    return _padded_apart(op, build)
+
+
 def _padded_apart(op: Op, build: Builder) -> Node:
     x, amounts = op.source["self"] if _fused_pad(op) else op["input"], _paddings(op)
     shape = shape_of(x)

@@ -166,3 +166,15 @@ def _is_across(op: Op) -> bool:
 def softmax_along_any_dim(x: Tensor, dim: int, op: Op) -> Tensor:
     """The dim is moved last."""
     return from_rows(op.aten(rows(x, dim), -1), x, dim)
+
+
+@rule(
+    aten._log_softmax,
+    when=lambda op: op.is_float and op.rank > 0 and op.shape[op["dim"]] == 1,
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: x.log_softmax(1) + x, (3, 1), modes="fp16")],
+)
+def log_softmax_of_one(op: Op, build: Builder) -> Node:
+    """In fp16, HTP takes another dim in place of one of size 1. The result is zero."""
+    return build(aten.sub.Tensor, op["self"], op["self"])
