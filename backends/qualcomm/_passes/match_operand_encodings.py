@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_ENCODING, QCOM_QUANT_ATTRS, QCOM_REQUANTIZE
 from executorch.exir.dialects._ops import ops as exir_ops
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.ops.movement import MOVES
-from etnpu.backends.transforms.rewrite.op import is_op
+from etnpu.backends.transforms.rewrite.op import Op, is_op, shape_of
 from etnpu.exir.encoding import Encoding
+from etnpu.exir.program.weights import Stored
 
 aten = torch.ops.aten
 
@@ -27,12 +29,22 @@ class MatchOperandEncodings(PassBase):
     ExecuTorch's own bookkeeping misses those after a sigmoid, after a constant, and for a DQ's second user.
     """
 
+    def __init__(self, edge_program: ExportedProgram) -> None:
+        self.edge_program = edge_program
+
     def call(self, graph_module: GraphModule) -> PassResult:
+        stored = Stored(graph_module, self.edge_program)
         for node in graph_module.graph.nodes:
             if node.meta.get(QCOM_QUANT_ATTRS) and is_op(node, *_ON_RAW_CODES):
                 for operand in node.all_input_nodes:
-                    _convert(operand, node)
+                    if not _is_converted_by_htp(Op(operand, stored), node):
+                        _convert(operand, node)
         return PassResult(graph_module, False)
+
+
+def _is_converted_by_htp(operand: Op, node: Node) -> bool:
+    """In 8 bits, it fails to compile a constant bound for each element if both operands have the result's encoding."""
+    return is_op(node, aten.maximum, aten.minimum) and operand.is_weight and operand.shape == shape_of(node)
 
 
 def _convert(operand: Node, node: Node) -> None:

@@ -108,6 +108,13 @@ def test_the_parts_of_a_join_are_converted_after_a_scatter():
     check(Fn(f), (torch.randn(3) * 3, torch.randn(3, 2), torch.tensor([[0, 1], [1, 0], [0, 1]])), "8a8w")
 
 
+def test_a_constant_bound_for_each_element():
+    def f(x):
+        return x.minimum(torch.full_like(x, 0.5)), torch.linspace(-1, 2, 24).view_as(x).maximum(x * 3)
+
+    check(Fn(f), (torch.randn(1, 2, 3, 4),), "8a8w")
+
+
 def test_a_maximum_beyond_its_operands_range():
     check(Fn(lambda x: (x * 3).clamp(max=-1.5).clamp(min=1) + x), (torch.randn(3, 24, 2),), "8a8w")
 
