@@ -74,7 +74,7 @@ def _without_line(program: Program, position: int, values: dict[str, torch.Tenso
     made = names_in(line)[0]
     if is_write(line) or made not in names_in(" ".join(rest.lines + rest.outputs)):
         yield rest
-    elif made not in program.outputs:
+    elif made in values and made not in program.outputs:
         leaf = Leaf(f"x1{made[1:]:0>2}", _maker(values[made]), position)
         is_written = any(is_write(other) and made in _root_names(program, other) for other in program.lines)
         if is_written:  # A write to an input would be another kind of program.

@@ -145,6 +145,17 @@ def edge_pad(x: Tensor, pad: list[int], mode: str) -> Tensor:
     return x
 
 
+@_static_rule(
+    aten.pad,
+    aten.constant_pad_nd,
+    when=lambda op: op.dtype == torch.bool and op["value"] not in (None, 0, 1),
+    samples=[sample(lambda m: F.pad(m, (1, 1), value=2).int(), masks(3, 2), modes="fp16")],
+)
+def pad_of_a_mask(op: Op, build: Builder) -> Node:
+    """Any value but zero stands for true, and becomes 1."""
+    return build.update(value=1)
+
+
 def _by_table(parts: list[Tensor], sources: Tensor) -> Tensor:
     flat = [part.reshape(-1) for part in parts]
     flat = [flat[0].new_zeros(1), *flat] if (has_zeros := bool(sources.min() == 0)) else flat

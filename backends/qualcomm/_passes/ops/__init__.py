@@ -8,6 +8,7 @@ from etnpu.backends.transforms import ops as shared
 # Where two families have a rule for one op, the earlier is asked first.
 FAMILIES = {
     "promotion": "Type promotion",
+    "broadcasts": "Arithmetic beside views",
     "pointwise": "Elementwise ops",
     "functions": "Elementary functions",
     "reduction": "Reductions",

@@ -277,19 +277,24 @@ def conv_padding_beyond_kernel(op: Op, build: Builder) -> Node:
 
 
 def _pads_for_one_column(op: Op) -> bool:
-    is_column = op.rank == 4 and is_static(op.value) and op.shape[1] == op.shape[3] == 1 < op.shape[2]
-    return is_column and _is_plain(op) and any(_paddings(op))
+    if not is_static(op.value) or not _is_plain(op) or not any(_paddings(op)):
+        return False
+    channels, *sizes = op.shape[1 - op.operand("weight").rank :]
+    return sizes[-1] == 1 and 1 in (channels, sizes[0])
 
 
 @rule(
-    *(aten.conv2d.default, aten.convolution.default),
+    *(aten.conv1d.default, aten.conv2d.default, aten.convolution.default),
     when=_pads_for_one_column,
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 convolution is wrong with padding and a result of one column"),
-    samples=[sample(operator.call, (1, 8, 64, 1), layer=lambda: nn.Conv2d(8, 1, (3, 1), padding=(1, 0)), modes="fp16")],
+    samples=[
+        sample(operator.call, (1, 8, 64, 1), layer=lambda: nn.Conv2d(8, 1, (3, 1), padding=(1, 0)), modes="fp16"),
+        sample(operator.call, (1, 2, 1, 2), layer=lambda: nn.Conv2d(2, 2, 3, 2, 1), modes="fp16"),
+    ],
 )
 def conv_to_one_column(op: Op, build: Builder) -> Node:
-    """The same in fp16, where the result has one channel and a width of 1."""
+    """The same in fp16, where the result is one pixel, or one column of one channel."""
     return _padded_apart(op, build)
 
 

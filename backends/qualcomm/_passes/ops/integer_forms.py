@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import CASTS, Op, dtype_of, is_integer, is_tensor
@@ -23,7 +24,6 @@ aten = torch.ops.aten
 
 _EXPONENT_BITS = 5  # Any larger power of a base beyond ±1 overflows int32.
 _BYTES = integers(16, low=0, high=256, dtype=torch.uint8)
-_VIEWS = aten.view_copy, aten.unsqueeze_copy, aten.squeeze_copy, aten.permute_copy
 _SLICES = aten.slice_copy, aten.select_copy, aten.split_with_sizes_copy, aten.unbind
 _SHIFTS = aten.__lshift__, aten.bitwise_left_shift, aten.__rshift__, aten.bitwise_right_shift
 _integer_rule = functools.partial(
@@ -191,23 +191,9 @@ def sign_of_mask(op: Op, build: Builder) -> Node:
     return build(aten.clone.default, op["self"])
 
 
-@rule(
-    aten.add.Tensor,
-    when=lambda op: op.dtype == torch.int32 and op.rank >= 4 and op.shape[-4] > 1 == op.shape[-3],
-    at=Stage.LAID_OUT,
-    otherwise=as_usual(),
-    samples=[
-        sample(lambda i: (i.view(4, 1, 4, 2) + 2).view(4, 4, 1, 2), integers(32, dtype=torch.int32), modes="fp16")
-    ],
-)
-def sum_of_batched_rows(op: Op, build: Builder) -> Node:
-    """Between two views, HTP adds a constant to only the first batch of `[N, 1, W, C]`. Its negative is subtracted."""
-    return build(aten.sub.Tensor, op["self"], build(aten.sub.Tensor, 0, op["other"]))
-
-
 def _slices_among(op: Op) -> list[Node]:
     def is_slice(part: Op) -> bool:
-        is_view = part.is_(*_VIEWS) or part.node.target is operator.getitem
+        is_view = part.is_(*VIEWS) or part.node.target is operator.getitem
         return is_slice(part.source) if is_view else part.is_(*_SLICES)
 
     return [part for part in op["tensors"] if is_slice(Op(part))]

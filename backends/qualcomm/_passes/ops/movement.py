@@ -56,6 +56,25 @@ def empty_result(op: Op, build: Builder) -> Node:
     return build.constant(torch.empty(op.shape, dtype=op.dtype))
 
 
+def _empty_state() -> torch.nn.Module:
+    holder = torch.nn.Module()
+    holder.register_buffer("rows", torch.zeros(0, 4))
+    return holder
+
+
+@rule(
+    aten.copy_,
+    when=lambda op: is_static(op.value) and not op.value.numel(),
+    at=Stage.EXPORT,
+    on=Trait.QNN,
+    otherwise=as_usual(),
+    samples=[sample(lambda m, x: (m.rows[:].add_(1), x.tanh())[1], (4,), layer=_empty_state, modes="8a8w")],
+)
+def write_of_nothing(op: Op, build: Builder) -> Node:
+    """A write to an empty tensor is dropped: exir fails on such a buffer whose new value is a constant."""
+    return op["self"]
+
+
 @rule(
     aten.stack,
     when=lambda op: op.dtype.is_floating_point,

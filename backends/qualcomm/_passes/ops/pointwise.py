@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.broadcasts import with_first_expanded
 from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
@@ -25,7 +25,6 @@ from etnpu.backends.transforms.rewrite.op import (
     is_op,
     is_tensor,
     same_shape,
-    shape_of,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
@@ -95,47 +94,6 @@ def power_of_negative_zero(op: Op, build: Builder) -> Node:
     return build(aten.mul.Tensor, power, build(aten.sign.default, x)) if exponent % 2 == 1 else power
 
 
-def _untiled(operand: Any) -> Any:
-    while is_op(operand, aten.expand_copy, aten.repeat):
-        operand = operand.args[0]
-    return operand
-
-
-def _is_tile_of_a_smaller_result(op: Op) -> bool:
-    shapes = [shape_of(_untiled(node))[::-1] for node in op.node.all_input_nodes]
-    sizes = [set(each) - {1} for each in itertools.zip_longest(*shapes, fillvalue=1)]
-    return all(len(each) < 2 for each in sizes) and math.prod(itertools.chain(*sizes)) < op.value.numel()
-
-
-@rule(
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
-    when=_is_tile_of_a_smaller_result,
-    at=Stage.LAID_OUT,
-    otherwise=as_usual(),
-    samples=[
-        sample(
-            lambda x, y: (x.expand(18, 2) + y, x.expand(18, 2) * y, y.amax() - x.repeat(1, 2)),
-            *((18, 1), (18, 1)),
-            modes="8a8w 16a8w fp16",
-        ),
-        sample(
-            lambda x: (x + x[..., 1:2].expand_as(x) * 0.1, x[..., :1].expand(3, 2, 5, 4) / 3, x.repeat(1, 1, 1, 2) * 3),
-            (1, 2, 5, 7),
-            modes="fp16",
-        ),
-    ],
-)
-def arithmetic_on_a_tile(op: Op, build: Builder) -> Node:
-    """HTP drops the tiling of an operand even if the other does not broadcast it. The result is tiled in its place."""
-    small = build.again(self=_untiled(op["self"]), other=_untiled(op["other"]))
-    small.meta["val"] = small.meta["val"].to(op.dtype)  # A quantized input or weight has the type of its codes.
-    with build.encoded(op.encoding):
-        small = build.reshape(
-            build.encode(small, op.encoding), [1] * (op.rank - len(shape_of(small))) + shape_of(small)
-        )
-        return build(aten.repeat.default, small, [size // part for size, part in zip(op.shape, shape_of(small))])
-
-
 def _has_expanded_divisor(op: Op) -> bool:
     return is_op(op["other"], *_EXPANDS) and is_tensor(op["self"]) and same_shape(op.source.shape, op.shape)
 
@@ -152,35 +110,6 @@ def expanded_divisor(op: Op, build: Builder) -> Node:
     return build.update(other=op.operand("other")["self"])
 
 
-def _with_first_expanded(op: Op, build: Builder) -> Node:
-    first = op.operand("self")
-    with build.encoded(first.encoding):
-        lifted = build.reshape(first.node, [1] * (op.rank - first.rank) + first.shape)
-        return build.update(self=build(aten.expand.default, lifted, op.shape))
-
-
-def _is_outer_product(op: Op) -> bool:
-    if op.is_float or not all(map(is_tensor, op.args)):
-        return False
-    first, second = (math.prod(shape_of(node)) for node in op.args)
-    return first == second < op.value.numel()
-
-
-@rule(
-    aten.mul.Tensor,
-    when=_is_outer_product,
-    at=Stage.LAID_OUT,
-    otherwise=as_usual(),
-    samples=[
-        sample(lambda x, y: x.view(6) * y.view(6, 1), (3, 2), (3, 2), modes="8a8w 16a8w"),
-        sample(lambda i, j: (i[..., None] * j[:, None], i.bmm(j)), integers(2, 3, 3), integers(2, 3, 3), modes="fp16"),
-    ],
-)
-def outer_product(op: Op, build: Builder) -> Node:
-    """HTP multiplies views of two integer or quantized tensors of one shape without broadcasting. One is expanded."""
-    return _with_first_expanded(op, build)
-
-
 def _broadcasts_base(power: Op) -> bool:
     return not same_shape(power.source.shape, power.shape)
 
@@ -194,7 +123,7 @@ def _broadcasts_base(power: Op) -> bool:
 )
 def quantized_power_base(op: Op, build: Builder) -> Node:
     """HTP's quantized power broadcasts its exponent but not its base, which is expanded first."""
-    return _with_first_expanded(op, build)
+    return with_first_expanded(op, build)
 
 
 @unfixable(
