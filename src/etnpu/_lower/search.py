@@ -42,7 +42,8 @@ def search(job: Job, programs: Programs) -> Prepared:
         raise _shortfall(job, f"In simulation the most accurate has {goal.reached(simulated)}", trials[0].analysis)
     trial = min(trials, key=lambda each: each.cycles) if trials[1:] and trials[0].cycles < math.inf else trials[0]
     others = [each for each in trials if each is not trial]
-    safer = iter([*others, *(_Trial(job, programs, goal, found) for found in trial.found.safer())])
+    others += [_Trial(job, programs, goal, found) for found in trial.found.safer()]
+    safer = iter(sorted(others, key=lambda each: each.found.cycles))
     while (outputs := trial.run()) is not None and not goal.is_met(outputs):
         if (another := next(safer, None)) is None:
             runner = runner_name([trial.compiled.edge.exported_program(name)])
