@@ -106,3 +106,15 @@ def one_sided_clamp(op: Op, build: Builder) -> Node:
 def expand_as(op: Op, build: Builder) -> Node:
     """The quantizer leaves it in float. It is an `expand`."""
     return build(aten.expand.default, op["self"], op.shape)
+
+
+@rule(
+    aten.neg.default,
+    needs=[floats],
+    at=Stage.ANNOTATION,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: -F.avg_pool2d(x, 3, 1, 1), (1, 2, 9, 4), modes="tosa-int")],
+)
+def quantized_negation(op: Op, build: Builder) -> Node:
+    """TOSA's keeps its operand's scale, whichever the quantizer gave its result. It is a product with -1."""
+    return build.times(op["self"], -1)

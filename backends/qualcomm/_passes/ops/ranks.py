@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, per_dim
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 
@@ -178,3 +178,18 @@ def softmax_along_any_dim(x: Tensor, dim: int, op: Op) -> Tensor:
 def log_softmax_of_one(op: Op, build: Builder) -> Node:
     """In fp16, HTP takes another dim in place of one of size 1. The result is zero."""
     return build(aten.sub.Tensor, op["self"], op["self"])
+
+
+def _doubles_a_constant(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    half = x.clone().fill_(1).chunk(2, -1)[1]
+    return half + half, y.tanh()
+
+
+@unfixable(
+    *(aten.add, aten.sub, aten.mul, aten.div),
+    otherwise=cpu("HTP's compiler garbles arithmetic on fp16 constants of rank 5"),
+    samples=[sample(_doubles_a_constant, (1, 4, 4, 5, 6), (3, 4), modes="fp16", whole=False)],
+)
+def constants_of_rank_5(op: Op) -> bool:
+    """Arithmetic on constants alone is not folded if it is an output. In fp16 and five dims, HTP gets it wrong."""
+    return op.rank == 5 and op.is_float and all(Op(node, op.stored).is_weight for node in op.node.all_input_nodes)
