@@ -149,8 +149,7 @@ class _Functionalizer:
         elif node.target is aten.fill_.Tensor:
             result = args[1]
         elif len(targets) == 1 and (op := out_of_place(node.target)):
-            inputs = {argument.name for argument in op._schema.arguments}
-            result = build.verbatim(op, args, {name: value for name, value in kwargs.items() if name in inputs})
+            result = build.verbatim(op, args, _keywords_for(op, node.target, len(args), kwargs))
         else:
             return self._compute_on_copies(node, targets, build)
         if result.meta["val"].dtype != like.dtype:
@@ -168,6 +167,13 @@ class _Functionalizer:
         elif len(targets) == 1 and isinstance(again.meta["val"], torch.Tensor):
             return [again]
         return [copies[target] for target in targets]
+
+
+def _keywords_for(functional: Any, write: Any, positional: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Without the `out` tensor, and with the defaults that only the write has, as `bernoulli_` has for `p`."""
+    values = {argument.name: argument.default_value for argument in write._schema.arguments} | given
+    rest = functional._schema.arguments[positional:]
+    return {each.name: values[each.name] for each in rest if each.name in given or not each.has_default_value()}
 
 
 def _geometry(view: Node, before: Node) -> tuple[list[Any], list[Any], Any]:

@@ -70,3 +70,11 @@ def test_without_writes_in_place_results_and_state_are_the_same(program):
     assert [node.target for node in module.graph.nodes if written_by(node)] in ([], [torch.ops.aten.copy_.default])
     for _ in range(2):
         torch.testing.assert_close(tree_leaves(module(x)), tree_leaves(model(x)), check_stride=False)
+
+
+def test_a_write_keeps_a_default_that_its_functional_form_lacks():
+    x = torch.zeros(4096)
+    module = torch.export.export(Fn(lambda x: x.clone().bernoulli_()), (x,)).module()
+    Functionalize()(module)
+    assert not any(map(written_by, module.graph.nodes))
+    assert 0.45 < module(x).mean() < 0.55
