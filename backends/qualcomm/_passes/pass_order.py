@@ -10,6 +10,7 @@ from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProd
 from etnpu.backends.qualcomm._passes import fusion_checks
 from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform
+from etnpu.backends.qualcomm._passes.decompose_attention import DecomposeAttention
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
 from etnpu.backends.qualcomm._passes.fold_scales import FoldScales
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import FuseConsecutiveCast
@@ -128,6 +129,7 @@ REPLACED: dict[type, type | None] = {
     stock.DecomposeMinMaxDim: None,
     stock.DecomposeWrapWithAutocast: None,
     stock.RecomposePadMaxPool2d: None,
+    DecomposeScaledDotProductAttention: DecomposeAttention,
     stock.FuseBatchNormWithConv: fusion_checks.FuseBatchNormWithConv,
     stock.FuseConsecutiveCast: FuseConsecutiveCast,
     stock.I64toI32: I64toI32,

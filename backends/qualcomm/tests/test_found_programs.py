@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import etnpu
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
@@ -141,3 +142,16 @@ def test_a_middle_size_that_depends_on_the_data(f):
 def test_active_dropout_is_warned_of():
     with pytest.warns(UserWarning, match=r"Dropout is active in node .*\.py:\d+"):
         lower(Fn(lambda x: F.dropout(x.tanh(), 0.5, True)), (torch.randn(8),))
+
+
+class Attention(torch.nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "16a8w"])
+def test_the_pieces_of_attention_have_its_source_line(mode):
+    edge = lower(Attention(), (torch.randn(1, 2, 4, 8),), mode)
+    (delegate,) = etnpu.report(edge).delegates
+    products = [op for op in delegate.ops if "bmm" in op.node_id]
+    assert len(products) == 2 and all("F.scaled_dot_product_attention" in (op.source or "") for op in products)
