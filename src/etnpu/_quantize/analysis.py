@@ -70,7 +70,7 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
 
 
 def _source(node: Node) -> str | None:
-    """Stock's pieces of an attention have no line. They get the next that their module has."""
+    """On Arm, the pieces of an attention have no line. They get the next that their module has."""
     module, line = module_path(node), source_line(node)
     while line is None and node.users and module_path(node := min(node.users)) == module:
         line = source_line(node)
