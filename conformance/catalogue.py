@@ -50,7 +50,9 @@ def _targets(rule: Rule) -> str:
 
 def _text(rule: Rule) -> str:
     text = " ".join(rule.text.split())
-    return f"{text} It runs on the CPU." if rule.fix is None and rule.otherwise.reason else text
+    if rule.fix or not rule.otherwise.reason:
+        return text
+    return f"{text} It is refused." if rule.on == cpu.CPU else f"{text} It runs on the CPU."
 
 
 if __name__ == "__main__":
