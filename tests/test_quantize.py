@@ -152,6 +152,22 @@ def test_the_search_is_never_dearer_than_a_scheme_that_is_enough(monkeypatch):
     assert set(plan.ops.values()) == {"8a8w"} and not plan.smoothing and not plan.side_branches
 
 
+def test_plain_fp16_is_a_finalist_where_16_bits_are_not_enough(monkeypatch):
+    class Corrected(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.correction = nn.Linear(64, 64), nn.Sequential(nn.Linear(64, 2048), nn.Linear(2048, 64))
+
+        def forward(self, x):
+            return self.main(x) + self.correction(x) / 1000
+
+    finalists, seen = Search.finalists, []
+    monkeypatch.setattr(Search, "finalists", lambda search: seen.extend(finalists(search)) or seen)
+    lower(Corrected().eval(), [(x,) for x in torch.randn(8, 32, 64)], quantize="auto", min_sqnr=55)
+    mixed, *_, plain = (set(each.plan.ops.values()) for each in seen)
+    assert len(mixed) > 1 and plain == {"float"}
+
+
 @pytest.fixture(scope="module")
 def searched():
     return lower(quantize="auto", min_sqnr=28)

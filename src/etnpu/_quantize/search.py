@@ -67,7 +67,9 @@ class Search:
         uniform = self._uniform(first.study if first.study.plan == self._start else None, top)
         if not first.is_enough and not uniform:
             careful = dataclasses.replace(self._rewrites(lambda *_: False), compensated_rounding=True)
-            found.append(self._try(careful, len(LADDER) - 1 if self.bench.chip.float_type else top))
+            widest = self._try(careful, len(LADDER) - 1 if self.bench.chip.float_type else top)
+            found.append(widest)
+            uniform = widest.safer()[-1:]  # All ops in the widest format, unless that is the mix.
         enough = sorted((each for each in dict.fromkeys(uniform + found) if each.is_enough), key=lambda x: x.cycles)
         close = (each for each in enough if each.cycles <= enough[0].cycles * _TOO_CLOSE_TO_TELL)
         return list(dict.fromkeys([*close, *uniform])) or found[-1:]
