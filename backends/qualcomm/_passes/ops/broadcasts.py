@@ -7,12 +7,13 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, is_op, is_tensor, shape_of
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 
 aten = torch.ops.aten
@@ -92,6 +93,23 @@ def _is_outer_product(op: Op) -> bool:
 def outer_product(op: Op, build: Builder) -> Node:
     """HTP multiplies views of two integer or quantized tensors of one shape without broadcasting. One is expanded."""
     return with_first_expanded(op, build)
+
+
+def _spread_after_a_view(x: Tensor) -> Tensor:
+    return (x.reshape(-1, 1) @ x.new_tensor([[1.0, 3.0]])).reshape(3, 5, 2).transpose(1, 2)
+
+
+@rule(
+    *(aten.mm, aten.bmm, aten.matmul),
+    when=lambda op: op.is_float and op.source.shape[-1] == 1 and all(Op(each).rank > 1 for each in op.args),
+    needs=[static_shapes],
+    at=Stage.DELEGATE,
+    otherwise=as_usual(),
+    samples=[sample(_spread_after_a_view, (1, 3, 1, 5), modes="fp16")],
+)
+def product_of_one_term(op: Op, build: Builder) -> Node:
+    """In fp16, a column times a row misreads a view of a wider tensor. It becomes a product that broadcasts."""
+    return build(aten.mul.Tensor, *op.args)
 
 
 def _in_four_dims(node: Node) -> list[int]:
