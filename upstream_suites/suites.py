@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib.metadata
 import random
 import sys
@@ -89,6 +90,7 @@ def _warm_up() -> None:
     from executorch.backends.qualcomm import export_utils as qnn
 
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
+    gc.freeze()  # As in the forks, so that none has to find that out.
     inputs = (torch.ones(1, 2),)
     model = torch.export.export(torch.nn.Sequential(torch.nn.Linear(2, 2)), inputs, strict=True).module()
     model = qnn.prepare_pt2e(model, qnn.make_quantizer(soc_model="SM8650"))

@@ -10,6 +10,7 @@ _YOUNG_OBJECTS = 20_000
 _OLDER_COLLECTIONS = (1, 4)
 _MOST_GROWTH = 1.1  # of the peak memory, between two collections of everything
 _peak_at_last_collection = 0
+_user_freezes = False
 
 
 @contextlib.contextmanager
@@ -29,9 +30,10 @@ def collecting_new_objects() -> Iterator[None]:
 
     Older garbage, such as an earlier lowering's weights, is collected first if the process has grown since last time.
     """
-    global _peak_at_last_collection
+    global _peak_at_last_collection, _user_freezes
+    _user_freezes = _user_freezes or gc.get_freeze_count() > 0  # The count walks every frozen object.
     with fewer_collections(), contextlib.ExitStack() as stack:
-        is_as_usual = gc.isenabled() and gc.get_threshold()[0] and not gc.get_freeze_count()
+        is_as_usual = gc.isenabled() and gc.get_threshold()[0] and not _user_freezes
         if is_as_usual and sys.platform != "win32":
             import resource
 

@@ -146,6 +146,7 @@ def test_old_garbage_waits_only_until_the_process_grows(monkeypatch):
         return weakref.ref(cycle)
 
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
+    monkeypatch.setattr(collector, "_user_freezes", False)
     for peak, is_collected in ((float("inf"), False), (0, True)):
         monkeypatch.setattr(collector, "_peak_at_last_collection", peak)
         gc.collect()
@@ -156,3 +157,14 @@ def test_old_garbage_waits_only_until_the_process_grows(monkeypatch):
             assert (old() is None, new()) == (is_collected, None)
         gc.collect()
         assert old() is None
+
+
+def test_objects_that_the_user_froze_are_counted_once_and_stay_frozen(monkeypatch):
+    calls = []
+    monkeypatch.setattr(collector, "_user_freezes", False)
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: calls.append("count") or 1)
+    monkeypatch.setattr(gc, "unfreeze", lambda: calls.append("unfreeze"))
+    for _ in range(2):
+        with collector.collecting_new_objects():
+            pass
+    assert calls == ["count"]
