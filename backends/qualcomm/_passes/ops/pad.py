@@ -12,13 +12,11 @@ from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
-    Op,
-    is_static,
-)
+from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import is_known
@@ -190,3 +188,34 @@ def appended_constant(op: Op, build: Builder) -> Node | None:
     if value is None or op["dim"] % op.rank != dim:
         return None
     return _with_border(op, build, _appended(op).shape[dim], value)
+
+
+def _is_padded(op: Op) -> bool:
+    """HTP also takes a join with a uniform constant for a pad."""
+    while op.is_(*VIEWS):
+        op = op.source
+    if op.is_(aten.cat):
+        return any(_uniform_value(Op(part, op.stored)) is not None for part in op["tensors"])
+    return op.is_(aten.constant_pad_nd)
+
+
+def _averages_of_pads(x: Tensor) -> list[Tensor]:
+    return [
+        F.avg_pool2d(F.pad(x, (2, 2, 2, 2)), 2),
+        F.avg_pool2d(F.pad(x[0], (1, 0, 1, 0), value=1.0)[None], 3),
+        F.avg_pool3d(F.pad(x[None], (1,) * 6), 2),
+        F.adaptive_avg_pool2d(F.pad(x, (4, 0, 4, 0)), 1),
+        F.avg_pool2d(torch.cat([torch.zeros(1, 4, 2, 16), x], 2), 2),
+    ]
+
+
+@rule(
+    *(aten.avg_pool2d, aten.avg_pool3d, aten.adaptive_avg_pool2d),
+    when=lambda op: _is_padded(op.source),
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP averages a padded tensor wrongly"),
+    samples=[sample(_averages_of_pads, (1, 4, 16, 16), modes="fp16 16a8w")],
+)
+def average_of_pad(op: Op, build: Builder) -> Node:
+    """HTP fuses a pad into the average pool after it, and misplaces the windows. `max(x, x)` keeps the two apart."""
+    return build.update(self=build.encode(build(aten.maximum.default, op["self"], op["self"]), op.source.encoding))

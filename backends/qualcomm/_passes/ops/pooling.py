@@ -60,6 +60,7 @@ def _has_inexact_window(pool: Op) -> bool:
         is_plain = len(set(padding)) == 1 and not pool["count_include_pad"]
     else:
         is_plain = len(kernel) == 2 and kernel[0] == kernel[1] <= min(_pooled_sizes(pool)) and kernel[0] % 2 == 1
+        is_plain &= kernel != _window(pool, "stride")
     return bool(pool.get("divisor_override") or any(_overhang(pool)) or (any(padding) and not is_plain))
 
 
@@ -70,6 +71,7 @@ def _average_pools(x: Tensor) -> list[Tensor]:
         F.avg_pool2d(x, 2, ceil_mode=True, count_include_pad=False),
         F.avg_pool2d(x, 3, 2, 1, divisor_override=4),
         F.avg_pool2d(x, 4, 1, 2),
+        F.avg_pool2d(x, 3, 3, 1),
     ]
 
 
@@ -127,6 +129,50 @@ def _convolve(build: Builder, source: Node, kernel: list[int], stride: list[int]
     return build(aten.conv2d.default, image, weight, None, stride, [0, 0], [1, 1], channels)
 
 
+def _tile(pool: Op) -> list[int] | None:
+    """The window of an average pool whose windows neither overlap nor leave gaps."""
+    if "output_size" in pool:
+        tile, rest = zip(*(divmod(old, new) for old, new in zip(_pooled_sizes(pool), pool.shape[-2:])))
+        return None if any(rest) else list(tile)
+    kernel = _window(pool, "kernel_size")
+    return kernel if kernel == _window(pool, "stride") and not any(_window(pool, "padding") + _overhang(pool)) else None
+
+
+def _is_split_by_htp(tile: Sequence[int]) -> bool:
+    return all(size > 2 and size % 2 == 0 for size in tile)
+
+
+def _clips_partial_means(pool: Op) -> bool:
+    if not (pool.encoding and pool.source.encoding and is_static(pool.source.value)) or pool.shape[-2:] == [1, 1]:
+        return False
+    return pool.encoding.range != pool.source.encoding.range and bool(tile := _tile(pool)) and _is_split_by_htp(tile)
+
+
+@rule(
+    *(aten.avg_pool2d, aten.adaptive_avg_pool2d),
+    when=_clips_partial_means,
+    at=Stage.ENCODED,
+    otherwise=cpu("HTP clips the partial means of this pool"),
+    samples=[
+        sample(
+            lambda x: (F.avg_pool2d(x, 4), F.avg_pool2d(x, (10, 6)), F.adaptive_avg_pool2d(x, 3)),
+            (1, 4, 24, 24),
+            modes="16a8w 8a8w",
+        )
+    ],
+)
+def average_pool_in_steps(op: Op, build: Builder) -> Node:
+    """Quantized, with even windows side by side, HTP halves the image first, and clips that to the result's range.
+
+    The halvings become pools of their own, in the input's encoding.
+    """
+    x, tile = op["self"], _tile(op)
+    while _is_split_by_htp(tile):
+        x = build.encode(build(aten.avg_pool2d.default, x, [2, 2], [2, 2]), op.source.encoding)
+        tile = [size // 2 for size in tile]
+    return build.encode(build(aten.avg_pool2d.default, x, tile, tile), op.encoding)
+
+
 @rule(
     aten.max_pool1d,
     needs=[static_shapes, floats],
@@ -165,14 +211,14 @@ def max_pool3d(op: Op, build: Builder) -> Node:
 
 
 @rule(
-    _MAX_POOL,
+    *(_MAX_POOL, aten.avg_pool3d),
     when=lambda op: not op["stride"],
     at=Stage.ENCODED,
     on=Trait.QNN,
     otherwise=as_usual(),
-    samples=[sample(lambda x: F.max_pool2d(x, 2), (1, 2, 5, 7))],
+    samples=[sample(lambda x: (F.max_pool2d(x, 2), F.avg_pool3d(x[None], 2)), (1, 2, 5, 7))],
 )
-def max_pool_without_stride(op: Op, build: Builder) -> Node:
+def pool_without_stride(op: Op, build: Builder) -> Node:
     """Stock's builder needs the stride, so it is spelled out."""
     return build.update(stride=op["kernel_size"])
 
