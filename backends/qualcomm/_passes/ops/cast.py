@@ -10,6 +10,7 @@ from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import nn
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
@@ -135,7 +136,7 @@ def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
 )
 def float_norm_to_quantized(op: Op, build: Builder) -> Node:
     """HTP fuses the two, and then fails to compile a wide layer that follows. An op is put between them."""
-    return build.update(self=build(aten.maximum.default, op["self"], op["self"]))
+    return build.update(self=barrier(build, op["self"]))
 
 
 def _casts_codes_to_integer(op: Op) -> bool:

@@ -15,6 +15,7 @@ from executorch.backends.qualcomm.builders.node_visitor import PER_CHANNEL_ENCOD
 from torch import nn
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -170,7 +171,7 @@ def _views_linear_in_five_dims(op: Op) -> bool:
 def linear_of_rank_5(op: Op, build: Builder) -> Node:
     """HTP fuses a matrix product with a view of rank 5, and then crashes or is wrong. An op is put between them."""
     with build.encoded(op.encoding):
-        return build.update(self=build(aten.maximum.default, op["self"], op["self"]))
+        return build.update(self=barrier(build, op["self"]))
 
 
 @unfixable(

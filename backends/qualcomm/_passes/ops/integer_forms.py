@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -214,5 +215,5 @@ def _slices_among(op: Op) -> list[Node]:
 )
 def padded_slice(op: Op, build: Builder) -> Node:
     """HTP takes zeros beside a slice for the rest of its source. An op is put between the slice and the join."""
-    apart = {part: build(aten.maximum.default, part, part) for part in _slices_among(op)}
+    apart = {part: barrier(build, part) for part in _slices_among(op)}
     return build.update(tensors=[apart.get(part, part) for part in op["tensors"]])

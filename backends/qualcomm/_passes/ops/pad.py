@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
@@ -190,13 +191,18 @@ def appended_constant(op: Op, build: Builder) -> Node | None:
     return _with_border(op, build, _appended(op).shape[dim], value)
 
 
-def _is_padded(op: Op) -> bool:
-    """HTP also takes a join with a uniform constant for a pad."""
+def _border_values(op: Op) -> list[float]:
+    """What a tensor has just been padded with. HTP also takes a join with a uniform constant for a pad."""
     while op.is_(*VIEWS):
         op = op.source
     if op.is_(aten.cat):
-        return any(_uniform_value(Op(part, op.stored)) is not None for part in op["tensors"])
-    return op.is_(aten.constant_pad_nd)
+        return [value for part in op["tensors"] if (value := _uniform_value(Op(part, op.stored))) is not None]
+    return [op["value"]] if op.is_(aten.constant_pad_nd) else []
+
+
+def _misreads_pad(op: Op) -> bool:
+    values = _border_values(op.source)
+    return any(values) if op.is_(aten.convolution) and not op["transposed"] else bool(values)
 
 
 def _averages_of_pads(x: Tensor) -> list[Tensor]:
@@ -206,16 +212,35 @@ def _averages_of_pads(x: Tensor) -> list[Tensor]:
         F.avg_pool3d(F.pad(x[None], (1,) * 6), 2),
         F.adaptive_avg_pool2d(F.pad(x, (4, 0, 4, 0)), 1),
         F.avg_pool2d(torch.cat([torch.zeros(1, 4, 2, 16), x], 2), 2),
+        F.pad(x, (3, 2, 2, 1)).mean((2, 3), keepdim=True),
     ]
 
 
+def _convolutions_of_pads(layers: nn.ModuleList, x: Tensor) -> list[Tensor]:
+    pads = F.pad(x, (1, 1, 1, 1), value=1.0), F.pad(x, (2, 1, 1, 2)), F.pad(F.pad(x, (2, 2, 2, 2)), (2, 2, 2, 2))
+    return [layer(padded) for layer, padded in zip(layers, pads)]
+
+
+def _convolutions() -> nn.ModuleList:
+    layers = nn.Conv2d(16, 16, 3, 1, 1), nn.ConvTranspose2d(16, 16, 6, 3, (0, 1)), nn.Conv2d(16, 16, 4, 2, groups=16)
+    return nn.ModuleList(layers)
+
+
 @rule(
-    *(aten.avg_pool2d, aten.avg_pool3d, aten.adaptive_avg_pool2d),
-    when=lambda op: _is_padded(op.source),
+    *(aten.avg_pool2d, aten.avg_pool3d, aten.adaptive_avg_pool2d, aten.mean, aten.sum),
+    *(aten.convolution, aten.constant_pad_nd),
+    when=_misreads_pad,
     at=Stage.DELEGATE,
-    otherwise=cpu("HTP averages a padded tensor wrongly"),
-    samples=[sample(_averages_of_pads, (1, 4, 16, 16), modes="fp16 16a8w")],
+    otherwise=cpu("HTP fuses the pad before this op wrongly"),
+    samples=[
+        sample(_averages_of_pads, (1, 4, 16, 16), modes="fp16 16a8w"),
+        sample(_convolutions_of_pads, (1, 16, 12, 16), layer=_convolutions, modes="fp16 8a8w"),
+    ],
 )
-def average_of_pad(op: Op, build: Builder) -> Node:
-    """HTP fuses a pad into the average pool after it, and misplaces the windows. `max(x, x)` keeps the two apart."""
-    return build.update(self=build.encode(build(aten.maximum.default, op["self"], op["self"]), op.source.encoding))
+def unfused_pad(op: Op, build: Builder) -> Node:
+    """HTP fuses a pad wrongly into a mean, a pad or a transposed convolution, and one not of zeros into any.
+
+    An op is put between them.
+    """
+    apart = build.encode(barrier(build, op.source.node), op.source.encoding)
+    return build.update(**{"input" if "input" in op else "self": apart})

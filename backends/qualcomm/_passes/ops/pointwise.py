@@ -331,3 +331,29 @@ def nearly_all_cut_off(op: Op, build: Builder) -> Node:
     for codes in list(op.node.users):
         _encode_anew(codes, replace(given, scale=_finest_scale(op)))
     return op.node
+
+
+def _compares_two_images(op: Op) -> bool:
+    if not (op.encoding and op.encoding.bits == 8 and op.rank == 4):
+        return False
+    return all(not each.is_weight and each.shape == op.shape for each in map(op.operand, ("self", "other")))
+
+
+@rule(
+    *(aten.maximum, aten.minimum),
+    when=_compares_two_images,
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP's 8-bit maximum of two images is wrong"),
+    samples=[
+        sample(
+            lambda layer, x: (layer(torch.maximum(x, x * 0.5)), layer(torch.minimum(x, x.flip(1)))),
+            (1, 16, 12, 16),
+            layer=lambda: torch.nn.Conv2d(16, 16, 3, padding=1),
+            modes="8a8w",
+        )
+    ],
+)
+def extreme_of_two_images(op: Op, build: Builder) -> Node:
+    """In 8 bits and at some heights, a convolution reads garbage from it. It becomes a comparison and a select."""
+    is_first = build(aten.gt.Tensor if op.is_(aten.maximum) else aten.lt.Tensor, op["self"], op["other"])
+    return build.as_original(build(aten.where.self, is_first, op["self"], op["other"]))

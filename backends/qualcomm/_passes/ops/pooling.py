@@ -245,6 +245,21 @@ def max_pool_that_skips(op: Op, build: Builder) -> Node:
     return build.update(self=x, stride=stride)
 
 
+@rule(
+    _MAX_POOL,
+    when=lambda op: op.is_float and _window(op, "stride") == [2, 2] and _window(op, "kernel_size")[1] in (7, 8),
+    needs=[_no_indices, Need("no padding", lambda op: not any(_window(op, "padding") + _overhang(op)))],
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP's fp16 max pool is wrong with this window"),
+    samples=[sample(lambda x: (F.max_pool2d(x, 7, 2, 3), F.max_pool2d(x, (2, 8), 2)), (1, 8, 20, 20), modes="fp16")],
+)
+def wide_max_pool(op: Op, build: Builder) -> Node:
+    """In fp16, it is wrong with a stride of 2 and a width of 7 or 8. It becomes two narrower pools."""
+    height, width = _window(op, "kernel_size")
+    narrowed = build.results(build.again(kernel_size=[1, width - 2], stride=[1, 1]))[0]
+    return build.update(self=narrowed, kernel_size=[height, 3])
+
+
 def _misses_end_padding(pool: Op, starts: Sequence[int]) -> bool:
     """Whether HTP's fp16 pool would read stale data in place of the end of a pad that starts with these amounts."""
     is_even = any(size % 2 == 0 for size in _window(pool, "kernel_size"))
