@@ -24,7 +24,7 @@ LARGEST_CODE = 2**31 - 2**12
 _SELECTING = aten.gather, aten.index, aten.index_select, aten.embedding, aten.topk, aten.slice, aten.select, aten.narrow
 
 
-def audit_annotations(module: GraphModule) -> None:
+def audit_annotations(module: GraphModule, *, is_v68: bool = False) -> None:
     annotated = [node for node in module.graph.nodes if Q_ANNOTATION_KEY in node.meta]
     stored, covered = Stored(module), set[Node]()
     for node in annotated:
@@ -40,6 +40,8 @@ def audit_annotations(module: GraphModule) -> None:
             _cover_source(node, covered)
         elif is_op(node, *LAYERS):
             _floor_channel_scales(node, stored)
+        elif is_v68 and is_op(node, aten.layer_norm):
+            _narrow_weight(node)
 
 
 def _may_have_encoding(node: Any) -> bool:
@@ -81,6 +83,15 @@ def _floor_channel_scales(layer: Node, stored: Stored) -> None:
         )
         floored = observer_class(spec).with_args(**{**observer_options(spec), "eps": floor})
         set_spec(weight, layer, dataclasses.replace(spec, observer_or_fake_quant_ctr=floored))
+
+
+def _narrow_weight(norm: Node) -> None:
+    """Stock gives a 16-bit layer norm a 16-bit weight, which V68 refuses."""
+    weight = Op(norm)["weight"]
+    spec = norm.meta[Q_ANNOTATION_KEY].input_qspec_map.get(weight)
+    if isinstance(spec, QuantizationSpec) and spec.dtype.itemsize > 1:
+        narrow = {"dtype": torch.uint8, "quant_min": 0, "quant_max": 255, "qscheme": torch.per_tensor_affine}
+        set_spec(weight, norm, dataclasses.replace(spec, **narrow))
 
 
 def _cover_source(part: Node, covered: set[Node]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
@@ -54,7 +55,7 @@ def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Gra
     @functools.wraps(stock)
     def annotate(quantizer: Any, model: GraphModule) -> GraphModule:
         def replace_inf(module: GraphModule) -> None:
-            audit_annotations(module)
+            audit_annotations(module, is_v68=quantizer.soc_info.htp_info.htp_arch == HtpArch.V68)
             prepare_masks(module)
             quantizer._replace_inf(module)
 
