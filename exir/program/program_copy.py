@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import copy
 
 from executorch.exir import EdgeProgramManager
@@ -24,6 +25,16 @@ def copy_without_weights(program: ExportedProgram) -> ExportedProgram:
         duplicate.graph._graph_namespace._used_names.add(theirs.name)
     duplicate.graph_module.recompile()
     return duplicate
+
+
+def rename_shadowing_arguments(program: ExportedProgram) -> None:
+    """For the next trace. torch loses a write to an input that is named as a builtin, as that of `nn.Sequential` is."""
+    program._module_call_graph = copy.deepcopy(program.module_call_graph)
+    for call in (entry.signature for entry in program.module_call_graph[:1]):
+        if call and call.forward_arg_names:
+            positional = call.in_spec.child(0).num_children
+            for at, name in enumerate(call.forward_arg_names[:positional]):
+                call.forward_arg_names[at] = f"{name}_1" if hasattr(builtins, name) else name
 
 
 def copy_of_edge(edge: EdgeProgramManager) -> EdgeProgramManager:

@@ -20,7 +20,7 @@ from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
 from etnpu.backends.qualcomm.target import HTP, Target
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.program.program_copy import copy_without_weights, rename_shadowing_arguments
 from etnpu.exir.program.weights import lift_constants
 from etnpu.exir.speed.scope import sped_up
 
@@ -97,6 +97,7 @@ class PassManager(QnnPassManager):
     @sped_up(QNN_SPEEDUPS)
     def transform_for_export_pipeline(self, exported_program: ExportedProgram) -> ExportedProgram:
         self._target = Target(self.backend)
+        rename_shadowing_arguments(exported_program)
         program = super().transform_for_export_pipeline(exported_program)
         program.graph_module.meta[_PREPARED] = True
         return program

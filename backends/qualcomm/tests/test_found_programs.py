@@ -155,3 +155,15 @@ def test_the_pieces_of_attention_have_its_source_line(mode):
     (delegate,) = etnpu.report(edge).delegates
     products = [op for op in delegate.ops if "bmm" in op.node_id]
     assert len(products) == 2 and all("F.scaled_dot_product_attention" in (op.source or "") for op in products)
+
+
+@pytest.mark.parametrize("mode", ["fp16", "16a8w"])
+def test_a_write_to_an_input_that_is_named_as_a_builtin(mode):
+    model = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Conv2d(4, 4, 1)).eval()
+    assert judge(Case(model, [(torch.randn(1, 4, 3, 3),)]), TARGETS["SM8650"], MODES[mode])[0] in RIGHT
+
+
+def test_16_bit_norms_are_whole_on_v68():
+    norms = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 6))
+    torch.nn.init.normal_(norms[0].weight, 1, 0.3)
+    check(norms, (torch.randn(2, 6, 8),), "16a8w", socs="SM8350", tolerance=0.01)
