@@ -121,11 +121,22 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
     return torch.where(flat < x.numel(), flat // strides % torch.tensor([x.shape]), fill_value)
 
 
+def _is_plain_reflection(op: Op) -> bool:
+    return op["mode"] == "reflect" and len(op["pad"]) < 6 and min(op["pad"]) >= 0 and op.dtype.is_floating_point
+
+
+@_static_rule(
+    aten.pad,
+    when=lambda op: _is_plain_reflection(op) and op.rank == len(op["pad"]) // 2 + 1,
+    samples=[sample(lambda x: (F.pad(x, (2, 1, 1, 2), "reflect"), F.pad(x[0], (0, 3), "reflect")), (2, 5, 6))],
+)
+def reflection_without_batch(op: Op, build: Builder) -> Node:
+    """A reflection with no batch dim gets one."""
+    return build.reshape(build.again(self=build.reshape(op["self"], [1, *op.source.shape])), op.shape)
+
+
 def _is_edge_pad(op: Op) -> bool:
-    if op["mode"] == "constant":
-        return False
-    is_plain_reflection = op["mode"] == "reflect" and len(op["pad"]) < 6 and min(op["pad"]) >= 0
-    return not (is_plain_reflection and op.dtype.is_floating_point and op.rank == len(op["pad"]) // 2 + 2)
+    return op["mode"] != "constant" and not _is_plain_reflection(op)
 
 
 @_static_rule(

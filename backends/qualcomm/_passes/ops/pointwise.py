@@ -81,13 +81,15 @@ def clamp_to_a_point(op: Op, build: Builder) -> Node:
     when=lambda op: op.is_float and (op.number("exponent") or 0) > 0 and not _broadcasts_base(op),
     at=Stage.ENCODED,
     otherwise=as_usual(),
-    samples=[sample(lambda x: [(x * (x > 0) / 2) ** n for n in (2, 3, 0.5, 1.5, 10, 11)], (4, 8), modes="fp16")],
+    samples=[sample(lambda x: [(x * (x > 0) / 2) ** n for n in (1, 2, 3, 0.5, 1.5, 10, 11)], (4, 8), modes="fp16")],
 )
 def power_of_negative_zero(op: Op, build: Builder) -> Node:
     """In fp16, HTP's power of -0.0 is not zero. It becomes products, a root, or a power of the absolute value."""
     x, exponent = op["self"], op.number("exponent") or 0
     if exponent == 0.5:
         return build(aten.sqrt.default, x)
+    if exponent == 1:
+        return build(aten.mul.Tensor, x, 1.0)
     if exponent in range(2, LARGEST_EXPONENT + 1):
         return functools.reduce(functools.partial(build, aten.mul.Tensor), [x] * int(exponent))
     power = build.again(self=build(aten.abs.default, x))
@@ -137,6 +139,19 @@ def float_power_base(op: Op) -> bool:
     return op.is_float and _broadcasts_base(op)
 
 
+@rule(
+    aten.relu,
+    when=lambda op: op.is_float and op.rank == 5,
+    at=Stage.DELEGATE,
+    on=Trait.V68,
+    otherwise=cpu("this HTP crashes on an fp16 ReLU of rank 5"),
+    samples=[sample(torch.relu, (2, 3, 4, 5, 6), modes="fp16", socs="SM8350")],
+)
+def float_relu_of_rank_5(op: Op, build: Builder) -> Node:
+    """In fp16 it crashes when it runs. It becomes `maximum`."""
+    return build(aten.maximum.default, op["self"], build(aten.full.default, [1] * op.rank, 0.0, dtype=op.dtype))
+
+
 def _floors_16_bits(op: Op) -> bool:
     return op.dtype.is_floating_point and op.encoding is not None and op.encoding.bits > 8
 
@@ -153,20 +168,33 @@ _TRUNCATED_QUOTIENT = cpu("HTP's 16-bit floor division rounds toward zero")
     samples=[sample(lambda x: (x // 2, x // -0.5), distinct(24), modes="16a8w")],
 )
 def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
-    """In 16 bits, `//` rounds toward zero. It is computed in fp16."""
+    """In 16 bits, `//` rounds toward zero. It is computed in fp16, which keeps whole quotients whole."""
     quotient = qnn.step(qnn_ops.OpElementWiseDivide, *map(qnn.dequantized, op.args))
     return qnn.quantized(qnn.step(qnn_ops.OpElementWiseFloor, quotient))
 
 
-@unfixable(
-    aten.floor_divide.default,
-    on=Trait.NO_FP16,
-    otherwise=_TRUNCATED_QUOTIENT,
-    samples=[sample(lambda x: x // 2, distinct(24), modes="16a8w", socs="SM7675", whole=False)],
-)
-def floor_division_in_16_bits(op: Op) -> bool:
-    """The same fault, with no fp16 to turn to."""
-    return _floors_16_bits(op)
+def _quantized_floor_rule(on: Trait, soc: str) -> Any:
+    samples = [sample(lambda x: x // -0.7, distinct(24), modes="16a8w", socs=soc)]
+    options: dict[str, Any] = {"at": Stage.EDGE, "on": on, "otherwise": _TRUNCATED_QUOTIENT, "samples": samples}
+    return rule(aten.floor_divide.default, when=_floors_16_bits, **options)
+
+
+def _floor_of_quotient(op: Op, build: Builder) -> Node:
+    result: Any = op.encoding
+    low, high = result.range
+    return build(aten.floor.default, build.encode(build(aten.div.Tensor, *op.args), result.spanning(low - 1, high + 1)))
+
+
+@_quantized_floor_rule(Trait.NO_FP16, "SM7675")
+def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
+    """The same fault, with no fp16 to turn to. It becomes a quantized division and a floor."""
+    return _floor_of_quotient(op, build)
+
+
+@_quantized_floor_rule(Trait.V68, "SM8350")
+def floor_division_on_v68(op: Op, build: Builder) -> Node:
+    """The same, since V68 has no floor in fp16."""
+    return _floor_of_quotient(op, build)
 
 
 @rule(

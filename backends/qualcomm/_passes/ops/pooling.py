@@ -157,8 +157,10 @@ def _clips_partial_means(pool: Op) -> bool:
         sample(
             lambda x: (F.avg_pool2d(x, 4), F.avg_pool2d(x, (10, 6)), F.adaptive_avg_pool2d(x, 3)),
             (1, 4, 24, 24),
-            modes="16a8w 8a8w",
+            modes=mode,
+            tolerance=tolerance,
         )
+        for mode, tolerance in (("16a8w", 0.005), ("8a8w", 0.08))
     ],
 )
 def average_pool_in_steps(op: Op, build: Builder) -> Node:
