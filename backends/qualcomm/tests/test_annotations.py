@@ -78,6 +78,12 @@ def test_a_layer_that_was_calibrated_on_zeros_keeps_its_bias(mode):
     check(Net(lambda m, x: m.conv(x * 0), conv=nn.Conv2d(3, 4, 3)), (torch.randn(1, 3, 4, 4),), mode)
 
 
+@pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
+def test_a_call_on_zeros_does_not_coarsen_the_weights_of_another_call(mode):
+    cell = Net(lambda m, x, state: m.conv(m.conv(state) + x), conv=nn.Conv2d(4, 4, 3, padding=1))
+    check(cell, (torch.randn(1, 4, 6, 6), torch.zeros(1, 4, 6, 6)), mode, tolerance=0.03)
+
+
 def test_a_slice_is_not_rounded_again():
     x = torch.randn(4, 6) * torch.tensor([[1], [1], [1], [9]])
     whole, part, row = quantize(Fn(lambda x: (y := x * 2, y[:2], y[1])), (x,), "8a8w")(x)

@@ -7,6 +7,7 @@ for the bias alone does not help, since an NPU converts it back.
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,9 @@ from etnpu.exir.program.weights import Stored
 
 _LARGEST_CODE = 2**28  # The sum needs room too.
 _LARGEST_GROUPED_CODE = 2**25  # HTP's 16-bit depthwise convolution was seen to fail from 2**27 on.
+# Steps that suit a call on next to nothing would ruin a weight for its other calls, so that input's steps widen first.
+_MOST_INPUT_RATIO = 16
+_MIN_MAX = PerChannelMinMaxObserver | MinMaxObserver
 
 
 def with_room_for_biases(convert: Callable[..., GraphModule]) -> Callable[..., GraphModule]:
@@ -36,20 +40,38 @@ def with_room_for_biases(convert: Callable[..., GraphModule]) -> Callable[..., G
 def make_room_for_biases(module: GraphModule) -> None:
     """`module` has calibrated observers."""
     stored = Stored(module)
+    calls: dict[Any, list[Op]] = collections.defaultdict(list)
     for node in module.graph.nodes:
         layer = Op(node, stored)
-        if layer.aten is None or not all(isinstance(layer.get(name), Node) for name in ("input", "weight", "bias")):
-            continue
-        of_input, of_weight, of_bias = (_observer(layer[name]) for name in ("input", "weight", "bias"))
-        if of_input is None or not isinstance(of_bias, DerivedObserverOrFakeQuantize):
-            continue
-        bias = stored.tensor(layer["bias"].args[0])
-        if bias is not None and isinstance(of_weight, PerChannelMinMaxObserver | MinMaxObserver):
-            # The groups of a transposed convolution share their scales.
-            sizes = bias.detach().abs().reshape(-1, of_weight.max_val.numel()).amax(0).view_as(of_weight.max_val)
-            largest = _LARGEST_CODE if layer.get("groups", 1) == 1 else _LARGEST_GROUPED_CODE
-            least = sizes / (float(of_input.calculate_qparams()[0]) * largest) * (of_weight.quant_max + 0.5)
-            of_weight.max_val = torch.maximum(of_weight.max_val, least)
+        if layer.aten is not None and all(isinstance(layer.get(name), Node) for name in ("input", "weight")):
+            of_weight = _observer(layer["weight"])
+            if _observer(layer["input"]) is not None and isinstance(of_weight, _MIN_MAX):
+                calls[of_weight].append(layer)
+    for of_weight, layers in calls.items():
+        coarsest = max(_step(_observer(layer["input"])) for layer in layers)
+        for layer in layers:
+            _make_room(layer, of_weight, coarsest / _MOST_INPUT_RATIO)
+
+
+def _make_room(layer: Op, of_weight: Any, coarsest_input_step: float) -> None:
+    if not isinstance(layer.get("bias"), Node) or not isinstance(
+        _observer(layer["bias"]), DerivedObserverOrFakeQuantize
+    ):
+        return
+    if (bias := layer.stored.tensor(layer["bias"].args[0])) is None:
+        return
+    # The groups of a transposed convolution share their scales.
+    sizes = bias.detach().abs().reshape(-1, of_weight.max_val.numel()).amax(0).view_as(of_weight.max_val)
+    units = sizes / (_LARGEST_CODE if layer.get("groups", 1) == 1 else _LARGEST_GROUPED_CODE)
+    of_input = _observer(layer["input"])
+    step = min(float((units / of_weight.calculate_qparams()[0]).max()), coarsest_input_step)
+    if step > _step(of_input) and isinstance(of_input, MinMaxObserver):
+        of_input.max_val = torch.full_like(of_input.max_val, step * (of_input.quant_max - of_input.quant_min))
+    of_weight.max_val = torch.maximum(of_weight.max_val, units / _step(of_input) * (of_weight.quant_max + 0.5))
+
+
+def _step(observer: Any) -> float:
+    return float(observer.calculate_qparams()[0].max())
 
 
 def _observer(node: Node) -> Any:
