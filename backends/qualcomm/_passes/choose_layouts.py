@@ -32,6 +32,7 @@ from etnpu.backends.qualcomm.builders.op_grid_sample import HAS_PLAIN_GRID
 from etnpu.backends.qualcomm.target import Target
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
+from etnpu.exir.encoding import Encoding
 
 _aten = exir_ops.edge.aten
 _GRID_SAMPLERS = (_aten.grid_sampler_2d.default, _aten.grid_sampler_3d.default)
@@ -88,6 +89,8 @@ def _required_order(node: Node) -> Dims | None:
         rank = _rank(node)
         dim: int = node.args[1] % max(rank, 1)  # type: ignore[operator, assignment]
         return (*range(dim), *range(dim + 1, rank), dim) if dim < rank - 1 else None
+    if node.target == _aten.cumsum.default and (encoding := Encoding.of(node)) and encoding.bits <= 8:
+        return tuple(range(_rank(node)))  # Its dim has been moved to the end, and is wrong anywhere else.
     is_channels_last = (
         node.target in LayoutTransform.layout_sensitive_ops
         or (node.target in _AS_VALIDATED and QCOM_AXIS_ORDER in node.meta)

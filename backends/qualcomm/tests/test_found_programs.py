@@ -167,3 +167,7 @@ def test_16_bit_norms_are_whole_on_v68():
     norms = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.GroupNorm(2, 6))
     torch.nn.init.normal_(norms[0].weight, 1, 0.3)
     check(norms, (torch.randn(2, 6, 8),), "16a8w", socs="SM8350", tolerance=0.01)
+
+
+def test_an_8_bit_running_sum_keeps_its_layout_before_a_pool():
+    check(Fn(lambda x: F.avg_pool2d(x.cumsum(-1), 2, 1)), (torch.randn(1, 16, 8, 8),), "8a8w")
