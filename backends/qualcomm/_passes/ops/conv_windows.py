@@ -298,6 +298,24 @@ def conv_to_one_column(op: Op, build: Builder) -> Node:
     return _padded_apart(op, build)
 
 
+def _is_strided_9x9_depthwise(op: Op) -> bool:
+    return _is_plain(op) and op.operand("weight").shape[1:] == [1, 9, 9] and per_dim(op["stride"], 2) == [2, 2]
+
+
+@rule(
+    *(aten.conv2d.default, aten.convolution.default),
+    when=lambda op: op["groups"] > 1 and _is_strided_9x9_depthwise(op),
+    needs=[static_shapes],
+    at=Stage.EXPORT,
+    otherwise=cpu("HTP's fp16 depthwise convolution is wrong with this kernel and stride"),
+    samples=[sample(operator.call, (1, 32, 21, 14), layer=lambda: nn.Conv2d(32, 32, 9, 2, 4, groups=32), modes="fp16")],
+)
+def strided_9x9_depthwise_conv(op: Op, build: Builder) -> Node:
+    """In fp16, a depthwise one of 9 by 9 is wrong with a stride of 2. It takes every row, and half are dropped."""
+    dense, dim = build.again(stride=[1, 2]), op.rank - 2
+    return build(aten.slice.Tensor, dense, dim, 0, shape_of(dense)[dim], 2)
+
+
 def _padded_apart(op: Op, build: Builder) -> Node:
     x, amounts = op.source["self"] if _fused_pad(op) else op["input"], _paddings(op)
     shape = shape_of(x)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
@@ -29,6 +30,7 @@ from etnpu.backends.transforms.rewrite.tracing import formula
 
 aten = torch.ops.aten
 
+NARROWEST_WRONG_WINDOW = 7
 _MAX_POOL = aten.max_pool2d_with_indices
 _UNIT_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
 _NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
@@ -83,14 +85,38 @@ def _average_pools(x: Tensor) -> list[Tensor]:
     samples=[sample(lambda x: aten.avg_pool3d(x, [2], [1], [1], True, False, 2), (1, 2, 4, 5, 3), tolerance=0.02)],
 )
 @formula
-def average_pool3d(x: Tensor, op: Op, ceil_mode: bool, count_include_pad: bool, divisor_override: int | None) -> Tensor:
+def average_pool3d(x: Tensor, op: Op) -> Tensor:
     """With `ceil_mode`, a divisor or most padding, HTP averages wrongly. It becomes a matrix product for each dim."""
-    windows = zip(*(_window(op, name) for name in ("kernel_size", "stride", "padding")))
-    for dim, window in enumerate(windows, -3):
-        options = *((1 if at < 2 else 0, size) for at, size in enumerate(window)), ceil_mode, count_include_pad
+    return _by_products(x, op)
+
+
+def _by_products(x: Tensor, pool: Op) -> Tensor:
+    windows = list(zip(*(_window(pool, name) for name in ("kernel_size", "stride", "padding"))))
+    divisor, flags = pool["divisor_override"], (pool["ceil_mode"], pool["count_include_pad"])
+    for dim, window in enumerate(windows, -len(windows)):
+        options = *((1 if at < 2 else 0, size) for at, size in enumerate(window)), *flags
         basis = torch.eye(x.shape[dim], dtype=x.dtype)[:, None, None]
-        x = from_rows(rows(x, dim) @ aten.avg_pool2d(basis, *options, divisor_override and 1)[:, 0, 0], x, dim)
-    return x / divisor_override if divisor_override else x
+        x = from_rows(rows(x, dim) @ aten.avg_pool2d(basis, *options, divisor and 1)[:, 0, 0], x, dim)
+    return x / divisor if divisor else x
+
+
+def _has_wide_window(pool: Op) -> bool:
+    is_global = statically_known_true(math.prod(pool.shape[-2:]) == 1)
+    return pool.is_float and _window(pool, "kernel_size")[1] >= NARROWEST_WRONG_WINDOW and not is_global
+
+
+@rule(
+    aten.avg_pool2d,
+    when=_has_wide_window,
+    needs=[static_shapes, floats],
+    at=Stage.EXPORT,
+    otherwise=cpu("HTP's fp16 average pool is wrong with a window this wide"),
+    samples=[sample(lambda x: (F.avg_pool2d(x, 8, 1), F.avg_pool2d(x, 11, 1, 5)), (1, 32, 21, 14), modes="fp16")],
+)
+@formula
+def wide_average_pool(x: Tensor, op: Op) -> Tensor:
+    """In fp16, several windows that are 7 or more wide can be wrong. They become such products too."""
+    return _by_products(x, op)
 
 
 @rule(

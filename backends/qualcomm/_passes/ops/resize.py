@@ -16,14 +16,13 @@ from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.pooling import NARROWEST_WRONG_WINDOW
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
-    Op,
-)
+from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
@@ -133,6 +132,25 @@ def interpolation(op: Op, build: Builder) -> Node:
 )
 def uneven_adaptive_pool(op: Op, build: Builder) -> Node:
     """Windows of several sizes become a matrix product for each dim."""
+    return _resample(op, build)
+
+
+def _has_wide_windows(op: Op) -> bool:
+    if not (op.is_float and is_static(op.source.value)) or op.shape[-2:] == [1, 1]:
+        return False
+    return op.source.shape[-1] >= op.shape[-1] * NARROWEST_WRONG_WINDOW
+
+
+@rule(
+    aten.adaptive_avg_pool2d,
+    when=_has_wide_windows,
+    needs=[static_shapes, floats, _short_dims],
+    at=Stage.EXPORT,
+    otherwise=cpu("HTP's fp16 average pool is wrong with a window this wide"),
+    samples=[sample(lambda x: F.adaptive_avg_pool2d(x, 2), (1, 32, 18, 18), modes="fp16")],
+)
+def wide_adaptive_pool(op: Op, build: Builder) -> Node:
+    """So do several windows that are 7 or more wide, which can be wrong in fp16."""
     return _resample(op, build)
 
 
