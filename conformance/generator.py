@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import random
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+from conformance.layers import LAYERS, image_shape
 from conformance.modes import Mode
 from conformance.program import Program, is_write, names_in, values_of
 from conformance.statements import STATEMENTS, Draft, Unfit
 
-_MOST_ELEMENTS = 4096
+
+class _Lines(NamedTuple):
+    weights: Mapping[Callable[[Draft], str], float]
+    most_elements: int
+
+
+_ORDINARY, _ON_IMAGES = _Lines(STATEMENTS, 4096), _Lines(LAYERS, 80_000)
 _MOST_DIMS = 6
 _TRIES = 400
 _CHAINS = 8
@@ -40,31 +49,45 @@ def generate_chains(seed: int | str, mode: Mode) -> Program:
 
     A compiler's peephole rewrites go wrong on such coincidences, and one compile tries many of them.
     """
-    rng, program = random.Random(seed), Program((), (), (), 1)
+
+    def start(draft: Draft) -> None:
+        shape = draft.shape_holding(draft.rng.choice(_CHAIN_SIZES))
+        kind = draft.one("float", "float", "float", "int32")
+        for _ in range(2):
+            draft.leaf("x", shape, kind)
+
+    return _side_by_side(random.Random(seed), mode, start, _ORDINARY)
+
+
+def generate_layers(seed: int | str, mode: Mode) -> Program:
+    """Several short chains of layers side by side, each on an image."""
+    return _side_by_side(random.Random(seed), mode, lambda d: d.leaf("x", image_shape(d), "float"), _ON_IMAGES)
+
+
+def _side_by_side(rng: random.Random, mode: Mode, start: Callable[[Draft], object], lines: _Lines) -> Program:
+    program = Program((), (), (), 1)
     for _ in range(_CHAINS):
         draft = Draft(rng, program, {})
         earlier = {name for line in program.lines for name in names_in(line)} | {leaf.name for leaf in program.leaves}
-        shape, kind = draft.shape_holding(rng.choice(_CHAIN_SIZES)), draft.one("float", "float", "float", "int32")
-        for _ in range(2):
-            draft.leaf("x", shape, kind)
+        start(draft)
         length = len(program.lines) + rng.randint(2, 4)
         for _ in range(_TRIES):
-            if len(draft.program.lines) < length and (longer := _extended(draft, mode)):
+            if len(draft.program.lines) < length and (longer := _extended(draft, mode, lines)):
                 draft = Draft(rng, longer.program, {n: x for n, x in longer.values.items() if n not in earlier})
         program = dataclasses.replace(draft.program, outputs=(*program.outputs, *_outputs(draft)))
     return program.without_unread_leaves()
 
 
-def _extended(draft: Draft, mode: Mode) -> Draft | None:
+def _extended(draft: Draft, mode: Mode, lines: _Lines = _ORDINARY) -> Draft | None:
     trial = Draft(draft.rng, draft.program, dict(draft.values))
-    (statement,) = draft.rng.choices(list(STATEMENTS), list(STATEMENTS.values()))
+    (statement,) = draft.rng.choices(list(lines.weights), list(lines.weights.values()))
     try:
         line = statement(trial)
     except Unfit:
         return None
     program = dataclasses.replace(trial.program, lines=(*trial.program.lines, line))
     values = values_of(dataclasses.replace(program, outputs=tuple(trial.values) if is_write(line) else ()), mode)
-    if values is None or any(x.numel() > _MOST_ELEMENTS or x.dim() > _MOST_DIMS for x in values.values()):
+    if values is None or any(x.numel() > lines.most_elements or x.dim() > _MOST_DIMS for x in values.values()):
         return None
     return Draft(draft.rng, program, values)
 
