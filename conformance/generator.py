@@ -19,6 +19,7 @@ class _Lines(NamedTuple):
 
 
 _ORDINARY, _ON_IMAGES = _Lines(STATEMENTS, 4096), _Lines(LAYERS, 80_000)
+_EMPTY = Program((), (), (), 1)
 _MOST_DIMS = 6
 _TRIES = 400
 _CHAINS = 8
@@ -65,20 +66,20 @@ def generate_layers(seed: int | str, mode: Mode) -> Program:
 
 
 def _side_by_side(rng: random.Random, mode: Mode, start: Callable[[Draft], object], lines: _Lines) -> Program:
-    program = Program((), (), (), 1)
+    program = _EMPTY
     for _ in range(_CHAINS):
         draft = Draft(rng, program, {})
-        earlier = {name for line in program.lines for name in names_in(line)} | {leaf.name for leaf in program.leaves}
         start(draft)
         length = len(program.lines) + rng.randint(2, 4)
         for _ in range(_TRIES):
-            if len(draft.program.lines) < length and (longer := _extended(draft, mode, lines)):
-                draft = Draft(rng, longer.program, {n: x for n, x in longer.values.items() if n not in earlier})
+            if len(draft.program.lines) < length:
+                draft = _extended(draft, mode, lines, earlier=program) or draft
         program = dataclasses.replace(draft.program, outputs=(*program.outputs, *_outputs(draft)))
     return program.without_unread_leaves()
 
 
-def _extended(draft: Draft, mode: Mode, lines: _Lines = _ORDINARY) -> Draft | None:
+def _extended(draft: Draft, mode: Mode, lines: _Lines = _ORDINARY, earlier: Program = _EMPTY) -> Draft | None:
+    """`earlier` is the start of the draft's program, and has no part in the rest."""
     trial = Draft(draft.rng, draft.program, dict(draft.values))
     (statement,) = draft.rng.choices(list(lines.weights), list(lines.weights.values()))
     try:
@@ -86,7 +87,8 @@ def _extended(draft: Draft, mode: Mode, lines: _Lines = _ORDINARY) -> Draft | No
     except Unfit:
         return None
     program = dataclasses.replace(trial.program, lines=(*trial.program.lines, line))
-    values = values_of(dataclasses.replace(program, outputs=tuple(trial.values) if is_write(line) else ()), mode)
+    own = program.leaves[len(earlier.leaves) :], program.lines[len(earlier.lines) :]
+    values = values_of(Program(*own, tuple(trial.values) if is_write(line) else (), program.calls), mode)
     if values is None or any(x.numel() > lines.most_elements or x.dim() > _MOST_DIMS for x in values.values()):
         return None
     return Draft(draft.rng, program, values)
