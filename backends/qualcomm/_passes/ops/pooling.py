@@ -251,6 +251,30 @@ def pool_without_stride(op: Op, build: Builder) -> Node:
     return build.update(stride=op["kernel_size"])
 
 
+def _has_one_short_window(pool: Op) -> bool:
+    if not is_static(pool.source.value) or pool.shape[-2:] != [1, 1] or 1 not in _pooled_sizes(pool):
+        return False
+    is_plain = not any(_window(pool, "padding") + _overhang(pool)) and _window(pool, "dilation") == [1, 1]
+    return is_plain and _window(pool, "kernel_size") != _pooled_sizes(pool)
+
+
+@rule(
+    _MAX_POOL,
+    when=_has_one_short_window,
+    needs=[_no_indices],
+    at=Stage.ENCODED,
+    otherwise=cpu("HTP takes the maximum of the whole row for this pool"),
+    samples=[sample(lambda x: (F.max_pool1d(x, 11), F.max_pool1d(x, 12, 9, 1)), (1, 16, 16), modes="fp16 8a8w")],
+)
+def max_pool_of_one_window(op: Op, build: Builder) -> Node:
+    """On one row, a lone window is taken to be the whole row. What is beyond it is cut off first."""
+    x = op["self"]
+    with build.encoded(op.source.encoding):
+        for dim, size in enumerate(_window(op, "kernel_size"), op.rank - 2):
+            x = build.cut(x, dim, 0, size)
+    return build.update(self=x)
+
+
 def _skipped_dims(pool: Op) -> list[int]:
     """Of the two pooled dims, those along which it only picks elements."""
     kernel, stride = _window(pool, "kernel_size"), _window(pool, "stride")
