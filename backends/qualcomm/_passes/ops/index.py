@@ -33,6 +33,7 @@ from etnpu.backends.transforms.rewrite.samples import distinct, integers, positi
 aten = torch.ops.aten
 
 _SHORT_ROWS, _MANY_POSITIONS = (8, 16, 32), 32
+_ROW_PIECE = 256  # HTP gathers a longer row in pieces of this many elements, of which the last can be short.
 
 
 def is_single_lookup(op: Op) -> bool:
@@ -209,7 +210,7 @@ def _loses_the_last_row(op: Op) -> bool:
         return False
     name, dim, wanted = _lookup(op)
     size = -(-op.encoding.bits // 8) if op.encoding else min(op.dtype.itemsize, 4)
-    row_bytes = math.prod(op.operand(name).shape[dim + 1 :]) * size
+    row_bytes = math.prod(op.operand(name).shape[dim + 1 :]) % _ROW_PIECE * size
     return row_bytes in _SHORT_ROWS and wanted.value.numel() >= _MANY_POSITIONS
 
 
@@ -228,13 +229,14 @@ def _keeps_its_encoding(op: Op) -> bool:
         sample(lambda x, i: x.tanh()[:, i], (2, 5, 8), positions(40, below=5), modes="16a8w 8a8w"),
         sample(lambda x: x.index_select(1, torch.arange(96) % 32), (3, 32, 8), modes="16a8w"),
         sample(operator.call, positions(2, 20, below=5), layer=lambda: nn.Embedding(5, 16), modes="16a8w 8a8w"),
+        sample(lambda x, i: x[i], (20, 528), positions(64, below=20), modes="16a8w 8a8w"),
         sample(lambda i, j: i.index_select(0, j), integers(5, 2), positions(32, below=5), modes="fp16"),
     ],
 )
 def last_of_short_rows(op: Op, build: Builder) -> Node:
     """Except in fp16, Gather misreads rows of 8, 16 or 32 bytes if it takes 32 or more: the last, and any batch.
 
-    The rows become one table, with a spare row at its end.
+    So it does with that much beyond a multiple of 256 elements. The rows become one table, with a spare row at its end.
     """
     name, dim, wanted = _lookup(op)
     table = op.operand(name)
