@@ -16,7 +16,7 @@ from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.pooling import NARROWEST_WRONG_WINDOW
+from etnpu.backends.qualcomm._passes.ops.average_pools import NARROWEST_WRONG_WINDOW
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.target import Trait

@@ -1,0 +1,181 @@
+"""Clamps, extremes and activations that HTP computes wrongly."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE
+from torch.fx import Node
+
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
+from etnpu.backends.qualcomm._passes.ops.pointwise import encode_anew
+from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
+from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu
+from etnpu.backends.transforms.rewrite.samples import integers, sample
+from etnpu.exir.encoding import is_dequantize
+
+aten = torch.ops.aten
+
+_LEAST_SAFE_SIDE = 14
+_MOST_MAGNIFICATION = 1024  # The fault was seen at 8,000, and not at 4,000.
+
+
+def _bounds(op: Op) -> list[Any]:
+    return op.args[1:3]
+
+
+@rule(
+    *(aten.clamp.default, aten.clip.default, aten.hardtanh),
+    when=lambda op: all(isinstance(n, int | float) for n in _bounds(op)) and operator.ge(*_bounds(op)),
+    otherwise=cpu("HTP fails on a clamp whose bounds leave no range"),
+    samples=[
+        sample(
+            lambda i, x: (i.clamp(0, 0) + i, x.clamp(2, 1) + x, F.hardtanh(i, 0.0, 0.0)),
+            integers(4),
+            (4,),
+            modes="fp16",
+        )
+    ],
+)
+def clamp_to_a_point(op: Op, build: Builder) -> Node:
+    """Where the bounds leave no range, HTP fails when it runs. It becomes `maximum` and `minimum`."""
+    low, high = (build.tensor(bound, op.dtype) for bound in _bounds(op))
+    return build(aten.minimum.default, build(aten.maximum.default, build.cast(op["self"], op.dtype), low), high)
+
+
+@rule(
+    aten.relu,
+    when=lambda op: op.is_float and op.rank == 5,
+    at=Stage.DELEGATE,
+    on=Trait.V68,
+    otherwise=cpu("this HTP crashes on an fp16 ReLU of rank 5"),
+    samples=[sample(torch.relu, (2, 3, 4, 5, 6), modes="fp16", socs="SM8350")],
+)
+def float_relu_of_rank_5(op: Op, build: Builder) -> Node:
+    """In fp16 it crashes when it runs. It becomes `maximum`."""
+    return build(aten.maximum.default, op["self"], build(aten.full.default, [1] * op.rank, 0.0, dtype=op.dtype))
+
+
+def _bounds_beyond_zero(op: Op) -> list[bool]:
+    """Whether the lower bound is above zero, and the upper one below it, by at least half a step."""
+    (low, high), slack = _bounds(op), op.encoding.scale / 2 if op.encoding else math.inf
+    return [isinstance(low, int | float) and low > slack, isinstance(high, int | float) and high < -slack]
+
+
+@rule(
+    aten.clamp.default,
+    aten.hardtanh,
+    when=lambda op: any(_bounds_beyond_zero(op)),
+    at=Stage.EDGE,
+    otherwise=cpu("HTP loses a quantized clamp's bound that excludes zero"),
+    samples=[sample(lambda x: ((x * 0.5).clamp(min=0.3), (x + 0.5).clamp(-1, -0.3)), (3, 8), modes="8a8w 16a8w")],
+)
+def clamp_that_excludes_zero(op: Op, build: Builder) -> Node:
+    """HTP merges a clamp into a sum or a product as the range of its encoding, which always holds zero.
+
+    It becomes `maximum` and `minimum`.
+    """
+    result = op["self"]
+    with build.encoded(op.encoding):
+        for bound, limit in zip(_bounds(op), (aten.maximum.default, aten.minimum.default)):
+            if bound is not None:
+                result = build(limit, result, build(aten.full.default, [1] * op.rank, bound, dtype=op.dtype))
+    return result
+
+
+def _finest_scale(op: Op) -> float:
+    operands = (Op(each).encoding for each in op.node.all_input_nodes if is_dequantize(each))
+    return max((each.scale for each in operands if each), default=0) / _MOST_MAGNIFICATION
+
+
+@rule(
+    *(aten.relu, aten.clamp, aten.hardtanh, aten.maximum, aten.minimum),
+    when=lambda op: op.encoding and op.encoding.bits > 8 and op.encoding.scale < _finest_scale(op),
+    at=Stage.EDGE,
+    otherwise=as_usual(),
+    samples=[sample(torch.relu, lambda: torch.tensor([-1, -5, -8, 2.0**-10]), modes="16a8w")],
+)
+def nearly_all_cut_off(op: Op, build: Builder) -> Node:
+    """In 16 bits, it is wrong if its result's steps are thousands of times finer than its operand's. They widen."""
+    given: Any = op.encoding
+    for codes in list(op.node.users):
+        encode_anew(codes, replace(given, scale=_finest_scale(op)))
+    return op.node
+
+
+def _compares_two_images(op: Op) -> bool:
+    if not (op.encoding and op.encoding.bits == 8 and op.rank == 4):
+        return False
+    return all(not each.is_weight and each.shape == op.shape for each in map(op.operand, ("self", "other")))
+
+
+@rule(
+    *(aten.maximum, aten.minimum),
+    when=_compares_two_images,
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP's 8-bit maximum of two images is wrong"),
+    samples=[
+        sample(
+            lambda layer, x: (layer(torch.maximum(x, x * 0.5)), layer(torch.minimum(x, x.flip(1)))),
+            (1, 16, 12, 16),
+            layer=lambda: torch.nn.Conv2d(16, 16, 3, padding=1),
+            modes="8a8w",
+        )
+    ],
+)
+def extreme_of_two_images(op: Op, build: Builder) -> Node:
+    """In 8 bits and at some heights, a convolution reads garbage from it. It becomes a comparison and a select."""
+    is_first = build(aten.gt.Tensor if op.is_(aten.maximum) else aten.lt.Tensor, op["self"], op["other"])
+    return build.as_original(build(aten.where.self, is_first, op["self"], op["other"]))
+
+
+def _gated_operand(op: Op) -> str | None:
+    """Of `x * sigmoid(x)`, in either order, the name of `x`."""
+    pairs = ("self", "other"), ("other", "self")
+    return next((x for x, gate in pairs if is_op(op[gate], aten.sigmoid) and op[gate].args[0] is op[x]), None)
+
+
+def _is_large_feature_map(x: Op) -> bool:
+    """A convolution's result as it is stored, at sizes that were right in every trial. These hold most cycles."""
+    if not (x.rank == 4 and QCOM_INSERTED_PERMUTE in x.node.meta and x.source.is_(aten.convolution)):
+        return False
+    _, height, width, _ = x.shape
+    return min(height, width) >= _LEAST_SAFE_SIDE and height <= 4 * width
+
+
+def _is_tall_16_bit_silu(op: Op) -> bool:
+    is_tall = op.rank > 2 and is_static(op.value) and op.shape[-3] > TILE_SIDE
+    name = _gated_operand(op) if is_tall and op.encoding and op.encoding.bits > 8 else None
+    return name is not None and not _is_large_feature_map(op.operand(name))
+
+
+@rule(
+    aten.mul.Tensor,
+    when=_is_tall_16_bit_silu,
+    at=Stage.LAID_OUT,
+    otherwise=cpu("HTP's 16-bit SiLU is wrong on a tensor of several tiles"),
+    samples=[
+        sample(
+            lambda conv, x: (conv(F.silu(conv(x))), F.silu(x[..., :7, :])),
+            (1, 32, 9, 9),
+            layer=lambda: torch.nn.Conv2d(32, 32, 1),
+            modes="16a8w",
+            tolerance=0.02,
+        )
+    ],
+)
+def tall_silu(op: Op, build: Builder) -> Node:
+    """In 16 bits and over 8 rows, the op that HTP fuses `x * sigmoid(x)` into is wrong for some shapes and neighbours.
+
+    An op is put between `x` and the product, unless `x` is a convolution's result of at least 14 by 14.
+    """
+    name: Any = _gated_operand(op)
+    return build.update(**{name: build.encode(barrier(build, op[name]), op.operand(name).encoding)})

@@ -1,0 +1,23 @@
+"""Where a pool's windows lie."""
+
+from __future__ import annotations
+
+from etnpu.backends.transforms.rewrite.op import Op, per_dim
+
+
+def pooled_sizes(pool: Op) -> list[int]:
+    dims = int(pool.name.partition("pool")[2][0])  # as in avg_pool2d
+    return pool.source.shape[-dims:]
+
+
+def window_of(pool: Op, name: str) -> list[int]:
+    return per_dim(pool["kernel_size"] if name == "stride" and not pool[name] else pool[name], len(pooled_sizes(pool)))
+
+
+def overhang(pool: Op) -> list[int]:
+    """How far the last window reaches past the padding, which `ceil_mode` allows."""
+    sizes, kernel = pooled_sizes(pool), window_of(pool, "kernel_size")
+    dilation = window_of(pool, "dilation") if "dilation" in pool else [1] * len(sizes)
+    windows = zip(pool.shape[-len(sizes) :], kernel, window_of(pool, "stride"), dilation)
+    ends = [(count - 1) * stride + (size - 1) * step + 1 for count, size, stride, step in windows]
+    return [max(0, end - size - 2 * pad) for end, size, pad in zip(ends, sizes, window_of(pool, "padding"))]
