@@ -12,6 +12,7 @@ from executorch.backends.qualcomm.builders.node_visitor import dq_ops
 from torch import nn
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.ops.lookups import (
@@ -248,7 +249,8 @@ def last_of_short_rows(op: Op, build: Builder) -> Node:
     with build.encoded(table.encoding):
         if table.constant is None:
             rows = build.reshape(table.node, [outer * count, width])
-            rows = build(aten.cat.default, [rows, build.cut(rows, 0, 0, 1)])
+            spare = build.cut(rows, 0, 0, 1)
+            rows = build(aten.cat.default, [rows, barrier(build, spare)])  # HTP can fail to compile the bare slice.
         else:
             stored = table.constant.detach().reshape(outer * count, width)
             rows = build.constant(torch.cat([stored, stored[:1]]))
