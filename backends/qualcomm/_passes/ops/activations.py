@@ -179,3 +179,21 @@ def tall_silu(op: Op, build: Builder) -> Node:
     """
     name: Any = _gated_operand(op)
     return build.update(**{name: build.encode(barrier(build, op[name]), op.operand(name).encoding)})
+
+
+@rule(
+    *(aten._softmax, aten._safe_softmax),
+    when=lambda op: op.encoding and op.encoding.bits == 8 and op.encoding.range[0] < 0,
+    at=Stage.EDGE,
+    otherwise=cpu("HTP's 8-bit softmax ignores its result's zero point"),
+    samples=[
+        sample(
+            lambda x: (torch.cat([x.softmax(-1), x], -1), F.pad(x.softmax(1), (1, 1), value=-3.0)), shape, modes="8a8w"
+        )
+        for shape in ((1, 33, 96), (1, 4, 6, 8))
+    ],
+)
+def softmax_beside_negatives(op: Op, build: Builder) -> Node:
+    """In 8 bits it ignores the zero point that a join with negative values gives it. It gets its own range."""
+    shared: Any = op.encoding
+    return barrier(build, build.encode(build.again(), shared.spanning(0, min(1.0, shared.range[1]))))
