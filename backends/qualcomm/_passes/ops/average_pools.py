@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import overhang, pooled_sizes, window_of
+from etnpu.backends.qualcomm._passes.ops.pool_windows import is_split_by_htp, overhang, pooled_sizes, window_of
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -134,14 +133,10 @@ def _tile(pool: Op) -> list[int]:
     return kernel if kernel == window_of(pool, "stride") and not is_padded else []
 
 
-def _is_split_by_htp(tile: Sequence[int]) -> bool:
-    return bool(tile) and all(size > 2 and size % 2 == 0 for size in tile)
-
-
 def _clips_partial_means(pool: Op) -> bool:
     if not (pool.encoding and pool.source.encoding and is_static(pool.source.value)) or pool.shape[-2:] == [1, 1]:
         return False
-    return pool.encoding.range != pool.source.encoding.range and _is_split_by_htp(_tile(pool))
+    return pool.encoding.range != pool.source.encoding.range and is_split_by_htp(_tile(pool))
 
 
 @rule(
@@ -165,7 +160,7 @@ def average_pool_in_steps(op: Op, build: Builder) -> Node:
     The halvings become pools of their own, in the input's encoding.
     """
     x, tile = op["self"], _tile(op)
-    while _is_split_by_htp(tile):
+    while is_split_by_htp(tile):
         x = build.encode(build(aten.avg_pool2d.default, x, [2, 2], [2, 2]), op.source.encoding)
         tile = [size // 2 for size in tile]
     return build.encode(build(aten.avg_pool2d.default, x, tile, tile), op.encoding)

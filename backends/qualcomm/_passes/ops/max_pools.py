@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import overhang, pooled_sizes, window_of
+from etnpu.backends.qualcomm._passes.ops.pool_windows import is_split_by_htp, overhang, pooled_sizes, window_of
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -77,26 +77,42 @@ def pool_without_stride(op: Op, build: Builder) -> Node:
     return build.update(stride=op["kernel_size"])
 
 
-def _has_one_short_window(pool: Op) -> bool:
-    if not is_static(pool.source.value) or pool.shape[-2:] != [1, 1] or 1 not in pooled_sizes(pool):
+def _covered_sizes(pool: Op) -> list[int]:
+    windows = zip(pool.shape[-2:], window_of(pool, "stride"), window_of(pool, "kernel_size"))
+    return [(count - 1) * stride + size for count, stride, size in windows]
+
+
+def _reads_the_rest(pool: Op) -> bool:
+    """Whether HTP would read what lies beyond the last window."""
+    if not is_static(pool.source.value) or any(window_of(pool, "padding") + overhang(pool)):
         return False
-    is_plain = not any(window_of(pool, "padding") + overhang(pool)) and window_of(pool, "dilation") == [1, 1]
-    return is_plain and window_of(pool, "kernel_size") != pooled_sizes(pool)
+    rest = max(size - covered for size, covered in zip(pooled_sizes(pool), _covered_sizes(pool)))
+    if not rest or window_of(pool, "dilation") != [1, 1]:
+        return False
+    kernel = window_of(pool, "kernel_size")
+    is_halved = kernel == window_of(pool, "stride") and is_split_by_htp(kernel) and pool.is_quantized and rest > 1
+    return is_halved or (pool.shape[-2:] == [1, 1] and 1 in pooled_sizes(pool))
 
 
 @rule(
     _MAX_POOL,
-    when=_has_one_short_window,
+    when=_reads_the_rest,
     needs=[_no_indices],
     at=Stage.ENCODED,
-    otherwise=cpu("HTP takes the maximum of the whole row for this pool"),
-    samples=[sample(lambda x: (F.max_pool1d(x, 11), F.max_pool1d(x, 12, 9, 1)), (1, 16, 16), modes="fp16 8a8w")],
+    otherwise=cpu("HTP reads beyond the last window of this max pool"),
+    samples=[
+        sample(lambda x: (F.max_pool1d(x, 11), F.max_pool1d(x, 12, 9, 1)), (1, 16, 16), modes="fp16 8a8w"),
+        sample(lambda x: (F.max_pool2d(x, 4), F.max_pool2d(x, 8, 8, (0, 3))), (1, 8, 18, 22), modes="16a8w"),
+    ],
 )
-def max_pool_of_one_window(op: Op, build: Builder) -> Node:
-    """On one row, a lone window is taken to be the whole row. What is beyond it is cut off first."""
+def max_pool_with_a_rest(op: Op, build: Builder) -> Node:
+    """A lone window on one row is taken for the whole row, and even windows side by side can crash in 16 bits.
+
+    What is beyond the last window is cut off first.
+    """
     x = op["self"]
     with build.encoded(op.source.encoding):
-        for dim, size in enumerate(window_of(op, "kernel_size"), op.rank - 2):
+        for dim, size in enumerate(_covered_sizes(op), op.rank - 2):
             x = build.cut(x, dim, 0, size)
     return build.update(self=x)
 

@@ -21,3 +21,8 @@ def overhang(pool: Op) -> list[int]:
     windows = zip(pool.shape[-len(sizes) :], kernel, window_of(pool, "stride"), dilation)
     ends = [(count - 1) * stride + (size - 1) * step + 1 for count, size, stride, step in windows]
     return [max(0, end - size - 2 * pad) for end, size, pad in zip(ends, sizes, window_of(pool, "padding"))]
+
+
+def is_split_by_htp(tile: list[int]) -> bool:
+    """Of windows side by side, whether HTP first pools each 2 by 2, as an op of its own."""
+    return bool(tile) and all(size > 2 and size % 2 == 0 for size in tile)
