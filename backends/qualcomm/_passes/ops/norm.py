@@ -210,3 +210,15 @@ def batch_norm_with_empty_statistics(op: Op, build: Builder) -> list[Node | None
     result = build(aten.batch_norm.default, *op.args, False)
     empty = op.node.meta["val"][1:]
     return [result, *(build.constant(torch.empty(each.shape, dtype=each.dtype)) for each in empty)]
+
+
+@unfixable(
+    aten.native_layer_norm,
+    otherwise=cpu("HTP's quantized layer norm is wrong over this many elements"),
+    samples=[sample(lambda x: F.layer_norm(x, [196, 768]), (196, 768), modes="16a8w 8a8w", whole=False)],
+)
+def long_layer_norm(op: Op) -> bool:
+    """It can be wrong over more than 32,768 elements in 8 bits, or 65,536 in 16."""
+    if (encoding := op.source.encoding) is None:
+        return False
+    return statically_known_true(math.prod(op["normalized_shape"]) > (2**16 if encoding.bits > 8 else 2**15))
