@@ -96,9 +96,10 @@ def wide_average_pool(x: Tensor, op: Op) -> Tensor:
     samples=[sample(_average_pools, (1, 2, 5, 7), modes="fp16 8a8w")],
 )
 def average_pool(op: Op, build: Builder) -> Node:
-    """With `ceil_mode`, a divisor, or padding around a window that is not an odd square, HTP averages wrongly.
+    """HTP averages wrongly with `ceil_mode`, a divisor, or padding around a window that is not an odd square.
 
-    It becomes a pad, a depthwise convolution, and a scale for the edges.
+    So it does with padding and a stride that equals the window. It becomes a pad,
+    a depthwise convolution, and a scale for the edges.
     """
     kernel, stride = window_of(op, "kernel_size"), window_of(op, "stride")
     sides = [(pad, pad + more) for pad, more in zip(window_of(op, "padding"), overhang(op))]
