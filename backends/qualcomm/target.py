@@ -36,6 +36,7 @@ class Trait(enum.Enum):
     AFTER_V68 = "V69 and later"
     FP16 = "SoCs with fp16"
     NO_FP16 = "SoCs without fp16"
+    V68_OR_NO_FP16 = "V68, and SoCs without fp16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Target:
             Trait.AFTER_V68: architectures != {HtpArch.V68},
             Trait.FP16: not lacks_fp16,
             Trait.NO_FP16: lacks_fp16,
+            Trait.V68_OR_NO_FP16: HtpArch.V68 in architectures or lacks_fp16,
         }
         return frozenset({Trait.QNN, Trait.HTP, *(trait for trait, holds in has.items() if holds)})
 

@@ -124,9 +124,9 @@ def exit_with_whether_it_fails(rule, sample, mode):
 
 # With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
 NOT_SHOWN = {
-    *("floor_division_in_float", "floor_division_in_16_bits"),
+    "floor_division_in_float",
     *("int64_of_rank_5", "full_like"),
-    *("max_pool_padding", "max_pool_of_leading_pad", "float_max_pool_of_pad", "unbatched_3d_pad"),
+    *("max_pool_padding", "float_max_pool_of_pad", "unbatched_3d_pad"),
     *("pad_value_out_of_range", "scatter_quantized_by_stock"),
 }
 

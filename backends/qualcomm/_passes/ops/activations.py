@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier, encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pointwise import encode_anew
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
@@ -178,7 +178,7 @@ def tall_silu(op: Op, build: Builder) -> Node:
     An op is put between `x` and the product, unless `x` is a convolution's result of at least 14 by 14.
     """
     name: Any = _gated_operand(op)
-    return build.update(**{name: build.encode(barrier(build, op[name]), op.operand(name).encoding)})
+    return build.update(**{name: encoded_barrier(build, op.operand(name))})
 
 
 @rule(

@@ -10,7 +10,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import is_split_by_htp, overhang, pooled_sizes, window_of
+from etnpu.backends.qualcomm._passes.ops.pool_windows import (
+    is_padded,
+    is_split_by_htp,
+    overhang,
+    pooled_sizes,
+    window_of,
+)
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -130,8 +136,8 @@ def _tile(pool: Op) -> list[int]:
     if "output_size" in pool:
         tile, rest = zip(*(divmod(old, new) for old, new in zip(pooled_sizes(pool), pool.shape[-2:])))
         return [] if any(rest) else list(tile)
-    kernel, is_padded = window_of(pool, "kernel_size"), any(window_of(pool, "padding") + overhang(pool))
-    return kernel if kernel == window_of(pool, "stride") and not is_padded else []
+    kernel = window_of(pool, "kernel_size")
+    return kernel if kernel == window_of(pool, "stride") and not is_padded(pool) else []
 
 
 def _clips_partial_means(pool: Op) -> bool:

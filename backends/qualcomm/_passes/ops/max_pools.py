@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm import _passes as stock
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import is_split_by_htp, overhang, pooled_sizes, window_of
+from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
+from etnpu.backends.qualcomm._passes.ops.pool_windows import (
+    is_padded,
+    is_split_by_htp,
+    overhang,
+    pooled_sizes,
+    window_of,
+)
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
@@ -84,7 +91,7 @@ def _covered_sizes(pool: Op) -> list[int]:
 
 def _reads_the_rest(pool: Op) -> bool:
     """Whether HTP would read what lies beyond the last window."""
-    if not is_static(pool.source.value) or any(window_of(pool, "padding") + overhang(pool)):
+    if not is_static(pool.source.value) or is_padded(pool):
         return False
     rest = max(size - covered for size, covered in zip(pooled_sizes(pool), _covered_sizes(pool)))
     if not rest or window_of(pool, "dilation") != [1, 1]:
@@ -142,7 +149,7 @@ def max_pool_that_skips(op: Op, build: Builder) -> Node:
 @rule(
     _MAX_POOL,
     when=lambda op: op.is_float and window_of(op, "stride") == [2, 2] and window_of(op, "kernel_size")[1] in (7, 8),
-    needs=[_no_indices, Need("no padding", lambda op: not any(window_of(op, "padding") + overhang(op)))],
+    needs=[_no_indices, Need("no padding", lambda op: not is_padded(op))],
     at=Stage.DELEGATE,
     otherwise=cpu("HTP's fp16 max pool is wrong with this window"),
     samples=[sample(lambda x: (F.max_pool2d(x, 7, 2, 3), F.max_pool2d(x, (2, 8), 2)), (1, 8, 20, 20), modes="fp16")],
@@ -244,29 +251,37 @@ def _pad_before(pool: Op) -> Op | None:
 
 
 def _pool_of_pad(amounts: tuple[int, ...], kernel: int, **options: Any) -> Any:
-    pool = lambda x: F.max_pool2d(F.pad(x * 2, amounts, value=-19.0), kernel)  # noqa: E731
-    return sample(pool, _NEGATIVE, modes="fp16", whole=False, **options)
+    return sample(lambda x: F.max_pool2d(F.pad(x * 2, amounts, value=-19.0), kernel), _NEGATIVE, **options)
+
+
+def _misreads_pad(pool: Op) -> bool:
+    if (pad := _pad_before(pool)) is None:
+        return False
+    starts, ends = pad["pad"][::2], pad["pad"][1::2]
+    return any(start > end for start, end in zip(starts, ends)) or (pad.is_float and _misses_end_padding(pool, starts))
+
+
+@rule(
+    _MAX_POOL,
+    when=_misreads_pad,
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP fuses the pad before this max pool wrongly"),
+    samples=[_pool_of_pad((1, 0, 1, 0), 2, modes="fp16 8a8w"), _pool_of_pad((1, 1, 1, 1), 2, modes="fp16")],
+)
+def max_pool_of_pad(op: Op, build: Builder) -> Node:
+    """After the model's own pad, HTP reads stale data with an even kernel in fp16, or loses the last column.
+
+    An op is put between them.
+    """
+    return build.update(self=encoded_barrier(build, op.source))
 
 
 @unfixable(
     _MAX_POOL,
-    otherwise=cpu("HTP loses the last column of a max pool that is padded more at the start"),
-    samples=[_pool_of_pad((1, 0, 1, 0), 2)],
+    otherwise=_LOSES_PADDING,
+    on=Trait.V68,
+    samples=[_pool_of_pad((1, 1, 1, 1), 3, modes="fp16", socs="SM8350", whole=False)],
 )
-def max_pool_of_leading_pad(op: Op) -> bool:
-    """After a pad that adds more at the start, HTP loses the last column."""
-    amounts = pad["pad"] if (pad := _pad_before(op)) else ()
-    return any(start > end for start, end in zip(amounts[::2], amounts[1::2]))
-
-
-@unfixable(_MAX_POOL, otherwise=_LOSES_PADDING, samples=[_pool_of_pad((1, 1, 1, 1), 2)])
-def even_max_pool_of_pad(op: Op) -> bool:
-    """In fp16, an even kernel with a stride of 2 reads stale data for the model's own pad."""
-    pad = _pad_before(op)
-    return pad is not None and pad.is_float and _misses_end_padding(op, pad["pad"][::2])
-
-
-@unfixable(_MAX_POOL, otherwise=_LOSES_PADDING, on=Trait.V68, samples=[_pool_of_pad((1, 1, 1, 1), 3, socs="SM8350")])
 def float_max_pool_of_pad(op: Op) -> bool:
     """In fp16, the model's own pad before it turns into zeros."""
     pad = _pad_before(op)

@@ -12,7 +12,7 @@ from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
+from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.target import Trait
@@ -242,5 +242,4 @@ def unfused_pad(op: Op, build: Builder) -> Node:
 
     An op is put between them.
     """
-    apart = build.encode(barrier(build, op.source.node), op.source.encoding)
-    return build.update(**{"input" if "input" in op else "self": apart})
+    return build.update(**{"input" if "input" in op else "self": encoded_barrier(build, op.source)})

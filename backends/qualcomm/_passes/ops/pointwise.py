@@ -129,28 +129,19 @@ def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
     return qnn.quantized(qnn.step(qnn_ops.OpElementWiseFloor, quotient))
 
 
-def _quantized_floor_rule(on: Trait, soc: str) -> Any:
-    samples = [sample(lambda x: x // -0.7, distinct(24), modes="16a8w", socs=soc)]
-    options: dict[str, Any] = {"at": Stage.EDGE, "on": on, "otherwise": _TRUNCATED_QUOTIENT, "samples": samples}
-    return rule(aten.floor_divide.default, when=_floors_16_bits, **options)
-
-
-def _floor_of_quotient(op: Op, build: Builder) -> Node:
+@rule(
+    aten.floor_divide.default,
+    when=_floors_16_bits,
+    at=Stage.EDGE,
+    on=Trait.V68_OR_NO_FP16,
+    otherwise=_TRUNCATED_QUOTIENT,
+    samples=[sample(lambda x: x // -0.7, distinct(24), modes="16a8w", socs=soc) for soc in ("SM7675", "SM8350")],
+)
+def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
+    """The same fault, with no floor in fp16 to turn to. It becomes a quantized division and a floor."""
     result: Any = op.encoding
     low, high = result.range
     return build(aten.floor.default, build.encode(build(aten.div.Tensor, *op.args), result.spanning(low - 1, high + 1)))
-
-
-@_quantized_floor_rule(Trait.NO_FP16, "SM7675")
-def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
-    """The same fault, with no fp16 to turn to. It becomes a quantized division and a floor."""
-    return _floor_of_quotient(op, build)
-
-
-@_quantized_floor_rule(Trait.V68, "SM8350")
-def floor_division_on_v68(op: Op, build: Builder) -> Node:
-    """The same, since V68 has no floor in fp16."""
-    return _floor_of_quotient(op, build)
 
 
 @rule(

@@ -23,6 +23,10 @@ def overhang(pool: Op) -> list[int]:
     return [max(0, end - size - 2 * pad) for end, size, pad in zip(ends, sizes, window_of(pool, "padding"))]
 
 
+def is_padded(pool: Op) -> bool:
+    return any(window_of(pool, "padding") + overhang(pool))
+
+
 def is_split_by_htp(tile: list[int]) -> bool:
     """Of windows side by side, whether HTP first pools each 2 by 2, as an op of its own."""
     return bool(tile) and all(size > 2 and size % 2 == 0 for size in tile)
