@@ -33,6 +33,7 @@ class Trait(enum.Enum):
     FINAL_WEIGHTS = "HTP, unless the model is being trained"
     # The rest depend on the SoC, which is not known before the edge stage.
     V68 = "V68"
+    BEFORE_V73 = "V68 and V69"
     AFTER_V68 = "V69 and later"
     FP16 = "SoCs with fp16"
     NO_FP16 = "SoCs without fp16"
@@ -74,6 +75,7 @@ class Target:
         has = {
             Trait.FINAL_WEIGHTS: not self.is_trained,
             Trait.V68: HtpArch.V68 in architectures,
+            Trait.BEFORE_V73: not architectures.isdisjoint({HtpArch.V68, HtpArch.V69}),
             Trait.AFTER_V68: architectures != {HtpArch.V68},
             Trait.FP16: not lacks_fp16,
             Trait.NO_FP16: lacks_fp16,

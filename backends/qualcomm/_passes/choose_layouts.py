@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import operator
 import string
+from typing import Any
 
 import torch
 from executorch.backends.qualcomm import _passes as stock
@@ -51,6 +52,11 @@ class LayoutTransform(stock.LayoutTransform):
     layout_agnostic_ops = stock.LayoutTransform.layout_agnostic_ops - {_aten.bmm.default, _aten.repeat.default}
     # Stock knows the ranks 1 to 5. The others keep their order.
     layout_type = {rank: (string.ascii_uppercase[:rank],) * 2 for rank in range(26)} | stock.LayoutTransform.layout_type
+
+    def is_edge_condition(self, node: Any) -> bool:
+        """A dynamic size has no layout, and stock asks for its shape."""
+        is_size = isinstance(node, Node) and isinstance(node.meta.get("val"), torch.SymInt | int)
+        return is_size or super().is_edge_condition(node)
 
 
 class ChooseLayouts(PassBase):

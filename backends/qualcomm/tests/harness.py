@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from etnpu.exir.tests.toy import assert_matches, cpu_ops, delegates
 
 SOC = QcomChipset.SM8650
-TOLERANCE = {"fp16": 0.01, "8a8w": 0.04, "16a8w": 0.005, "16a4w_block": 0.02}
+TOLERANCE = {"fp16": 0.01, "8a8w": 0.04, "16a8w": 0.005, "16a4w_block": 0.02, "16a2w": 0.04}
 
 
 def chips(socs):

@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
-from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.exir.tests.toy import Fn, Net
+from etnpu.backends.qualcomm.tests.harness import check, chips, lower, qnn, run, specs
+from etnpu.exir.tests.toy import Fn, Net, assert_matches
 
 pytestmark = pytest.mark.usefixtures("installed")
 
@@ -171,3 +173,27 @@ def test_16_bit_norms_are_whole_on_v68():
 
 def test_an_8_bit_running_sum_keeps_its_layout_before_a_pool():
     check(Fn(lambda x: F.avg_pool2d(x.cumsum(-1), 2, 1)), (torch.randn(1, 16, 8, 8),), "8a8w")
+
+
+def test_the_size_of_a_convolution_result_is_read():
+    def rows(m, x):
+        y = m.conv(x)
+        return y.flatten(2) / y.shape[2]
+
+    model, height = Net(rows, conv=torch.nn.Conv2d(3, 4, 2, 2)), torch.export.Dim("height", min=2, max=8) * 2
+    tall, short = ((torch.randn(1, 3, size, 6),) for size in (12, 8))
+    check(model, tall, whole=False, dynamic_shapes=(({2: height},),), more_inputs=[short])
+
+
+@pytest.mark.parametrize("soc", ["SM8350", "SM8450"])
+@torch.no_grad()
+def test_a_2_bit_linear_layer_equals_its_quantized_model(soc):
+    x = torch.randn(3, 64)
+    quantizer = QnnQuantizer(soc_model=chips(soc))
+    quantizer.set_default_quant_config(QuantDtype.use_16a2w, is_linear_per_channel=True)
+    observed = prepare_pt2e(torch.export.export(torch.nn.Linear(64, 32).eval(), (x,)).module(), quantizer)
+    observed(x)
+    model = convert_pt2e(observed)
+    edge = qnn.to_edge_transform_and_lower_to_qnn(model, (x,), specs("16a2w", soc))
+    assert etnpu.report(edge).fully_delegated
+    assert_matches(run(edge, (x,))[0], [model(x)], 0.01)

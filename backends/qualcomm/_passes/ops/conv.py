@@ -219,6 +219,29 @@ def _exact_in_4_bits(width: int = 32) -> nn.Module:
     return layer
 
 
+def _ternary_convolution() -> nn.Module:
+    layer = nn.Conv2d(32, 32, 3, bias=False)
+    layer.weight.data = torch.randint(-1, 2, layer.weight.shape) / 4
+    layer.weight.data[:, 0, 0, 0] = 1.5 / 4  # The observer puts the largest weight at one and a half steps.
+    return layer
+
+
+@rule(
+    torch.ops.quantized_decomposed.dequantize_per_channel,
+    when=lambda op: op["dtype"] == torch.int8 and op["quant_max"] - op["quant_min"] < 4,
+    at=Stage.EDGE,
+    on=Trait.BEFORE_V73,
+    otherwise=as_usual(),
+    samples=[
+        sample(operator.call, (1, 32, 6, 6), layer=_ternary_convolution, modes="16a2w", socs=soc)
+        for soc in ("SM8350", "SM8450")
+    ],
+)
+def weight_in_2_bits(op: Op, build: Builder) -> Node:
+    """A linear layer with a 2-bit weight is wrong, and a convolution is refused. Its codes are stored in 4 bits."""
+    return build.update(quant_min=-7, quant_max=7)
+
+
 @rule(
     aten.linear,
     when=lambda op: op["bias"] is not None and get_note(op.node, IN_BLOCKS),
