@@ -19,7 +19,6 @@ import contextlib
 import multiprocessing
 import os
 import resource
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -49,15 +48,24 @@ MOST_BLOCKS_FOR_STOCK = {"stack": 128, "split": 48, "quantized": 24}  # It needs
 LOWERING_COLUMNS = ("nodes", "delegates", "export", "prepare_pt2e", "lower", "compiler", "peak MB", "added MB")
 
 
+def usages() -> list[resource.struct_rusage]:
+    """etnpu runs the compiler in a forked child, whose time and memory count too."""
+    return [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+
+
+def cpu_seconds() -> float:
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages())
+
+
 @contextlib.contextmanager
 def timed(figures: Figures, name: str) -> Iterator[None]:
-    start = time.process_time()
+    start = cpu_seconds()
     yield
-    figures[name] = figures.get(name, 0) + time.process_time() - start
+    figures[name] = figures.get(name, 0) + cpu_seconds() - start
 
 
 def peak_megabytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    return max(usage.ru_maxrss for usage in usages()) // 1024  # A fork's size includes what it shares with us.
 
 
 def quantized(example: Example, figures: Figures) -> Example:
