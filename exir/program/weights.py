@@ -32,7 +32,7 @@ class Stored:
         program: ExportedProgram | None = None,
         is_written: Callable[[Node], object] = lambda _: False,
     ) -> None:
-        self._module, self._program, self._is_written = module, program, is_written
+        self._module, self._program, self.is_written = module, program, is_written
         inputs = program.graph_signature.input_specs if program else []
         outputs = program.graph_signature.output_specs if program else []
         self._specs = {spec.arg.name: spec for spec in inputs}
@@ -86,7 +86,7 @@ class Stored:
         return self.name(node) is not None or self._lifted_later(node) is not None
 
     def _changes(self, node: Node) -> bool:
-        return self.name(node) in self._mutated or bool(self._is_written(node))
+        return self.name(node) in self._mutated or bool(self.is_written(node))
 
     def _spec(self, node: Node) -> InputSpec | None:
         """A nested graph's placeholders are its operands, whatever their names."""

@@ -19,6 +19,7 @@ FAMILIES = {
     "products": "Bilinear layers, bags and experts",
     "recurrent": "Recurrent layers",
     "spectral": "Fourier transforms and complex numbers",
+    "views": "Views",
 }
 for _family in FAMILIES:
     importlib.import_module(f"{__name__}.{_family}")

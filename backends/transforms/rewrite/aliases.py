@@ -64,7 +64,9 @@ def stored_values(module: GraphModule, program: ExportedProgram | None = None) -
         found: set[tuple[str, Any]] = set()
         for graph in {module.graph, (program or module).graph}:
             if targets := [target for node in graph.nodes for target in written_by(node)]:
-                found.update(map(key, map(Aliases(graph, for_any_strides=True).owner, targets)))
+                aliases = Aliases(graph, for_any_strides=True)
+                for owner in set(map(aliases.owner, targets)):
+                    found.update(map(key, (owner, *aliases.views(owner))))
         return found
 
     return Stored(module, program, lambda node: key(node) in written())

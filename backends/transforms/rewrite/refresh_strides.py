@@ -16,7 +16,7 @@ from etnpu.backends.transforms.strided.storage import example_view
 
 aten = torch.ops.aten
 
-_AS_RESHAPE = {
+AS_RESHAPE = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
@@ -77,8 +77,8 @@ def _recompute_or_repair(node: Node) -> Any:
     try:
         return recompute(node)
     except (RuntimeError, ValueError):
-        if node.target in _AS_RESHAPE:
-            node.target = _AS_RESHAPE[node.target]
+        if node.target in AS_RESHAPE:
+            node.target = AS_RESHAPE[node.target]
         else:
             first = node.all_input_nodes[0]
             packed = Builder(node)(aten.clone.default, first, memory_format=torch.contiguous_format)

@@ -8,11 +8,12 @@ from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProd
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.backends.transforms.rewrite.rule import as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.refresh_strides import copy_with_strides_of
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 
 aten = torch.ops.aten
@@ -34,15 +35,26 @@ def attention_without_batch(op: Op, build: Builder) -> Node:
     return build.reshape(build.again(**raised), op.shape)
 
 
-@unfixable(
-    aten.scaled_dot_product_attention,
-    otherwise=as_usual(hidden_from=[DecomposeScaledDotProductAttention]),
-    on=Trait.QNN,
-    samples=[sample(lambda q, k: F.scaled_dot_product_attention(q, k, k), (1, 4, 3, 8), (1, 1, 6, 8), modes="fp16")],
-)
-def attention_that_stock_misreads(op: Op) -> bool:
-    """Stock aborts on keys that broadcast, and on more than four dims. PyTorch's own decomposition is used."""
+def _is_misread(op: Op) -> bool:
     query, key = op.operand("query").shape, op.operand("key").shape
     if len(query) != 4 or len(key) != 4:
         return True
     return not (op["enable_gqa"] or statically_known_true(query[1] == key[1]))
+
+
+@rule(
+    aten.scaled_dot_product_attention,
+    when=_is_misread,
+    at=Stage.EXPORT,
+    otherwise=as_usual(hidden_from=[DecomposeScaledDotProductAttention]),
+    on=Trait.QNN,
+    samples=[
+        sample(lambda q, k: F.scaled_dot_product_attention(q, k, k).view(-1), (1, 4, 3, 8), (1, 1, 6, 8), modes="fp16")
+    ],
+)
+def attention_that_stock_misreads(op: Op, build: Builder) -> Node:
+    """Stock aborts on keys that broadcast, and on more than four dims.
+
+    PyTorch's own decomposition is used, and its result gets eager's strides back.
+    """
+    return copy_with_strides_of(op.value, build.again(), build)
