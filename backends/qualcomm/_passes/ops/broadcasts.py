@@ -7,18 +7,21 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op, is_tensor, shape_of
+from etnpu.backends.transforms.rewrite.op import CASTS, Op, is_op, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 
 aten = torch.ops.aten
 
 VIEWS = aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy
+_RETILING = aten.native_layer_norm, aten.rms_norm, aten.sigmoid  # HTP folds a long row into a tile for these.
 
 
 def _on(op: Op, build: Builder, first: Any, second: Any) -> Node:
@@ -155,3 +158,46 @@ def row_that_becomes_a_column(op: Op, build: Builder) -> Node:
     column = _on(op, build, as_column(op.operand("self")), as_column(op.operand("other")))
     with build.encoded(op.encoding):
         return build.reshape(column, op.shape)
+
+
+def _repeats_a_row(op: Op) -> bool:
+    if not op.is_(aten.add.Tensor, aten.mul.Tensor) or op.rank > 4 or (op.encoding and op.encoding.bits <= 8):
+        return False
+    _, height, width, _ = _in_four_dims(op.node)
+    return height > 1 and width > 4 and any(_in_four_dims(each)[1:3] == [1, width] for each in op.node.all_input_nodes)
+
+
+def _is_retiled(op: Op) -> bool:
+    """Whether a later op's reshape can move up to `op`. Another such broadcast stops it, once that is mended."""
+    waiting, seen = [op.node], set[Node]()
+    while waiting:
+        for user in map(Op, set(waiting.pop().users) - seen):
+            seen.add(user.node)
+            if user.is_(*_RETILING):
+                return True
+            if user.is_(*VIEWS, *CASTS) or (
+                user.aten and torch.Tag.pointwise in user.aten.tags and not _repeats_a_row(user)
+            ):
+                waiting.append(user.node)
+    return False
+
+
+@rule(
+    aten.add.Tensor,
+    aten.mul.Tensor,
+    when=lambda op: _repeats_a_row(op) and _is_retiled(op),
+    at=Stage.LAID_OUT,
+    otherwise=as_usual(),
+    samples=[
+        sample(lambda x, p: F.layer_norm(x + p, (32,)), (2, 16, 32), (16, 32)),
+        sample(lambda x, p: F.rms_norm((x * p + x).view(48, 32), (32,)), (2, 24, 32), (24, 32)),
+        sample(lambda x, p: (x + p).half().float().sigmoid(), (2, 16, 32), (16, 32), modes="fp16"),
+        sample(lambda x, p: (p + x).sigmoid(), (2, 3, 16, 8), (2, 1, 16, 1), modes="fp16"),
+    ],
+)
+def row_repeated_before_a_norm(op: Op, build: Builder) -> Node:
+    """In 16 bits, HTP misreads a broadcast such as positions over a batch if a norm or a sigmoid follows.
+
+    An op is put after it.
+    """
+    return build.encode(barrier(build, _on(op, build, op["self"], op["other"])), op.encoding)
