@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance.generator import generate, generate_chains, generate_layers
+from conformance.generator import generate, generate_chains, generate_layers, generate_sequences
 from conformance.judge import FAULTS, LEFT_OUT, RIGHT, Case
 from conformance.modes import MODES, Mode
 from conformance.program import case_from
@@ -94,7 +94,12 @@ def _file_jobs(options: argparse.Namespace) -> list[Job]:
     ]
 
 
-_GENERATORS = {"programs": generate, "chains": generate_chains, "layers": generate_layers}
+_GENERATORS = {
+    "programs": generate,
+    "chains": generate_chains,
+    "layers": generate_layers,
+    "sequences": generate_sequences,
+}
 _SUITES = {"ops": _op_jobs, **dict.fromkeys(_GENERATORS, _program_jobs), "files": _file_jobs}
 
 

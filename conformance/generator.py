@@ -10,6 +10,7 @@ from typing import NamedTuple
 from conformance.layers import LAYERS, image_shape
 from conformance.modes import Mode
 from conformance.program import Program, is_write, names_in, values_of
+from conformance.sequences import SEQUENCE_LAYERS, tokens_shape
 from conformance.statements import STATEMENTS, Draft, Unfit
 
 
@@ -18,7 +19,7 @@ class _Lines(NamedTuple):
     most_elements: int
 
 
-_ORDINARY, _ON_IMAGES = _Lines(STATEMENTS, 4096), _Lines(LAYERS, 80_000)
+_ORDINARY, _ON_IMAGES, _ON_TOKENS = _Lines(STATEMENTS, 4096), _Lines(LAYERS, 80_000), _Lines(SEQUENCE_LAYERS, 80_000)
 _EMPTY = Program((), (), (), 1)
 _MOST_DIMS = 6
 _TRIES = 400
@@ -63,6 +64,11 @@ def generate_chains(seed: int | str, mode: Mode) -> Program:
 def generate_layers(seed: int | str, mode: Mode) -> Program:
     """Several short chains of layers side by side, each on an image."""
     return _side_by_side(random.Random(seed), mode, lambda d: d.leaf("x", image_shape(d), "float"), _ON_IMAGES)
+
+
+def generate_sequences(seed: int | str, mode: Mode) -> Program:
+    """Several short chains of a transformer's layers side by side, each on a batch of tokens."""
+    return _side_by_side(random.Random(seed), mode, lambda d: d.leaf("x", tokens_shape(d), "float"), _ON_TOKENS)
 
 
 def _side_by_side(rng: random.Random, mode: Mode, start: Callable[[Draft], object], lines: _Lines) -> Program:

@@ -2,7 +2,7 @@ import networkx as nx
 import pytest
 import torch
 
-from conformance.generator import generate, generate_chains, generate_layers
+from conformance.generator import generate, generate_chains, generate_layers, generate_sequences
 from conformance.judge import in_eager
 from conformance.modes import MODES
 from conformance.program import Leaf, Program, case_from, names_in, values_of
@@ -24,7 +24,7 @@ def test_a_seed_gives_one_program_whose_source_runs(seed):
     torch.testing.assert_close(in_eager(case_from(drawn.source()))[0], [values[name] for name in drawn.outputs])
 
 
-@pytest.mark.parametrize("draw", [generate_chains, generate_layers])
+@pytest.mark.parametrize("draw", [generate_chains, generate_layers, generate_sequences])
 def test_chains_share_no_tensor(draw):
     drawn = draw(0, FP16)
     connections = nx.Graph((names[0], name) for line in drawn.lines for names in [names_in(line)] for name in names)

@@ -18,7 +18,7 @@ from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.encoding import is_dequantize
 
@@ -62,6 +62,21 @@ def clamp_to_a_point(op: Op, build: Builder) -> Node:
 def float_relu_of_rank_5(op: Op, build: Builder) -> Node:
     """In fp16 it crashes when it runs. It becomes `maximum`."""
     return build(aten.maximum.default, op["self"], build(aten.full.default, [1] * op.rank, 0.0, dtype=op.dtype))
+
+
+@rule(
+    aten.hardsigmoid,
+    when=lambda op: op.is_float and sum(size > 1 for size in op.shape) > 1,
+    needs=[static_shapes],
+    at=Stage.DELEGATE,
+    otherwise=as_usual(),
+    samples=[sample(lambda x: F.hardsigmoid(x.softmax(-1) * 9), (12, 17, 96), modes="fp16")],
+)
+def float_hardsigmoid(op: Op, build: Builder) -> Node:
+    """In fp16 it can be wrong in some rows after a norm, a softmax or a sigmoid. It becomes a clamp of a line."""
+    slope, offset = (build(aten.full.default, [1] * op.rank, each, dtype=op.dtype) for each in (1 / 6, 0.5))
+    line = build(aten.add.Tensor, build(aten.mul.Tensor, op["self"], slope), offset)
+    return build(aten.clamp.default, line, 0.0, 1.0)
 
 
 def _bounds_beyond_zero(op: Op) -> list[bool]:

@@ -177,16 +177,24 @@ def rms_norm_of_one_element(op: Op) -> bool:
     return op.is_float and math.prod(op["normalized_shape"]) == 1
 
 
+def _has_rows_beyond_a_tile(op: Op) -> bool:
+    is_stacked = any(statically_known_true(size > 1) for size in op.shape[:-2])
+    return is_stacked and any(statically_known_true(size > TILE_SIDE) for size in op.shape[:-1])
+
+
 @rule(
     aten.rms_norm,
-    when=lambda op: any(statically_known_true(size > TILE_SIDE) for size in op.shape[:-2]),
+    when=_has_rows_beyond_a_tile,
     needs=[static_shapes],
     at=Stage.ENCODED,
-    otherwise=cpu("HTP's RMS norm is wrong with this many rows before its last two dims"),
-    samples=[sample(operator.call, (1, 17, 4, 32), layer=lambda: nn.RMSNorm(32), modes="fp16 8a8w")],
+    otherwise=cpu("HTP's RMS norm is wrong with this many rows in several dims"),
+    samples=[
+        sample(operator.call, shape, layer=lambda: nn.RMSNorm(32), modes="fp16 8a8w")
+        for shape in ((1, 17, 4, 32), (2, 24, 32))
+    ],
 )
 def rms_norm_of_a_tall_tensor(op: Op, build: Builder) -> Node:
-    """It is wrong for most sizes over 8 before the last two dims, as in a norm of each head. The dims are merged."""
+    """It is wrong for many batches or heads with a size over 8 before the last dim. Those dims are merged."""
     with build.encoded(op.source.encoding):
         lines = build.reshape(op["input"], [1, math.prod(op.shape[:-1]), op.shape[-1]])
     with build.encoded(op.encoding):
