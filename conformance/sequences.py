@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,14 +10,17 @@ import torch
 from conformance import statements
 from conformance.statements import Draft
 
+_MOST_ELEMENTS = 64_000
+
 
 def tokens_shape(d: Draft) -> tuple[int, ...]:
     heads = d.one((), (), (d.one(2, 3, 4, 8, 12),))
-    return d.one(1, 2, 2, 3, 4, 8), *heads, d.one(8, 12, 16, 17, 24, 32, 50, 64), d.one(8, 16, 32, 48, 64, 96)
+    shape = d.one(1, 2, 2, 3, 4, 8), *heads, d.one(8, 12, 16, 17, 24, 32, 50, 64), d.one(8, 16, 32, 48, 64, 96)
+    return shape if math.prod(shape) <= _MOST_ELEMENTS else tokens_shape(d)
 
 
-def _tokens(d: Draft, rank: int | None = None) -> tuple[str, torch.Tensor]:
-    return d.pick(lambda x: x.is_floating_point() and x.numel() and x.dim() in ((rank,) if rank else (3, 4)))
+def _tokens(d: Draft) -> tuple[str, torch.Tensor]:
+    return d.pick(lambda x: x.is_floating_point() and x.numel() and x.dim() in (3, 4))
 
 
 def linear(d: Draft) -> str:
