@@ -197,3 +197,12 @@ def test_a_2_bit_linear_layer_equals_its_quantized_model(soc):
     edge = qnn.to_edge_transform_and_lower_to_qnn(model, (x,), specs("16a2w", soc))
     assert etnpu.report(edge).fully_delegated
     assert_matches(run(edge, (x,))[0], [model(x)], 0.01)
+
+
+def test_experts_whose_ends_are_a_running_sum_stay_whole():
+    def experts(m, x, sizes):
+        return torch.ops.aten._grouped_mm(x, m.weights.mT, sizes.cumsum(0, dtype=torch.int32))
+
+    check(
+        Net(experts, weights=torch.randn(4, 8, 8)), (torch.randn(6, 8), torch.tensor([1, 2, 0, 3], dtype=torch.int32))
+    )

@@ -157,11 +157,10 @@ def embedding_bag(
 def _by_groups(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     groups, depth, width = weights.shape
     every = F.linear(x, weights.transpose(1, 2).reshape(groups * width, depth)).reshape(len(x), groups, width)
-    starts = (
-        torch.cat([torch.zeros(1, dtype=ends.dtype), ends[:-1]]) if groups > 1 else torch.zeros(1, dtype=ends.dtype)
-    )
     row = torch.arange(len(x), dtype=ends.dtype).view(-1, 1, 1)
-    return torch.where((starts.reshape(1, -1, 1) <= row) & (row < ends.reshape(1, -1, 1)), every, 0.0).sum(1)
+    # Counted, since HTP cannot compile `ends` shifted by a `cat` when they are a running sum.
+    group = (ends.reshape(1, -1, 1) <= row).to(torch.int32).sum(1, keepdim=True, dtype=torch.int32)
+    return torch.where(group == torch.arange(groups, dtype=torch.int32).view(1, -1, 1), every, 0.0).sum(1)
 
 
 @rule(
@@ -176,9 +175,9 @@ def _by_groups(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     otherwise=as_usual(),
     samples=[
         sample(
-            lambda layer, x, ends: aten._grouped_mm(x, layer.weight.view(2, 8, 8).mT, ends),
-            *((6, 8), lambda: torch.tensor([2, 6], dtype=torch.int32)),
-            layer=lambda: nn.Linear(8, 16),
+            lambda layer, x, ends: aten._grouped_mm(x, layer.weight.view(4, 8, 8).mT, ends),
+            *((6, 8), lambda: torch.tensor([1, 3, 3, 6], dtype=torch.int32)),
+            layer=lambda: nn.Linear(8, 32),
             tolerance=0.01,
         )
     ],
