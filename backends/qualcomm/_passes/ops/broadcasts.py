@@ -196,7 +196,7 @@ def _is_retiled(op: Op) -> bool:
     ],
 )
 def row_repeated_before_a_norm(op: Op, build: Builder) -> Node:
-    """In 16 bits, HTP misreads a broadcast such as positions over a batch if a norm or a sigmoid follows.
+    """In fp16 and 16 bits, HTP misreads a broadcast such as positions over a batch if a norm or a sigmoid follows.
 
     An op is put after it.
     """
