@@ -10,7 +10,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from etnpu.exir.program import options
@@ -28,13 +28,6 @@ _in_force: dict[str, tuple[int, contextlib.ExitStack]] = {}  # with the thread t
 def turn() -> contextlib.AbstractContextManager[Any]:
     """Keeps other threads from lowering for a block."""
     return _turn
-
-
-@contextlib.contextmanager
-def disabled(*names: str) -> Iterator[None]:
-    """Lowering calls that start in this block run without the named speed-ups."""
-    with _turn, options.changed(disabled_speedups=options.current().disabled_speedups.union(names)):
-        yield
 
 
 def sped_up(names: Iterable[str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -27,8 +27,6 @@ from etnpu.exir.backend.validation import validate_partitions
 from etnpu.exir.program.weights import Stored
 from etnpu.exir.state.placement import keep_out_of_delegates
 
-MOST_HTP_OPS: int | None = None  # What `install(max_delegate_ops=...)` was in 0.1.0. If set, it wins.
-
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
 _NOT_WORTH_A_DELEGATE = Reason(Cause.BOUNDARY, "it only moves or converts a value for ops with dynamic sizes")
@@ -75,7 +73,7 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
                 supported.remove(node)
                 record_reason(node, _NOT_WORTH_A_DELEGATE)
         constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
-        most_ops = MOST_HTP_OPS or support.target.options.max_delegate_ops
+        most_ops = support.target.options.max_delegate_ops
         groups = [piece for nodes in groups for piece in split_oversized(nodes, most_ops, constants)]
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)

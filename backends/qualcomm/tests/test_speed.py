@@ -9,7 +9,6 @@ from torch import nn
 import etnpu
 from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_for_preprocess
 from etnpu.backends.qualcomm.tests import harness
-from etnpu.exir.speed.scope import disabled
 from etnpu.exir.tests.same_graph import differences
 from etnpu.exir.tests.toy import Net, cpu_ops, delegates
 
@@ -29,7 +28,7 @@ def test_same_graphs_and_answers_without_the_speedups(mode, plain):
     weights = copy.deepcopy(model.state_dict())
     lowered = []
     for names in ((), QNN_SPEEDUPS):
-        with disabled(*names):
+        with etnpu.installed(speedups=dict.fromkeys(names, False)):
             lowered.append(harness.lower(model, inputs, mode, plain=plain, skip_node_op_set={"aten.erf.default"}))
     fast, slow = lowered
     assert len(delegates(fast)) == 2

@@ -8,7 +8,8 @@ from executorch import exir
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from etnpu.exir.speed.scope import disabled, sped_up
+import etnpu
+from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
 from etnpu.exir.speed.tests.programs import PURE, STEPS, WRITING, AllBut, chain, export, steps_of
 from etnpu.exir.tests.same_graph import differences
@@ -24,7 +25,7 @@ def lower(program, refused=(3, 11)):
 
 def assert_same_without_speedups(produce):
     fast = sped_up(SPEEDUPS)(produce)()
-    with disabled(*SPEEDUPS):
+    with etnpu.installed(speedups=False):
         assert not differences(produce(), fast)
 
 
@@ -54,14 +55,14 @@ def test_leaving_out_any_one_speedup_changes_nothing():
     program = export(chain("linear", "chunks", "promotion"))
     fast = lower(program).exported_program()
     for name in SPEEDUPS:
-        with disabled(name):
+        with etnpu.installed(speedups={name: False}):
             assert not differences(lower(program).exported_program(), fast), name
 
 
 def test_the_pte_has_the_same_bytes():
     program = export(chain("linear", "write_buffer", "maximum", "conv"))
     fast = lower(program, range(0, 16, 4)).to_executorch().buffer
-    with disabled(*SPEEDUPS):
+    with etnpu.installed(speedups=False):
         assert lower(program, range(0, 16, 4)).to_executorch().buffer == fast
 
 
@@ -101,7 +102,7 @@ def test_a_write_that_is_visible_elsewhere_is_left_to_torch(steps, whole_traces)
 def test_symbols_and_control_flow_are_left_to_torch(function, shapes, whole_traces):
     program = torch.export.export(Fn(function), (torch.randn(3, 4),), dynamic_shapes=shapes)
     fast = exir.to_edge(program, compile_config=UNCHECKED).exported_program()
-    with disabled(*SPEEDUPS):
+    with etnpu.installed(speedups=False):
         slow = exir.to_edge(program, compile_config=UNCHECKED).exported_program()
     assert [node.format_node() for node in fast.graph.nodes] == [node.format_node() for node in slow.graph.nodes]
     assert whole_traces()

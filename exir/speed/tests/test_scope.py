@@ -16,9 +16,10 @@ from torch.export import _trace, decomp_utils, exported_program, graph_signature
 from torch.fx.passes.utils import fuser_utils
 
 import etnpu
+from etnpu.exir.program import options
 from etnpu.exir.speed import collector
 from etnpu.exir.speed.collector import fewer_collections
-from etnpu.exir.speed.scope import AVAILABLE, disabled, sped_up
+from etnpu.exir.speed.scope import AVAILABLE, sped_up
 from etnpu.exir.speed.tests.programs import AllBut, ListingBackend, chain, export
 
 OWNERS = (
@@ -94,7 +95,7 @@ recorded = sped_up(["recorded"])
 def test_nested_calls_enter_a_speedup_once_and_disabled_ones_never(events):
     inner = recorded(lambda: events.append("call"))
     recorded(inner)()
-    with disabled("recorded"):
+    with options.changed(disabled_speedups=frozenset({"recorded"})):
         inner()
     inner()
     assert events == ["on", "call", "off", "call", "on", "call", "off"]

@@ -1,16 +1,9 @@
-"""The imports and settings that the manual of 0.1.0 showed, used as it used them."""
-
-import logging
+"""The imports that the manual shows, used as it uses them."""
 
 import pytest
 import torch
 from executorch import exir
-from torch import nn
 
-from etnpu.backends.qualcomm.partition import search
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
-from etnpu.backends.qualcomm.tests import harness
-from etnpu.backends.transforms.crossings import CROSSINGS
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PropagateViewCopyPermuteDownPass,
@@ -20,8 +13,7 @@ from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
 from etnpu.backends.transforms.reduce_rank import ReduceRank
 from etnpu.backends.transforms.strided_plan import Limits, plan_read, plan_write
 from etnpu.exir.partition import find_partitions
-from etnpu.exir.speed.scope import disabled
-from etnpu.exir.tests.toy import Fn, delegates
+from etnpu.exir.tests.toy import Fn
 from etnpu.exir.validation import validate_partitions
 
 
@@ -38,7 +30,7 @@ def test_the_partition_search():
 def test_the_layout_pass(layout_pass):
     program = exir.to_edge(torch.export.export(Fn(lambda x: x.t().sin().t()), (torch.randn(2, 3),))).exported_program()
     layout_pass(program)(program.graph_module)
-    assert "permute" not in str(program.graph) and CROSSINGS
+    assert "permute" not in str(program.graph)
 
 
 def test_the_strided_passes():
@@ -49,19 +41,3 @@ def test_the_strided_passes():
     assert "as_strided" not in module.code and callable(plan_read) and callable(plan_write)
     assert max(n.meta["val"].dim() for n in module.graph.nodes if n.op == "call_function") <= 4
     torch.testing.assert_close(module(x), model(x))
-
-
-def test_the_size_limit(installed, monkeypatch):
-    monkeypatch.setattr(search, "MOST_HTP_OPS", 2)
-    edge = harness.check(nn.Sequential(*(nn.Tanh() for _ in range(4))), (torch.randn(4),), whole=False)
-    assert len(delegates(edge)) == 2
-
-
-def test_turning_speedups_off_and_their_logger(installed, caplog):
-    program = torch.export.export(Fn(lambda x: x.add_(1).sin()), (torch.randn(2),))
-    with caplog.at_level(logging.DEBUG, "etnpu.exir.speed"):
-        with disabled(*QNN_SPEEDUPS):
-            exir.to_edge(program)
-        assert "etnpu.exir.speed" not in caplog.text
-        exir.to_edge(program)
-    assert "etnpu.exir.speed" in caplog.text
