@@ -37,7 +37,7 @@ import etnpu
 from etnpu._compat.seam import Seam, applied
 from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests.harness import SOC, specs
-from etnpu.exir.backend.partition import find_partitions
+from etnpu.exir.partition import find_partitions
 from etnpu.exir.tests.toy import delegates
 
 Figures = dict[str, float]

@@ -18,10 +18,10 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.exir.backend.partition import tuple_producer
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.backend.resplit import find_regions
 from etnpu.exir.encoding import is_dequantize, is_quantize
+from etnpu.exir.partition import tuple_producer
 from etnpu.exir.passes.repair import call_key
 from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.subprogram import extract

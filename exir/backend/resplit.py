@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 import networkx as nx
 from torch.fx import Graph, Node
 
-from etnpu.exir.backend.partition import Predicate, find_partitions
+from etnpu.exir.partition import Predicate, find_partitions
 
 EdgePredicate = Callable[[Node, Node], bool]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
-from etnpu.exir.backend.partition import Predicate, constant_only_nodes, find_partitions, supported_nodes
+from etnpu.exir.partition import Predicate, constant_only_nodes, find_partitions, supported_nodes
 
 
 def find_runnable_partitions(graph: Graph, is_supported: Predicate, is_weight: Predicate) -> list[list[Node]]:

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx import Graph
 
-from etnpu.exir.backend.partition import USERS_CUT, constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions, reads_runtime_input
+from etnpu.exir.partition import USERS_CUT, constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.tests.graphs import dequantize_per_tensor, graphs, op
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.fx import Graph
 
 from etnpu.exir.backend.resplit import find_regions, resplit
-from etnpu.exir.backend.validation import find_cycle, validate_partitions
+from etnpu.exir.validation import find_cycle, validate_partitions
 
 
 def op(*sources):

@@ -16,7 +16,7 @@ from torch.fx import Node
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm._passes.split_heads import SplitTosaHeadsPass
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEW
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEW
 
 _LOCAL_MOVERS = (
     stock.FuseIdenticalInputTransformsPass,

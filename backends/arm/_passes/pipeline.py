@@ -16,7 +16,7 @@ from etnpu.backends.arm._passes.int64_range import CastInt64BuffersToInt32Pass
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
 from etnpu.backends.arm._passes.stored_scalars import UnsqueezeScalarPlaceholdersPass
 from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import has_symbolic_shapes
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
 
 Rewrite = Callable[[GraphModule], bool]
 

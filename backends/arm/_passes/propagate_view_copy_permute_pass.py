@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from etnpu.backends.transforms.layout.crossings import MATRICES, POINTWISE, POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
 from etnpu.backends.transforms.rewrite.arguments import arguments
 
 _tosa = exir_ops.backend.tosa

@@ -8,7 +8,7 @@ from __future__ import annotations
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu.backends.transforms.layout.split_heads import Attention, SplitHeadsPass
+from etnpu.backends.transforms.split_heads import Attention, SplitHeadsPass
 
 MOST_HEADS = 16  # Each head repeats the ops of a softmax, which every later pass and Vela must then visit.
 

@@ -23,7 +23,7 @@ from torch.fx.passes.infra.partitioner import Partition
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
 from etnpu.backends.arm.tosa.partitioner import TAG, tag_module
 from etnpu.exir.backend.reasons import cpu_reason
-from etnpu.exir.backend.validation import find_cycle
+from etnpu.exir.validation import find_cycle
 
 aten = ops.edge.aten
 ENCODING = (0.1, 0, -128, 127, torch.int8)

@@ -18,9 +18,9 @@ from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, LEGACY
 from etnpu.backends.transforms.rewrite.arguments import arguments
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import is_op
-from etnpu.exir.backend.partition import constant_only_nodes
 from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.encoding import Encoding
+from etnpu.exir.partition import constant_only_nodes
 from etnpu.exir.program.provenance import describe
 from etnpu.exir.program.weights import Stored
 

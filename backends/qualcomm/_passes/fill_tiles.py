@@ -12,7 +12,7 @@ from etnpu.backends.qualcomm.cost.model import tiled_elements
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import VIEWS, PropagateViewCopyPermutePass
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS, PropagateViewCopyPermutePass
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import shape_of
 

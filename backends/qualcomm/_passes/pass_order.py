@@ -34,10 +34,10 @@ from etnpu.backends.qualcomm._passes.separate_quantized_sums import SeparateQuan
 from etnpu.backends.qualcomm._passes.simplify_index_transposes import SimplifyIndexTransposes
 from etnpu.backends.qualcomm._passes.split_heads import SplitHtpHeads
 from etnpu.backends.qualcomm._passes.unpack_projections import UnpackProjections
+from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
-from etnpu.backends.transforms.rewrite.regions import InlineRegions
-from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.regions import InlineRegions
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 
 # fmt: off

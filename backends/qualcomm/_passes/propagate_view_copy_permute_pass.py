@@ -17,12 +17,12 @@ from etnpu.backends.transforms.layout.cheapest_stages import MOST_DIMS, Price
 from etnpu.backends.transforms.layout.crossings import POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import (
+from etnpu.backends.transforms.layout.rearrangement import Transposition
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     MATMULS,
     PERMUTE,
     PropagateViewCopyPermuteDownPass,
 )
-from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.exir.encoding import Encoding
 from etnpu.exir.program.provenance import inherit
 

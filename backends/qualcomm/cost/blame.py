@@ -11,7 +11,7 @@ from torch.fx import Node
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
 from etnpu.backends.qualcomm.cost.profile import Profile
 from etnpu.exir.backend.estimate import Culprit
-from etnpu.exir.backend.partition import tuple_producer
+from etnpu.exir.partition import tuple_producer
 from etnpu.exir.passes.repair import call_key
 from etnpu.exir.program.subprogram import extract
 from etnpu.exir.program.weights import Stored

@@ -18,14 +18,14 @@ from torch.fx.passes.infra.partitioner import Partition
 from etnpu.backends.qualcomm.partition.cpu_rules import DYNAMIC
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.backends.transforms.rewrite.op import CASTS, is_op
-from etnpu.exir.backend.partition import constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
-from etnpu.exir.backend.validation import validate_partitions
+from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.program.weights import Stored
 from etnpu.exir.state.placement import keep_out_of_delegates
+from etnpu.exir.validation import validate_partitions
 
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")

@@ -7,8 +7,8 @@ import torch
 from executorch.exir import EdgeCompileConfig, to_edge
 
 from etnpu.backends.qualcomm._passes.rule_passes import AnnotationRules, EdgeRules, ExportRules
+from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.rewrite.driver import logger
-from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 from etnpu.exir.program.weights import lift_constants
 

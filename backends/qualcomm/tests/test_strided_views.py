@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.backends.transforms.strided.strided_view import View
+from etnpu.backends.transforms.strided_plan.strided_view import View
 from etnpu.backends.transforms.tests.strided_models import READS, WRITES
 from etnpu.backends.transforms.tests.strided_strategies import take
 from etnpu.exir.backend.reasons import Cause, cpu_reason

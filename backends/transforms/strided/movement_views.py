@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static, shape_of
-from etnpu.backends.transforms.strided.strided_view import View
+from etnpu.backends.transforms.strided_plan.strided_view import View
 
 aten = torch.ops.aten
 

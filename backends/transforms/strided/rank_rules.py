@@ -21,7 +21,8 @@ from etnpu.backends.transforms.rewrite.arguments import arguments
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
-from etnpu.backends.transforms.strided.movement import (
+from etnpu.backends.transforms.strided_plan import Limits, plan_write
+from etnpu.backends.transforms.strided_plan.movement import (
     MIN_RANK_LIMIT,
     Step,
     broadcast,
@@ -34,8 +35,7 @@ from etnpu.backends.transforms.strided.movement import (
     transpose,
     with_axis,
 )
-from etnpu.backends.transforms.strided.strided_plan import Limits, plan_write
-from etnpu.backends.transforms.strided.strided_view import Shape, View
+from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
 from etnpu.exir.encoding import is_dequantize
 
 Result = Step | list[Step] | None

@@ -6,8 +6,8 @@ import torch
 from hypothesis import strategies as st
 
 from etnpu.backends.transforms.strided.emit_movement import run_step
-from etnpu.backends.transforms.strided.movement import steps
-from etnpu.backends.transforms.strided.strided_view import View
+from etnpu.backends.transforms.strided_plan.movement import steps
+from etnpu.backends.transforms.strided_plan.strided_view import View
 
 
 def evaluate(plan):

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
-from etnpu.backends.transforms.strided.strided_plan import Limits
+from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
 from etnpu.backends.transforms.tests.strided_models import READS, WRITES
 from etnpu.backends.transforms.tests.strided_strategies import numbered, ordinary_views, shapes, take, views

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap, ViewMap
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import apply_step
 from etnpu.backends.transforms.layout.rearrangement import Rearrangement, Step
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import apply_step
 from etnpu.backends.transforms.tests.random_graphs import random_shape
 
 rngs = st.integers(0, 2**32).map(random.Random)

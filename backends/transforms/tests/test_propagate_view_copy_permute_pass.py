@@ -6,7 +6,7 @@ from executorch import exir
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import (
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PropagateViewCopyPermuteDownPass,
     PropagateViewCopyPermutePass,
     PropagateViewCopyPermuteUpPass,

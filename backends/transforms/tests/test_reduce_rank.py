@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.strided.reduce_rank import ReduceRank
+from etnpu.backends.transforms.reduce_rank import ReduceRank
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
 from etnpu.exir.tests.toy import Fn, Net
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
+from etnpu.backends.transforms.regions import inline_regions
 from etnpu.backends.transforms.rewrite.aliases import written_by
-from etnpu.backends.transforms.rewrite.regions import inline_regions
-from etnpu.backends.transforms.strided.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 from etnpu.exir.tests.toy import Fn, Net
 

@@ -3,8 +3,8 @@ from executorch import exir
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
-from etnpu.backends.transforms.layout.split_heads import SplitHeadsPass
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
+from etnpu.backends.transforms.split_heads import SplitHeadsPass
 from etnpu.backends.transforms.tests.random_graphs import PERMUTE, aten, nodes_of
 from etnpu.exir.tests.toy import Fn
 

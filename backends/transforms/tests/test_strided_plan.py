@@ -3,9 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from etnpu.backends.transforms.strided.movement import broadcast, source, steps, transpose
-from etnpu.backends.transforms.strided.strided_plan import Limits, TableTooLarge, plan_read, plan_write
-from etnpu.backends.transforms.strided.strided_view import View
+from etnpu.backends.transforms.strided_plan import Limits, TableTooLarge, plan_read, plan_write
+from etnpu.backends.transforms.strided_plan.movement import broadcast, source, steps, transpose
+from etnpu.backends.transforms.strided_plan.strided_view import View
 from etnpu.backends.transforms.tests.strided_strategies import evaluate, numbered, ordinary_views, shapes, take, views
 
 LIMITS = st.builds(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from etnpu.exir.backend.partition import find_partitions
+from etnpu.exir.partition import find_partitions
 from etnpu.exir.tests.toy import Net, param
 
 SHAPE = (2, 4, 4)

@@ -18,10 +18,10 @@ from etnpu._runner import Inputs, Runner
 from etnpu._state import cloned, restoring
 from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
+from etnpu.backends.transforms.regions import inline_regions
 from etnpu.backends.transforms.rewrite.aliases import Aliases
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.backends.transforms.rewrite.regions import inline_regions
 from etnpu.exir.program.program_copy import copy_without_weights
 from etnpu.exir.program.weights import Stored
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from etnpu.backends.transforms.strided.movement import (
+from etnpu.backends.transforms.strided_plan.movement import (
     MIN_RANK_LIMIT,
     Step,
     broadcast,
@@ -28,7 +28,7 @@ from etnpu.backends.transforms.strided.movement import (
     transpose,
     with_axis,
 )
-from etnpu.backends.transforms.strided.strided_view import Dim, View, merge_dims
+from etnpu.backends.transforms.strided_plan.strided_view import Dim, View, merge_dims
 
 _INT32_MAX = 2**31 - 1
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from etnpu.backends.transforms.strided.strided_view import Shape, View, merge_dims
+from etnpu.backends.transforms.strided_plan.strided_view import Shape, View, merge_dims
 
 MIN_RANK_LIMIT = 4  # Moving a dim past its neighbour takes: before, the two dims, after.
 

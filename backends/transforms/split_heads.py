@@ -22,18 +22,18 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.crossings import MATRICES, Crossing
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.layout.propagate_view_copy_permute_pass import (
+from etnpu.backends.transforms.layout.rearrangement import Transposition
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PERMUTE,
     PropagateViewCopyPermutePass,
     step_of,
 )
-from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.op import shape_of
 from etnpu.backends.transforms.strided.emit_movement import read_view
-from etnpu.backends.transforms.strided.movement import MIN_RANK_LIMIT
 from etnpu.backends.transforms.strided.movement_views import moved_from
-from etnpu.backends.transforms.strided.strided_view import Shape, View
+from etnpu.backends.transforms.strided_plan.movement import MIN_RANK_LIMIT
+from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
 
 aten = torch.ops.aten
 
