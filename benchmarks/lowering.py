@@ -35,8 +35,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
 from etnpu._compat.seam import Seam, applied
-from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests.harness import SOC, specs
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 from etnpu.exir.partition import find_partitions
 from etnpu.exir.tests.toy import delegates
 

@@ -19,7 +19,7 @@ import transformers
 from executorch.runtime import Runtime
 
 import etnpu
-from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 TOKENS, WINDOWS = 64, 24
 

@@ -21,7 +21,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
 from etnpu._quantize.scores import sqnr
-from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 SCHEMES = ("stock 8a8w", "stock 16a8w", "fp16", "8a8w", "16a8w", "auto")
 _HEAD = "Model", "Scheme", "SQNR, dB", "Top-1", "Run, dB", "MB", "k cycles", "Delegates", "CPU s"

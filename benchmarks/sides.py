@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 import etnpu
-from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests import harness
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 SIDES = ("stock", "etnpu")
 _Result = TypeVar("_Result")

@@ -35,8 +35,8 @@ import etnpu
 from etnpu._compat.seam import Seam, applied
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm.tests import harness as arm
-from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests import harness as htp
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import PERMUTE
 from etnpu.backends.transforms.tests import layout_models
 from etnpu.exir.tests.toy import Fn, delegates

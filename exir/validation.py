@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from torch.fx import Graph, Node
 
-from etnpu.exir.program.provenance import describe
+from etnpu.exir.graph.provenance import describe
 
 Vertex = int | Node  # the number of a partition, or a node that is in none
 

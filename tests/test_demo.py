@@ -5,8 +5,8 @@ import pytest
 import torch
 from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
 
-from etnpu.backends.qualcomm.sdk import ensure_sdk
 from etnpu.backends.qualcomm.tests.harness import specs
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 import etnpu
 from etnpu import _install
 from etnpu._compat.seam import EntrySeam, Seam, SeamError, becomes
-from etnpu.exir.program import options
+from etnpu.exir import options
 from etnpu.exir.speed.scope import AVAILABLE, sped_up
 
 

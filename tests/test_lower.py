@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import etnpu
 from etnpu._lower import pipeline
-from etnpu.exir.program.runtime import LoadedPte
+from etnpu.exir.backend.runtime import LoadedPte
 from etnpu.exir.tests.toy import Fn, Net
 
 SOC = "SM8650"

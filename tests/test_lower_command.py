@@ -26,7 +26,7 @@ from etnpu._cli import lower, work
 from etnpu._cli.main import main
 from etnpu._lower.methods import is_in_training_mode
 from etnpu._lower.progress import shown_stages
-from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 from etnpu.exir.tests.toy import Net
 
 OLD = b"the last good output"

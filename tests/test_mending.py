@@ -13,7 +13,7 @@ from torch import nn
 import etnpu
 from etnpu._lower import pipeline
 from etnpu.backends.qualcomm._passes.ops import RULES
-from etnpu.exir.program.runtime import LoadedPte
+from etnpu.exir.backend.runtime import LoadedPte
 from etnpu.exir.tests.toy import Fn, Net
 
 SOC = "SM8650"

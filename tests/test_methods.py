@@ -16,8 +16,8 @@ from etnpu._cli.flags import _shapes
 from etnpu._cli.main import main
 from etnpu._cli.shapes import examples_for, resized
 from etnpu.backends.qualcomm import emulator
-from etnpu.backends.qualcomm.sdk import ensure_sdk
-from etnpu.exir.encoding import Encoding
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
+from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.tests.toy import Net, assert_matches
 
 

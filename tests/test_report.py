@@ -17,7 +17,7 @@ from etnpu._report.causes import by_cause
 from etnpu._report.records import CpuOp, Delegate, Op
 from etnpu._report.result import Report
 from etnpu.backends.qualcomm.tests import harness as htp
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.reasons import Cause
 from etnpu.exir.tests.toy import Fn, Net
 
 HOSTILE = "</title></svg><script>alert(1)</script>\"'><img src=x onerror=alert(1)>{{7*7}}[red]\x1b[2J\u202e"

@@ -21,7 +21,7 @@ from etnpu._verify.error import relative_error
 from etnpu._verify.simulation import record, simulate
 from etnpu.backends.arm.tests import harness as arm
 from etnpu.backends.qualcomm.tests import harness as htp
-from etnpu.exir.program.out_variants import without_out_variants
+from etnpu.exir.graph.out_variants import without_out_variants
 from etnpu.exir.tests.toy import Fn, Net
 
 pytestmark = pytest.mark.usefixtures("installed")

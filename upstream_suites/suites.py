@@ -46,7 +46,7 @@ def run_suite(
 ) -> int:
     """Runs the selected tests in this process's forks, and returns pytest's exit code for collecting them."""
     import etnpu
-    from etnpu.backends.qualcomm.sdk import ensure_sdk
+    from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
     ensure_sdk()  # Stock needs Qualcomm's libraries too.
     if side == "etnpu":

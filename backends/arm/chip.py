@@ -16,8 +16,8 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
 from etnpu.backends.arm.vela_config import ethos_spec
 from etnpu.exir.backend.backend import Chip, Memory
-from etnpu.exir.backend.reasons import pin_to_cpu
 from etnpu.exir.backend.skip_sets import SkipSets
+from etnpu.exir.graph.reasons import pin_to_cpu
 
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"

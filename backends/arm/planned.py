@@ -18,7 +18,7 @@ from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 from etnpu.backends.transforms.precision.costs import CostModel
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 _CONFIGS = {"8a8w": arm.get_symmetric_quantization_config, "16a8w": arm.get_symmetric_a16w8_quantization_config}
 SCHEMES = tuple(_CONFIGS)

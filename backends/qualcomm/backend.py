@@ -15,20 +15,21 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.qualcomm import emulator, lowering, sdk
+from etnpu.backends.qualcomm import emulator, lowering
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm.chip import QualcommChip
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
-from etnpu.backends.qualcomm.target import HTP
+from etnpu.backends.qualcomm.utils import sdk
+from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
+from etnpu.backends.qualcomm.utils.target import HTP
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
 from etnpu.exir.backend.compile_retries import with_retries
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.lowering import Lower, Lowering
-from etnpu.exir.program.runtime import LoadedPte
+from etnpu.exir.backend.lowering import Lower, Lowering
+from etnpu.exir.backend.runtime import LoadedPte
+from etnpu.exir.graph.encoding import Encoding
 
 
 class QualcommBackend(Backend):

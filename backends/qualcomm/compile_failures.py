@@ -13,14 +13,14 @@ from typing import Any
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from torch.export import ExportedProgram
 
-from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
 from etnpu.backends.qualcomm.cost.profile import is_listening
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils import vendor_log
+from etnpu.backends.qualcomm.utils.target import Target
+from etnpu.exir import options
+from etnpu.exir.backend.apart import Crash, apart
 from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.compile_retries import CompileError, Compiler, Refusal
-from etnpu.exir.program import options
-from etnpu.exir.program.apart import Crash, apart
 
 Compile = Callable[..., bytes]
 

@@ -15,10 +15,10 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.qualcomm.sdk import ensure_sdk
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.runtime import LoadedPte, laid_out
-from etnpu.exir.program.weights import user_inputs
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
+from etnpu.exir.backend.runtime import LoadedPte, laid_out
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.stored import user_inputs
 
 
 def run_as(delegate: LoweredBackendModule, program: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:

@@ -16,8 +16,8 @@ from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
 from etnpu.backends.qualcomm._passes.pass_manager import is_prepared
-from etnpu.exir.program.lowering import Lowering
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.backend.lowering import Lowering
+from etnpu.exir.graph.copies import copy_without_weights
 
 
 def with_qnn_passes(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lowering:

@@ -13,8 +13,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.transforms.cpu.rules import is_permuted
-from etnpu.exir.backend.reasons import Cause, Reason, record_reason
-from etnpu.exir.program.weights import set_user_result, user_results
+from etnpu.exir.graph.reasons import Cause, Reason, record_reason
+from etnpu.exir.graph.stored import set_user_result, user_results
 
 _CONVERSION = Reason(Cause.BOUNDARY, "QNN takes and returns only contiguous tensors")
 _CHANNELS_LAST = (0, 2, 3, 1)

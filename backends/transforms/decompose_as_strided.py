@@ -14,9 +14,6 @@ from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.regions import inline_regions
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import FILLS_WITH_ONE_VALUE, functionalize
 from etnpu.backends.transforms.strided.refresh_strides import copy_with_strides_of, refresh_strides
@@ -24,10 +21,13 @@ from etnpu.backends.transforms.strided.storage import DYNAMIC, DynamicStorage, S
 from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.strided_plan.movement import Step, reshape
 from etnpu.backends.transforms.strided_plan.strided_view import View
-from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
-from etnpu.exir.encoding import is_quantize
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder, erase_unused
+from etnpu.exir.graph.encoding import is_quantize
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

@@ -21,7 +21,7 @@ from etnpu.backends.transforms.layout.layout_plan import LayoutPlan, Op, Tensor,
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.layout.rearrangement import ANY_RANK, CACHE_SIZE, Rearrangement, Step, Transposition
-from etnpu.exir.program.provenance import inherit
+from etnpu.exir.graph.provenance import inherit
 from etnpu.exir.speed.fake_values import new_empty
 
 _aten = exir_ops.edge.aten

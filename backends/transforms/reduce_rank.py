@@ -15,9 +15,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
-from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
-from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
-from etnpu.backends.transforms.rewrite.op import Op, tensors_of
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import can_functionalize, functionalize
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, Site, permutation, rule_for, rule_name, shape_of
@@ -25,8 +22,11 @@ from etnpu.backends.transforms.strided.refresh_strides import refresh_strides
 from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.strided_plan.movement import MIN_RANK_LIMIT, Step, merge_leading, reshape
 from etnpu.backends.transforms.strided_plan.strided_view import Shape
-from etnpu.exir.backend.reasons import is_pinned
-from etnpu.exir.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.aliases import Aliases, written_by
+from etnpu.exir.graph.builder import Builder, erase_unused
+from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.op import Op, tensors_of
+from etnpu.exir.graph.reasons import is_pinned
 
 aten = torch.ops.aten
 

@@ -9,10 +9,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.aliases import recompute
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
 from etnpu.backends.transforms.utils import reserve_node_names
+from etnpu.exir.graph.aliases import recompute
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor
 
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast

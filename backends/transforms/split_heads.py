@@ -28,12 +28,12 @@ from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PropagateViewCopyPermutePass,
     step_of,
 )
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import shape_of
 from etnpu.backends.transforms.strided.emit_movement import read_view
 from etnpu.backends.transforms.strided.movement_views import moved_from
 from etnpu.backends.transforms.strided_plan.movement import MIN_RANK_LIMIT
 from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import shape_of
 
 aten = torch.ops.aten
 

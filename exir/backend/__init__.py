@@ -1,1 +1,1 @@
-"""What any backend's partitioner needs: the search, its validation, and the reasons for CPU ops."""
+"""What every NPU backend shares: its protocol, the uses of the partition search, and the handling of faults."""

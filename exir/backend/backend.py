@@ -13,8 +13,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.lowering import Lower, Lowering
+from etnpu.exir.backend.lowering import Lower, Lowering
+from etnpu.exir.graph.encoding import Encoding
 
 
 class Memory(NamedTuple):

@@ -11,9 +11,9 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverloadPacket
 from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.graph.provenance import op_name, origins
+from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.partition import USERS_CUT
-from etnpu.exir.program.provenance import op_name, origins
 
 _SUGGESTIONS = 3
 

@@ -22,11 +22,11 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from etnpu.exir.graph.provenance import describe, get_note, inherit, op_name, set_note
+from etnpu.exir.graph.stored import lift_constants
+from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS
 from etnpu.exir.passes.cpu_kernels import aten_op, has_cpu_kernel
-from etnpu.exir.program.provenance import describe, get_note, inherit, op_name, set_note
-from etnpu.exir.program.subprogram import extract
-from etnpu.exir.program.weights import lift_constants
 
 NODE_ID = "etnpu_node_id"
 _COMPOSITE = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd)

@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from etnpu.exir.program import options
-from etnpu.exir.program.caches import release_programs
+from etnpu.exir import options
+from etnpu.exir.speed.caches import release_programs
 from etnpu.exir.speed.deferred_code import generate_pending_code
 
 # Filled while etnpu is installed.

@@ -12,7 +12,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.stored import Stored
 
 _SOURCE = "_etnpu_converted_from"
 

@@ -14,8 +14,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
-from etnpu.exir.backend.reasons import Cause, Reason, record_reason
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.reasons import Cause, Reason, record_reason
+from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.state.buffers import Buffer, buffers, set_new_values
 
 _STARTS_STATE = Reason(Cause.BOUNDARY, "gives buffers their first values, in the first call only")

@@ -9,7 +9,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
-from etnpu.exir.program.lowering import Lower
+from etnpu.exir.backend.lowering import Lower
 from etnpu.exir.state.buffers import state
 from etnpu.exir.state.row_writes import with_row_writes
 

@@ -15,10 +15,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.encoding import CROSSES_AS_CODES
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.encoding import CROSSES_AS_CODES
+from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.state.buffers import Buffer, call_before, set_new_values, state
 
 aten = exir_ops.edge.aten

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.state.buffers import Buffer, buffers, is_stateful, set_new_values, state
 from etnpu.exir.state.first_values import Start, add_start_branch, add_start_inputs
 from etnpu.exir.state.placement import is_for_an_npu

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from etnpu.exir.program.apart import Crash, apart, each_apart, in_child
+from etnpu.exir.backend.apart import Crash, apart, each_apart, in_child
 from etnpu.exir.speed.scope import turn
 
 

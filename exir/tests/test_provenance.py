@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.fx import Graph
 
-from etnpu.exir.program.provenance import source_line
+from etnpu.exir.graph.provenance import source_line
 
 MODEL = ("/lib/site-packages/transformers/modeling_llama.py", "hidden = self.norm(hidden)")
 OWN_CALL = ("/home/net.py", "return self.inner(*args, **kwargs)")

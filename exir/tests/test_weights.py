@@ -1,6 +1,6 @@
 import torch
 
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.stored import Stored
 
 
 class Counter(torch.nn.Module):

@@ -12,7 +12,7 @@ from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves
 
 from etnpu._errors import InputError
-from etnpu.exir.program.weights import user_inputs
+from etnpu.exir.graph.stored import user_inputs
 
 Sample = tuple[tuple, dict[str, Any]]
 

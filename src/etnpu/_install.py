@@ -14,7 +14,7 @@ from typing import Any
 
 from etnpu._compat.on_import import when_imported
 from etnpu._compat.seam import Seam, SeamError, Undo, apply_all
-from etnpu.exir.program import options
+from etnpu.exir import options
 from etnpu.exir.speed.collector import fewer_collections
 
 # The seams name private parts of each.
@@ -93,7 +93,7 @@ def _size_limit(ops: object) -> dict[str, Any]:
 def _speedups(wanted: object) -> dict[str, Any]:
     if wanted is None:
         return {}
-    known = importlib.import_module("etnpu.backends.qualcomm.speed").QNN_SPEEDUPS
+    known = importlib.import_module("etnpu.backends.qualcomm.utils.speed").QNN_SPEEDUPS
     switches = dict.fromkeys(known, wanted) if isinstance(wanted, bool) else wanted
     if not isinstance(switches, Mapping) or not all(isinstance(is_on, bool) for is_on in switches.values()):
         raise TypeError(f"speedups must be True, False or a dict of those, not {wanted!r}. Nothing was changed.")

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu._inputs import Sample, flat_inputs
 from etnpu._state import cloned
-from etnpu.backends.transforms.rewrite.aliases import Aliases
+from etnpu.exir.graph.aliases import Aliases
 
 Inputs = Sequence[Any]  # One value for each placeholder.
 

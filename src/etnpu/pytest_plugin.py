@@ -43,7 +43,7 @@ def _install_for(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.add_cleanup(stack.close)
 
-    from etnpu.backends.qualcomm import sdk
+    from etnpu.backends.qualcomm.utils import sdk
 
     if sdk.packaged_libraries():  # ExecuTorch's suites collect their QNN tests only where QNN_SDK_ROOT is set.
         sdk.ensure_sdk()

@@ -11,9 +11,9 @@ from executorch.backends.arm import _passes as stock
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
-from etnpu.backends.transforms.rewrite.aliases import stored_values
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import dtype_of, is_tensor, shape_of
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
 
 aten = torch.ops.aten
 

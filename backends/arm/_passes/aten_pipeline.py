@@ -11,14 +11,14 @@ from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
 from etnpu.backends.transforms.regions import inline_regions
-from etnpu.backends.transforms.rewrite.aliases import stored_values
 from etnpu.backends.transforms.rewrite.driver import apply_rules
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.utils import reserve_node_names
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.stored import lift_constants
 
 _U55_LIMITS = Limits(small_table=0)  # It has no gather.
 

@@ -10,9 +10,9 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.exir.program.provenance import describe
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.provenance import describe
 
 _aten = exir_ops.edge.aten
 _CAST = exir_ops.edge.dim_order_ops._to_dim_order_copy.default

@@ -12,8 +12,8 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
-from etnpu.backends.arm._passes.int64_range import CastInt64BuffersToInt32Pass
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
+from etnpu.backends.arm._passes.ops.int64_range import CastInt64BuffersToInt32Pass
 from etnpu.backends.arm._passes.stored_scalars import UnsqueezeScalarPlaceholdersPass
 from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes

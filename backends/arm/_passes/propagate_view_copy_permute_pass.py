@@ -12,7 +12,7 @@ from torch.fx import Node
 from etnpu.backends.transforms.layout.crossings import MATRICES, POINTWISE, POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass
-from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.exir.graph.arguments import arguments
 
 _tosa = exir_ops.backend.tosa
 _SPECIAL_DTYPE = TosaSpecialDtype.meta_key()

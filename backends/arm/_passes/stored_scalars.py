@@ -7,9 +7,9 @@ from executorch.backends.arm import _passes as stock
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor, shape_of
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_tensor, shape_of
+from etnpu.exir.graph.stored import Stored
 
 
 class UnsqueezeScalarPlaceholdersPass(stock.UnsqueezeScalarPlaceholdersPass):

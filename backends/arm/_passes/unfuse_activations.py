@@ -16,8 +16,8 @@ from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP, QUANT_PER_T
 from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
 
 _RELU = exir_ops.edge.aten.relu.default
 _HARDTANH = exir_ops.edge.aten.hardtanh.default

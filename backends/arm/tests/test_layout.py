@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from etnpu.backends.arm.tests import harness
 from etnpu.backends.transforms.tests import layout_models
-from etnpu.exir.backend.reasons import cpu_reason
+from etnpu.exir.graph.reasons import cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, cpu_nodes
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -22,7 +22,7 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
 from etnpu.backends.arm.tosa.partitioner import TAG, tag_module
-from etnpu.exir.backend.reasons import cpu_reason
+from etnpu.exir.graph.reasons import cpu_reason
 from etnpu.exir.validation import find_cycle
 
 aten = ops.edge.aten

@@ -15,7 +15,7 @@ from etnpu.backends.arm.tests import harness
 from etnpu.backends.arm.tests.harness import check, cpu_compute_ops
 from etnpu.backends.arm.tosa.partitioner import TAG
 from etnpu.backends.arm.tosa.prepare import prepare
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, pin_to_cpu
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, pin_to_cpu
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

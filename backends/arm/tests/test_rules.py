@@ -11,8 +11,8 @@ from conformance.targets import TARGETS
 from etnpu.backends.arm._passes.ops import RULES
 from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, run
 from etnpu.backends.transforms.ops import SHARED
-from etnpu.backends.transforms.rewrite.op import is_op
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("error:Arm's backend failed")]

@@ -26,9 +26,9 @@ from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm.tosa import rejections
 from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle_before_cpu
 from etnpu.backends.transforms.rewrite.driver import refusal
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.exir.backend.reasons import Reason, is_pinned
 from etnpu.exir.backend.resplit import find_regions, resplit
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.reasons import Reason, is_pinned
 from etnpu.exir.partition import tuple_producer
 from etnpu.exir.validation import validate_partitions
 

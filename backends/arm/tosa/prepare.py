@@ -13,10 +13,10 @@ from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.unfuse_activations import needs_unfusing, unfuse_activations
 from etnpu.backends.transforms.rewrite.driver import apply_rules, fixes
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Stage
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.stored import lift_constants
 
 
 def prepare(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:

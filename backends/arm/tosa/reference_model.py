@@ -12,7 +12,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from etnpu.backends.arm.tosa.compile_failures import to_tosa
-from etnpu.exir.program.runtime import RunError
+from etnpu.exir.backend.runtime import RunError
 
 _STAND_INS: MutableMapping[LoweredBackendModule, bytes] = weakref.WeakKeyDictionary()
 

@@ -11,7 +11,7 @@ from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Graph, Node
 
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned, record_reason
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned, record_reason
 from etnpu.exir.partition import tuple_producer
 
 INTERNAL_UINT8 = "TOSA allows uint8 only at the inputs and outputs of a delegate."

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.transforms.precision.retype import retype_bfloat16
-from etnpu.exir.program import options
+from etnpu.exir import options
 
 
 class Bfloat16AsFloat16(PassBase):

@@ -30,10 +30,10 @@ from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (
     has_one_slope,
 )
 from etnpu.backends.qualcomm.builders.op_grid_sample import HAS_PLAIN_GRID
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.layout.dim_maps import Dims, PermuteMap, Shape
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
-from etnpu.exir.encoding import Encoding
+from etnpu.exir.graph.encoding import Encoding
 
 _aten = exir_ops.edge.aten
 _GRID_SAMPLERS = (_aten.grid_sampler_2d.default, _aten.grid_sampler_3d.default)

@@ -14,15 +14,15 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, LEGACY
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import is_op
-from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.encoding import Encoding
+from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, LEGACY
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
 
 aten, decomposed, torchao = torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao
 

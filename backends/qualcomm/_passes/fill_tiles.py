@@ -13,8 +13,8 @@ from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS, PropagateViewCopyPermutePass
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import shape_of
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import shape_of
 
 _LEAST_ELEMENTS = 8192
 

@@ -17,16 +17,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm.builders.tensor_encoding import keeps_encoding
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.precision import scale_rules
 from etnpu.backends.transforms.precision.scale_rules import UNSCALED, is_scaled
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS
-from etnpu.backends.transforms.rewrite.builder import erase_unused
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, is_static, shape_of
 from etnpu.backends.transforms.strided.movement_views import moved_from
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.builder import erase_unused
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import Op, dtype_of, is_op, is_static, shape_of
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

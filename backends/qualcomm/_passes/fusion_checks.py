@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
-from etnpu.backends.transforms.rewrite.aliases import stored_values
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.op import Op
 
 _HADAMARD_TOLERANCE = 1e-4  # relative to the size of an entry
 

@@ -11,10 +11,10 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import is_op
-from etnpu.exir.program.provenance import inherit
+from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.provenance import inherit
 
 _NO_INT32 = torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool3d  # HTP takes no integers, and the CPU only int64.
 

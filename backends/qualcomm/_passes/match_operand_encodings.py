@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.ops.movement import MOVES
-from etnpu.backends.transforms.rewrite.op import Op, is_op, shape_of
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import Op, is_op, shape_of
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

@@ -16,12 +16,12 @@ from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm._passes import pass_order
 from etnpu.backends.qualcomm._passes.rule_passes import with_hidden_forms
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
-from etnpu.backends.qualcomm.target import HTP, Target
+from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
+from etnpu.backends.qualcomm.utils.target import HTP, Target
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.program.program_copy import copy_without_weights, rename_shadowing_arguments
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.copies import copy_without_weights, rename_shadowing_arguments
+from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.speed.scope import sped_up
 
 _PREPARED = "etnpu_qnn_export_passes_ran"

@@ -23,8 +23,8 @@ from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PERMUTE,
     PropagateViewCopyPermuteDownPass,
 )
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.provenance import inherit
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.provenance import inherit
 
 _aten = exir_ops.edge.aten
 SOFTMAXES = (_aten._softmax.default, _aten._log_softmax.default, _aten._safe_softmax.default)

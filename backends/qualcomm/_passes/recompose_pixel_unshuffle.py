@@ -6,9 +6,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import is_op, same_shape
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import is_op, same_shape
 
 aten = torch.ops.aten
 

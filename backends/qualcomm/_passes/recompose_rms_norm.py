@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.aliases import stored_values, written_by
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import CASTS, is_op, same_shape
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import stored_values, written_by
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import CASTS, is_op, same_shape
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

@@ -10,12 +10,12 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.ops import RULES
-from etnpu.backends.qualcomm.target import Target, Trait
+from etnpu.backends.qualcomm.utils.target import Target, Trait
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
-from etnpu.backends.transforms.rewrite.aliases import stored_values
 from etnpu.backends.transforms.rewrite.driver import apply_rules, hiding
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.strided.functionalize import Functionalize
+from etnpu.exir.graph.aliases import stored_values
 
 
 class ApplyRules(PassBase):

@@ -13,10 +13,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import Scatter
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, shape_of
-from etnpu.exir.backend.reasons import is_pinned
+from etnpu.backends.qualcomm.builders.scatter_form import Scatter
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, shape_of
+from etnpu.exir.graph.reasons import is_pinned
 
 aten = torch.ops.aten
 

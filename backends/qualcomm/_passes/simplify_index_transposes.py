@@ -11,8 +11,8 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import CASTS, is_op
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import CASTS, is_op
 
 _aten = exir_ops.edge.aten
 

@@ -9,10 +9,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import PropagateHtpViewCopyPermutePass
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.rewrite.op import shape_of
 from etnpu.backends.transforms.split_heads import Attention, SplitHeadsPass
+from etnpu.exir.graph.op import shape_of
 
 # Below this many elements in its matmuls, a layer gains a few microseconds at most, and lowering takes longer.
 LEAST_ELEMENTS = 32_768

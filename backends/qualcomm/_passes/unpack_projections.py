@@ -16,16 +16,16 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import PropagateHtpViewCopyPermutePass
 from etnpu.backends.qualcomm.cost.model import FAST_RANK
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.layout.crossings import set_value
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import MATMULS
-from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
-from etnpu.backends.transforms.rewrite.op import is_op, shape_of
 from etnpu.backends.transforms.strided.emit_movement import read_view
 from etnpu.backends.transforms.strided.movement_views import moved_from
 from etnpu.backends.transforms.strided_plan.strided_view import View, merge_dims
-from etnpu.exir.encoding import Encoding
+from etnpu.exir.graph.builder import Builder, erase_unused
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import is_op, shape_of
 from etnpu.exir.speed.fake_values import new_empty
 
 aten = torch.ops.aten

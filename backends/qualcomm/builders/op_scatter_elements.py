@@ -13,11 +13,11 @@ from executorch.backends.qualcomm.builders.utils import is_graph_input, is_mutab
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_QUANT_ATTRS
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import MAX_RANK, Scatter
 from etnpu.backends.qualcomm.builders.op_sequence import STATIC, OpSequence
-from etnpu.backends.transforms.rewrite.op import Op, is_op
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.provenance import describe
+from etnpu.backends.qualcomm.builders.scatter_form import MAX_RANK, Scatter
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.provenance import describe
 
 _REDUCTIONS = {
     None: OpScatterElements.Reduction.NONE,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 
-from etnpu.exir.encoding import FOLDED, Encoding
+from etnpu.exir.graph.encoding import FOLDED, Encoding
 
 
 def contiguous_and_in_range(define: Callable[..., Any]) -> Callable[..., Any]:

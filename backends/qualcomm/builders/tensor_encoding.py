@@ -9,7 +9,7 @@ from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.exir.encoding import Encoding
+from etnpu.exir.graph.encoding import Encoding
 
 
 def encoding_of(tensor: Node) -> dict[str, Any] | None:

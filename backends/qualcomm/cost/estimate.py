@@ -16,12 +16,12 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.lowered_backend_module import LoweredBackendModule, get_lowered_backend_modules
 from torch.export import ExportedProgram
 
-from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm.cost.blame import culprits
 from etnpu.backends.qualcomm.cost.profile import Profile, listening
+from etnpu.backends.qualcomm.utils import vendor_log
+from etnpu.exir import options
 from etnpu.exir.backend.estimate import Estimate, kept_estimate
-from etnpu.exir.program import options
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.graph.copies import copy_without_weights
 
 # The compiler has a performance model of these only. Of two that are equally near, the first is taken.
 ESTIMATED_SOCS = tuple(QcomChipset[name] for name in ("SA8255", "QCS9100", "SA8797", "SAR2230P", "SA8540"))

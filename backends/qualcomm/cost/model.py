@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes
-from etnpu.backends.qualcomm.target import TILE_SIDE
+from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.layout.rearrangement import Transposition
 from etnpu.exir.passes.cpu_kernels import aten_op
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from etnpu.backends.qualcomm.sdk import ensure_sdk
+from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 _API_MAJOR = 2  # Within it, the table only grows at its end.
 _CONTEXT_CREATE, _GRAPH_FINALIZE = 9, 19

@@ -11,8 +11,8 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from etnpu.backends.transforms.rewrite.op import Op, is_static, tensors_of
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
+from etnpu.exir.graph.op import Op, is_static, tensors_of
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.passes.cpu_kernels import aten_op
 
 MOST_BYTES = 2**32 - 1

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.stored import Stored
 
 KeptWhole = tuple[list[Any], Callable[[Node], bool]]
 

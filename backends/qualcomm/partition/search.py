@@ -17,13 +17,13 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from etnpu.backends.qualcomm.partition.cpu_rules import DYNAMIC
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
-from etnpu.backends.transforms.rewrite.op import CASTS, is_op
 from etnpu.exir.backend.partition_size import split_oversized
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
+from etnpu.exir.graph.op import CASTS, is_op
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, record_reason
+from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
-from etnpu.exir.program.weights import Stored
 from etnpu.exir.state.placement import keep_out_of_delegates
 from etnpu.exir.validation import validate_partitions
 

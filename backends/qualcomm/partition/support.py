@@ -13,18 +13,18 @@ from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE, QCOM_
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.qualcomm import vendor_log
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils import vendor_log
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import refusal
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.backend.apart import Crash, each_apart
 from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason, is_pinned
 from etnpu.exir.backend.skip_sets import SkipSets
-from etnpu.exir.program.apart import Crash, each_apart
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned
+from etnpu.exir.graph.stored import Stored
 
 logger = logging.getLogger(__name__)
 

@@ -20,13 +20,13 @@ from etnpu.backends.qualcomm.quantizer.treatment import with_own_blocks
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.scale_rules import is_layer
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import apply_rules
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
 from etnpu.backends.transforms.rewrite.rule import RuleSet
-from etnpu.exir.program.provenance import set_note
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor
+from etnpu.exir.graph.provenance import set_note
+from etnpu.exir.graph.stored import Stored
 
 _OF_BITS = {8: Format("8a8w"), 16: Format("16a8w")}
 

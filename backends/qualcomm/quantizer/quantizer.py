@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.cpu.mend import refuse_what_cannot_run
 from etnpu.backends.transforms.precision.mask_annotation import prepare_masks
 

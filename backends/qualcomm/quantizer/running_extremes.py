@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import flat_addressing
+from etnpu.backends.qualcomm.builders.scatter_form import flat_addressing
 
 
 @torch.no_grad()

@@ -30,15 +30,15 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, MinMaxObse
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, Scatter
+from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
-from etnpu.backends.transforms.rewrite.aliases import is_written_back
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import fired_rules
-from etnpu.backends.transforms.rewrite.op import Op, is_op
-from etnpu.exir.program.provenance import inherit
+from etnpu.exir.graph.aliases import is_written_back
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.provenance import inherit
 
 aten = torch.ops.aten
 

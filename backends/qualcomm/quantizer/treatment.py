@@ -15,8 +15,8 @@ from torch.fx import GraphModule, Node
 
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.transforms.rewrite.driver import fired_rules
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.exir.program.provenance import get_note, origins, set_note
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.provenance import get_note, origins, set_note
 
 _TREATMENT = "etnpu_treatment"
 

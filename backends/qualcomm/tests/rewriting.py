@@ -10,7 +10,7 @@ from etnpu.backends.qualcomm._passes.rule_passes import AnnotationRules, EdgeRul
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.rewrite.driver import logger
 from etnpu.backends.transforms.strided.functionalize import Functionalize
-from etnpu.exir.program.weights import lift_constants
+from etnpu.exir.graph.stored import lift_constants
 
 BEFORE_QUANTIZING = Functionalize(), DecomposeAsStrided(), AnnotationRules()
 BEFORE_LOWERING = Functionalize(bool), DecomposeAsStrided(), ExportRules()

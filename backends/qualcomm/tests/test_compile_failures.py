@@ -10,7 +10,7 @@ from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.exir.backend import compile_retries
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

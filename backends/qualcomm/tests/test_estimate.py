@@ -82,7 +82,7 @@ def kept_linears(program, **options):
 )
 def test_a_linear_is_kept_whole_exactly_when_it_is_delegated(f, kept, monkeypatch):
     assert kept_linears(torch.export.export(*model(f))) == kept
-    monkeypatch.setattr("etnpu.exir.program.entry_points.repair", lambda *_, **__: None)  # The estimate must be enough.
+    monkeypatch.setattr("etnpu.exir.entry.entry_points.repair", lambda *_, **__: None)  # The estimate must be enough.
     edge = check(*model(f), tolerance=0.02, whole=False)
     assert delegated_ops(edge).count(LINEAR) == sum(kept)
     assert LINEAR not in [node.target.__name__ for node in cpu_nodes(edge)]

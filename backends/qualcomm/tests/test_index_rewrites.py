@@ -5,7 +5,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from etnpu.backends.qualcomm._passes.ops.index import is_single_lookup
 from etnpu.backends.qualcomm._passes.rule_passes import ExportRules
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.tests.toy import Fn
 
 aten = torch.ops.aten

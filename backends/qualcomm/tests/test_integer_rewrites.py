@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from etnpu.backends.qualcomm.tests.integer_expressions import division, integers, masks
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, after_edge_rules, firings
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of
 from etnpu.backends.transforms.tests import rewriting
+from etnpu.exir.graph.op import Op, dtype_of
 
 INT32 = st.integers(-(2**31) + 1, 2**31 - 1) | st.integers(-9, 9)
 DIVISORS = st.integers(-1000, 1000).filter(bool)

@@ -25,10 +25,10 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from etnpu.backends.qualcomm._passes import pass_order
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm._passes.pass_manager import woven
-from etnpu.backends.qualcomm.target import Target, Trait
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check
-from etnpu.exir.encoding import Encoding, is_quantize
+from etnpu.backends.qualcomm.utils.target import Target, Trait
+from etnpu.exir.graph.encoding import Encoding, is_quantize
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

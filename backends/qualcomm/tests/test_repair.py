@@ -8,8 +8,8 @@ from torch import nn
 
 import etnpu
 from etnpu.backends.qualcomm.tests.harness import check, lower, run, specs
+from etnpu.exir.graph.provenance import source_line
 from etnpu.exir.passes import repair
-from etnpu.exir.program.provenance import source_line
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, cpu_ops, delegated_ops, delegates, param
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -107,7 +107,7 @@ def test_a_skip_can_cut_off_a_constant_linear():
 
 def test_other_nodes_keep_their_names_and_the_parts_inherit_handle_and_source(monkeypatch):
     net = Net(lambda m, x: m.fc(x).t().tanh(), fc=nn.Linear(8, 3))
-    monkeypatch.setattr("etnpu.exir.program.entry_points.repair", lambda *_, **__: None)
+    monkeypatch.setattr("etnpu.exir.entry.entry_points.repair", lambda *_, **__: None)
     edge = lower(net, (torch.rand(2, 8),), skip_node_op_set={aten.linear, aten.permute})
     before = {node: node.name for node in edge.exported_program().graph.nodes}
     linear, transpose = cpu_nodes(edge)

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import etnpu
-from etnpu.backends.qualcomm import sdk
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules, firings
+from etnpu.backends.qualcomm.utils import sdk
 from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.tests.rewriting import rewritten

@@ -8,7 +8,7 @@ import etnpu
 from etnpu.backends.qualcomm._passes import choose_layouts
 from etnpu.backends.qualcomm._passes.ops import scatter_reduction
 from etnpu.backends.qualcomm.tests.harness import check, qnn, quantize, run, specs
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from etnpu.backends.qualcomm._passes.ops import scatter_reduction
-from etnpu.backends.qualcomm._passes.ops.scatter_form import CANONICAL, MAX_RANK, Scatter, flat_addressing
+from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, MAX_RANK, Scatter, flat_addressing
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
-from etnpu.exir.backend.reasons import Cause, cpu_reason, is_pinned
-from etnpu.exir.program.provenance import origins
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.provenance import origins
+from etnpu.exir.graph.reasons import Cause, cpu_reason, is_pinned
 from etnpu.exir.tests.toy import Fn
 
 REDUCTIONS = ("sum", "prod", "mean", "amax", "amin")

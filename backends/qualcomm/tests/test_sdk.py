@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from etnpu.backends.qualcomm import sdk
 from etnpu.backends.qualcomm.tests.harness import lower
+from etnpu.backends.qualcomm.utils import sdk
 
 INSTALL_FIRST = """
 import sys, etnpu

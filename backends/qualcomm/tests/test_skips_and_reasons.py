@@ -4,7 +4,7 @@ from executorch.exir.dialects._ops import ops as edge_ops
 from torch import nn
 
 from etnpu.backends.qualcomm.tests.harness import lower
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops
 
 pytestmark = pytest.mark.usefixtures("installed")

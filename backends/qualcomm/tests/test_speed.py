@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import etnpu
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS, copy_for_preprocess
 from etnpu.backends.qualcomm.tests import harness
+from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS, copy_for_preprocess
 from etnpu.exir.tests.same_graph import differences
 from etnpu.exir.tests.toy import Net, cpu_ops, delegates
 

@@ -11,7 +11,7 @@ from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.backends.transforms.strided_plan.strided_view import View
 from etnpu.backends.transforms.tests.strided_models import READS, WRITES
 from etnpu.backends.transforms.tests.strided_strategies import take
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, cpu_nodes, delegated_ops
 
 pytestmark = pytest.mark.usefixtures("installed")

@@ -12,13 +12,13 @@ from torch.export.graph_signature import TensorArgument
 from torch.fx import GraphModule
 
 from etnpu.backends.transforms.cpu.rules import CPU, RULES
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
-from etnpu.backends.transforms.rewrite.op import Op, is_op, is_tensor
 from etnpu.backends.transforms.utils import reserve_node_names
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_op, is_tensor
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.passes.repair import NoKernelError
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import lift_constants
 
 aten = torch.ops.aten
 

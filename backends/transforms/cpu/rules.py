@@ -11,10 +11,10 @@ from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (define
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_integer, is_static, is_tensor, same_shape
 from etnpu.backends.transforms.rewrite.rule import Registry, Stage, as_usual, cpu
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_static, is_tensor, same_shape
 
 aten = torch.ops.aten
 

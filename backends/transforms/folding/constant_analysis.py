@@ -17,9 +17,9 @@ from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.op import is_static
+from etnpu.exir.graph.aliases import Aliases, written_by
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.op import is_static
 
 aten = torch.ops.aten
 

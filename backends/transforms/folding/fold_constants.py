@@ -26,11 +26,11 @@ from etnpu.backends.transforms.folding.constant_analysis import (
     size_in_bytes,
     value_inputs,
 )
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import is_static
-from etnpu.exir.program import options
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
+from etnpu.exir import options
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import is_static
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.stored import Stored
 
 logger = logging.getLogger(__name__)
 aten = torch.ops.aten

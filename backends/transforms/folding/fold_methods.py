@@ -19,10 +19,10 @@ from torch.fx.node import map_arg
 from etnpu.backends.transforms.folding.constant_analysis import Constants, find_constants, written_groups
 from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
-from etnpu.exir.program import options
-from etnpu.exir.program.lowering import Lowering
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import Stored
+from etnpu.exir import options
+from etnpu.exir.backend.lowering import Lowering
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.stored import Stored
 
 
 def with_folded_weights(call: Lowering, methods: Collection[str]) -> Lowering:

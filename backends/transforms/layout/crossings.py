@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from etnpu.backends.transforms.layout.dim_maps import Shape
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
-from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.speed.fake_values import new_empty
 
 Arguments = dict[str, Any]

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.layout.crossings import set_value
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.stored import Stored
 
 _GENERATORS = (exir_ops.edge.aten.full.default, exir_ops.edge.aten.arange.start_step)
 

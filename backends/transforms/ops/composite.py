@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_tensor
 
 aten = torch.ops.aten
 

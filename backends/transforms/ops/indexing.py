@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, traced
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static, shape_of
 
 aten = torch.ops.aten
 

@@ -14,10 +14,10 @@ from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.statistics import has_dims, reduced_dims
 from etnpu.backends.transforms.ops.transcendental import TINY
-from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 

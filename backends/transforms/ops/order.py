@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from etnpu.backends.transforms.ops.frames import rows
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
-from etnpu.backends.transforms.rewrite.op import Op, is_integer, is_op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import LARGEST_PIECE, formula, traced
+from etnpu.exir.graph.builder import Builder, erase_unused
+from etnpu.exir.graph.op import Op, is_integer, is_op, is_static
 from etnpu.exir.passes import cpu_ordering
 
 aten = torch.ops.aten

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_integer, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, is_known, traced
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_integer, is_static
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.transcendental import log_of_summed_exps
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.op import Op
 from etnpu.exir.passes.cpu_ordering import scan
 
 aten = torch.ops.aten

@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.transcendental import angle, length
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import traced
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_op
 
 aten = torch.ops.aten
 

@@ -8,10 +8,10 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

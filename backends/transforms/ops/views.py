@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.strided.refresh_strides import AS_RESHAPE
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static
 
 
 def _may_merge_dims(view: Op) -> bool:

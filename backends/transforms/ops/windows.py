@@ -11,10 +11,10 @@ from torch import Tensor
 
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.op import Op, per_dim
 from etnpu.backends.transforms.rewrite.rule import as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.op import Op, per_dim
 from etnpu.exir.passes.cpu_pooling import adaptive_windows
 
 aten = torch.ops.aten

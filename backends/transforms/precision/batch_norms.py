@@ -8,10 +8,10 @@ from collections.abc import Callable
 import torch
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.rewrite.aliases import stored_values
 from etnpu.backends.transforms.rewrite.driver import hidden
-from etnpu.backends.transforms.rewrite.op import Op, is_op
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.stored import Stored
 
 _NORMS = torch.ops.aten.batch_norm, torch.ops.aten._native_batch_norm_legit_no_training
 

@@ -16,8 +16,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver, PerChannelMinMaxObserver
 
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.stored import Stored
 
 _LARGEST_CODE = 2**28  # The sum needs room too.
 _LARGEST_GROUPED_CODE = 2**25  # HTP's 16-bit depthwise convolution was seen to fail from 2**27 on.

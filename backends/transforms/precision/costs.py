@@ -11,7 +11,7 @@ from executorch.exir.sym_util import eval_upper_bound
 
 from etnpu.backends.transforms.precision.formats import Format
 from etnpu.backends.transforms.precision.scale_rules import REARRANGING, kind
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 Rates = tuple[float, float, float]  # For 8-bit activations, 16-bit activations and floats.
 

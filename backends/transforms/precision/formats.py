@@ -6,7 +6,7 @@ import dataclasses
 
 from torch.fx import Node
 
-from etnpu.exir.program.provenance import get_note, set_note
+from etnpu.exir.graph.provenance import get_note, set_note
 
 FLOAT = "float"
 BLOCK_SCALE_STEPS = 16  # HTP stores the scale of a block as so many sixteenths of the largest in its row.

@@ -20,9 +20,9 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
 from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores, MaskMinMaxObserver
 from etnpu.backends.transforms.precision.masks import MOVES, RESHAPES, carriers, mask_gains, softmax_inputs
-from etnpu.backends.transforms.rewrite.op import Op, same_shape, shape_of
-from etnpu.exir.program.provenance import get_note
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.op import Op, same_shape, shape_of
+from etnpu.exir.graph.provenance import get_note
+from etnpu.exir.graph.stored import Stored
 
 FINITE_MASK = 6e4  # Just under the values that stock replaces.
 _FP16_MAX = torch.finfo(torch.float16).max

@@ -8,8 +8,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.precision.scale_rules import kind
-from etnpu.backends.transforms.rewrite.op import Op, is_float_tensor, is_tensor
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.op import Op, is_float_tensor, is_tensor
+from etnpu.exir.graph.stored import Stored
 
 HUGE = 1e3  # A magnitude from which a value may be a mask.
 

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.precision.masks import mask_gains
 from etnpu.backends.transforms.precision.scale_rules import kind
-from etnpu.backends.transforms.rewrite.aliases import Aliases, recompute, stored_values, written_by
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor
-from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
-from etnpu.exir.program.provenance import describe
+from etnpu.exir.graph.aliases import Aliases, recompute, stored_values, written_by
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
 from etnpu.exir.state.buffers import note_conversion
 
 aten = torch.ops.aten

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
-from etnpu.exir.encoding import FOLDED
+from etnpu.exir.graph.encoding import FOLDED
+from etnpu.exir.graph.op import Op, is_static, is_tensor, shape_of
 
 Place = tuple[str, int | None]  # An argument's name, and a position if it is a list.
 Needs = dict[Place, Tensor]  # An operand that is left out must be unscaled.

@@ -19,11 +19,11 @@ from torch.fx.node import map_arg
 
 from etnpu.backends.transforms.precision import scale_rules as rules
 from etnpu.backends.transforms.precision.scale_rules import UNSCALED, Place, is_scaled
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor, same_shape
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_tensor, same_shape
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

@@ -1,1 +1,1 @@
-"""The means to rewrite one op: its view, the builder, rules and their driver."""
+"""The means to rewrite one op: rules, their samples and their driver."""

@@ -10,14 +10,14 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, stored_values
-from etnpu.backends.transforms.rewrite.builder import Builder, erase_unused
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor
 from etnpu.backends.transforms.rewrite.rule import Rule, RuleSet
 from etnpu.backends.transforms.strided.refresh_strides import refresh_strides
-from etnpu.exir.backend.reasons import Reason, is_pinned, pin_to_cpu
-from etnpu.exir.program.provenance import get_note, set_note
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases, stored_values
+from etnpu.exir.graph.builder import Builder, erase_unused
+from etnpu.exir.graph.op import Op, is_tensor
+from etnpu.exir.graph.provenance import get_note, set_note
+from etnpu.exir.graph.reasons import Reason, is_pinned, pin_to_cpu
+from etnpu.exir.graph.stored import Stored
 
 logger = logging.getLogger("etnpu.rules")
 

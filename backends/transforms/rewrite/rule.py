@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor
 from etnpu.backends.transforms.rewrite.samples import Sample
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor
+from etnpu.exir.graph.reasons import Cause, Reason
 
 Form = Callable[[Op], object]
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -19,9 +19,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_tensor
+from etnpu.exir.graph.reasons import Cause, Reason
 
 aten = torch.ops.aten
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_integer, is_tensor
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
 

@@ -12,8 +12,6 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, written_by
-from etnpu.backends.transforms.rewrite.op import is_static
 from etnpu.backends.transforms.strided.functionalize_views import (
     can_functionalize,
     functionalize,
@@ -21,6 +19,8 @@ from etnpu.backends.transforms.strided.functionalize_views import (
     is_whole,
     out_of_place,
 )
+from etnpu.exir.graph.aliases import Aliases, written_by
+from etnpu.exir.graph.op import is_static
 
 
 class Functionalize(PassBase):

@@ -16,9 +16,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, input_sharing_memory, restrides, written_by
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.exir.program.provenance import describe, inherit
+from etnpu.exir.graph.aliases import Aliases, input_sharing_memory, restrides, written_by
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.provenance import describe, inherit
 
 aten = torch.ops.aten
 

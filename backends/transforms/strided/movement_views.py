@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static, shape_of
 from etnpu.backends.transforms.strided_plan.strided_view import View
+from etnpu.exir.graph.op import Op, is_op, is_static, shape_of
 
 aten = torch.ops.aten
 

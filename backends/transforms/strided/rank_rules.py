@@ -17,9 +17,6 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided_plan import Limits, plan_write
 from etnpu.backends.transforms.strided_plan.movement import (
@@ -36,7 +33,10 @@ from etnpu.backends.transforms.strided_plan.movement import (
     with_axis,
 )
 from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
-from etnpu.exir.encoding import is_dequantize
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.op import Op
 
 Result = Step | list[Step] | None
 

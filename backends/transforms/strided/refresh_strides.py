@@ -10,9 +10,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases, input_sharing_memory, recompute, written_by
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.strided.storage import example_view
+from etnpu.exir.graph.aliases import Aliases, input_sharing_memory, recompute, written_by
+from etnpu.exir.graph.builder import Builder
 
 aten = torch.ops.aten
 

@@ -11,13 +11,13 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import with_size_nodes
 from etnpu.backends.transforms.strided_plan import Limits, TableTooLarge, plan_read, plan_write
 from etnpu.backends.transforms.strided_plan.movement import Step, pick, reshape, transpose
 from etnpu.backends.transforms.strided_plan.strided_view import View
-from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 
 aten = torch.ops.aten
 

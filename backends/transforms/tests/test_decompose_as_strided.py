@@ -10,7 +10,7 @@ from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
 from etnpu.backends.transforms.tests.strided_models import READS, WRITES
 from etnpu.backends.transforms.tests.strided_strategies import numbered, ordinary_views, shapes, take, views
-from etnpu.exir.backend.reasons import Cause, cpu_reason, is_pinned
+from etnpu.exir.graph.reasons import Cause, cpu_reason, is_pinned
 from etnpu.exir.tests.toy import Fn, Net
 
 ROWS = (({0: torch.export.Dim("rows", min=3, max=16)},),)

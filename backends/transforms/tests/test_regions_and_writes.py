@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.regions import inline_regions
-from etnpu.backends.transforms.rewrite.aliases import written_by
 from etnpu.backends.transforms.strided.functionalize import Functionalize
+from etnpu.exir.graph.aliases import written_by
 from etnpu.exir.tests.toy import Fn, Net
 
 REGIONS = [

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from etnpu.backends.transforms.precision.scaling import Scaler
-from etnpu.backends.transforms.rewrite.op import is_tensor
+from etnpu.exir.graph.op import is_tensor
 
 WIDTH = 4
 

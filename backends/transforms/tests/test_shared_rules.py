@@ -9,13 +9,13 @@ from torch import nn
 
 from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.ops.spectral import LONGEST_TRANSFORM
-from etnpu.backends.transforms.rewrite.builder import Builder
 from etnpu.backends.transforms.rewrite.driver import apply_rules
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.rewrite.tracing import Untraceable, traced
 from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_names, rewritten
-from etnpu.exir.backend.reasons import Cause, cpu_reason
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net
 
 

@@ -16,7 +16,7 @@ from torch.export import _trace, decomp_utils, exported_program, graph_signature
 from torch.fx.passes.utils import fuser_utils
 
 import etnpu
-from etnpu.exir.program import options
+from etnpu.exir import options
 from etnpu.exir.speed import collector
 from etnpu.exir.speed.collector import fewer_collections
 from etnpu.exir.speed.scope import AVAILABLE, sped_up

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_unflatten
 
 from etnpu._errors import InputError
 from etnpu._inputs import Call, Sample, describe_input, fits_shape, flat_inputs
-from etnpu.exir.program.weights import user_inputs
+from etnpu.exir.graph.stored import user_inputs
 
 Shapes = Sequence[tuple[int, ...]]
 

@@ -26,11 +26,11 @@ from etnpu._report.records import Boundary
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_lowered
 from etnpu._verify.result import percent
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program import options
-from etnpu.exir.program.apart import Crash, apart
-from etnpu.exir.program.boundaries import TO_NHWC, BoundaryEditor
-from etnpu.exir.program.weights import user_inputs, user_results
+from etnpu.exir import options
+from etnpu.exir.backend.apart import Crash, apart
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.stored import user_inputs, user_results
+from etnpu.exir.passes.boundaries import TO_NHWC, BoundaryEditor
 
 _MOST_IMAGE_CHANNELS = 4
 

@@ -15,9 +15,9 @@ from etnpu._compat.executorch_1_6.compilers import around_compiler
 from etnpu._compat.seam import applied
 from etnpu._lower.job import Job, Programs
 from etnpu._verify.precision import is_quantized
-from etnpu.exir.program import options
-from etnpu.exir.program.apart import Crash, apart
-from etnpu.exir.program.program_copy import copy_of_edge
+from etnpu.exir import options
+from etnpu.exir.backend.apart import Crash, apart
+from etnpu.exir.graph.copies import copy_of_edge
 
 
 @dataclass(frozen=True)

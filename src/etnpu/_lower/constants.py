@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.stored import Stored
 from etnpu.exir.state.buffers import identity_of
 
 _ORDER = (InputKind.TOKEN, InputKind.PARAMETER, InputKind.BUFFER)

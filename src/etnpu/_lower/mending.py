@@ -16,11 +16,11 @@ from etnpu._verify.diagnosis import Finding
 from etnpu._verify.drift import Drift
 from etnpu._verify.result import percent
 from etnpu.backends.transforms.rewrite.driver import fired_rules, without_rules
-from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
 from etnpu.exir.backend.skip_sets import ExplainedId
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
 from etnpu.exir.passes.repair import call_key
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.provenance import describe
 
 
 class Mender:

@@ -22,7 +22,7 @@ from etnpu._lower.shared_state import with_state_written_by_all
 from etnpu._samples.samples import samples_for
 from etnpu._state import cloned, keeping
 from etnpu._verify.eager import Model
-from etnpu.backends.transforms.rewrite.arguments import arguments
+from etnpu.exir.graph.arguments import arguments
 
 _SAMPLES = ("calibration", "evaluation")
 

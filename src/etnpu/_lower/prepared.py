@@ -16,7 +16,7 @@ from etnpu._quantize.plan import Plan
 from etnpu._report.records import Quantization
 from etnpu._state import cloned
 from etnpu._verify.eager import Model
-from etnpu.exir.program.weights import user_inputs
+from etnpu.exir.graph.stored import user_inputs
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from etnpu._report.records import Quantization
 from etnpu._report.result import Report
 from etnpu._runner import Inputs, Runner
 from etnpu._verify.execution import run_lowered, runner_name
-from etnpu.exir.program.apart import Crash
+from etnpu.exir.backend.apart import Crash
 
 DEFAULT_MIN_SQNR = 25.0
 _MOST_LIMITS = 5

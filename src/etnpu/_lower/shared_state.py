@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 
 from etnpu._lower.job import Job, Programs
 from etnpu._state import cloned
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.stored import Stored
 from etnpu.exir.state.buffers import identity_of
 
 

@@ -10,7 +10,7 @@ import torch
 
 from etnpu._errors import InputError, suggestion
 from etnpu._report.result import Report
-from etnpu.exir.program.provenance import op_name
+from etnpu.exir.graph.provenance import op_name
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import torch
 
 import etnpu
-from etnpu.backends.qualcomm import sdk, vendor_log
+from etnpu.backends.qualcomm.utils import sdk, vendor_log
 
 _OUR_FOLDER = os.path.dirname(etnpu.__file__) + os.sep
 

@@ -18,8 +18,8 @@ from etnpu._quantize.workbench import Realized, swap_weight
 from etnpu._report.records import Quantization, QuantizedOp
 from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
-from etnpu.backends.transforms.rewrite.op import is_float_tensor
-from etnpu.exir.program.provenance import op_name, source_line
+from etnpu.exir.graph.op import is_float_tensor
+from etnpu.exir.graph.provenance import op_name, source_line
 
 _MOST_SAMPLES = 4
 

@@ -20,7 +20,7 @@ from etnpu._runner import is_real
 from etnpu.backends.transforms.layout.min_cut import MOVES, STAYS, Choice
 from etnpu.backends.transforms.precision.costs import CostModel
 from etnpu.backends.transforms.precision.formats import Format
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 _FORBIDDEN = 10**18
 _MOST = 10**14

@@ -15,7 +15,7 @@ from etnpu._quantize.workbench import WIDE, Workbench, has_whole_blocks
 from etnpu._report.records import Quantization
 from etnpu.backends.transforms.precision.formats import Format
 from etnpu.backends.transforms.precision.scaling import Scaler
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 _NARROW = Format("8a8w")
 _UNNOTICED = 0.1  # of the noise, which is under half a decibel

@@ -19,11 +19,11 @@ from etnpu._state import cloned, restoring
 from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
 from etnpu.backends.transforms.regions import inline_regions
-from etnpu.backends.transforms.rewrite.aliases import Aliases
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

@@ -16,7 +16,7 @@ from etnpu._quantize.statistics import by_channel, weight_of
 from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.formats import BLOCK_SCALE_STEPS, Format
 from etnpu.backends.transforms.precision.scale_rules import channel_dim
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 _DAMPING = 0.1  # of the mean variance. Calibration sets are small, so their covariance is not to be trusted far.
 _MOST_ROWS = 4096  # that are kept of a tensor

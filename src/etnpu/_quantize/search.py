@@ -15,7 +15,7 @@ from etnpu._quantize.tables import large_tables
 from etnpu._quantize.workbench import Workbench
 from etnpu._runner import Runner
 from etnpu.backends.transforms.precision.scaling import Scaler
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 # The factors by which a rewrite must lower the noise at its place, to be tried.
 _FREE_GAIN, _PAID_GAIN = 1.1, 2.0

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from torch.fx import GraphModule, Node
 
 from etnpu._errors import InputError, suggestion
-from etnpu.exir.program.provenance import op_name, origins
+from etnpu.exir.graph.provenance import op_name, origins
 
 
 def selected(module: GraphModule, patterns: Iterable[str], option: str) -> set[Node]:

@@ -12,8 +12,8 @@ from torchao.quantization.pt2e import MinMaxObserver
 
 from etnpu._quantize.graph import Observed
 from etnpu._quantize.selection import module_path
-from etnpu.backends.transforms.rewrite.aliases import stored_values
-from etnpu.exir.program.provenance import source_line
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.provenance import source_line
 
 
 def share_ranges(methods: Iterable[Observed]) -> None:

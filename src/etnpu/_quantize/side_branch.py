@@ -21,9 +21,9 @@ from etnpu._quantize.graph import rename
 from etnpu._quantize.statistics import Channels, by_input_channel, layers
 from etnpu.backends.transforms.precision.scale_rules import channel_dim, is_layer
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
-from etnpu.backends.transforms.rewrite.aliases import recompute
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor
+from etnpu.exir.graph.aliases import recompute
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_tensor
 
 SUFFIXES = SIDE, SUM = "_side", "_sum"
 _WIDTHS = (32, 64)  # NPUs compute 32 channels at a time.

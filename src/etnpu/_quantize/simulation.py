@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from etnpu._quantize.encodings import Encodings
 from etnpu._runner import Inputs, Runner, is_real
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.stored import Stored
 
 Mix = Mapping[Node, int]  # Each op's level, an index of `Simulation.levels`. An op that is left out has the last.
 

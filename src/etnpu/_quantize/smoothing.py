@@ -17,7 +17,7 @@ from etnpu._quantize.side_branch import SIDE
 from etnpu._quantize.statistics import Channels, by_input_channel, layers
 from etnpu.backends.transforms.precision.scale_rules import along, channel_dim
 from etnpu.backends.transforms.precision.scaling import Scaler, Scaling
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.op import Op
 
 SUFFIX = "_smoothing"
 _STRENGTHS = (0.5, 0.75, 1.0)

@@ -12,8 +12,8 @@ from torch.fx import GraphModule, Node
 
 from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.scale_rules import channel_dim, is_layer
-from etnpu.backends.transforms.rewrite.op import Op
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.stored import Stored
 
 
 @dataclasses.dataclass

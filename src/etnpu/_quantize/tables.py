@@ -9,8 +9,8 @@ from torch.fx import Node
 
 from etnpu._quantize.graph import rename
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

@@ -23,10 +23,10 @@ from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.retype import retype_bfloat16
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir import options
 from etnpu.exir.backend.backend import Chip
-from etnpu.exir.program import options
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 STAGE = "Quantizing"
 WIDE = Format("16a8w")

@@ -17,12 +17,12 @@ from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.retype import FP16_MAX, SENTINEL
 from etnpu.backends.transforms.precision.scale_rules import is_layer
 from etnpu.backends.transforms.precision.scaling import Scaler, Scaling
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of
 from etnpu.exir.backend.backend import Backend
-from etnpu.exir.backend.reasons import Cause, Reason, is_pinned, pin_to_cpu
-from etnpu.exir.program.provenance import describe
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of
+from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

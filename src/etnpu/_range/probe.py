@@ -16,8 +16,8 @@ from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.backends.transforms.precision.retype import FP16_MAX, SENTINEL, finite_peak, needs_bfloat16
 from etnpu.backends.transforms.precision.scale_rules import implied_value
-from etnpu.backends.transforms.rewrite.aliases import stored_values
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.op import Op
 
 FP16_STEP = 2.0**-24  # Between the smallest numbers.
 _BIAS_STEP = 2.0**-14  # The smallest normal number. HTP garbles a bias below it.

@@ -6,9 +6,9 @@ import operator
 
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.op import Op, is_tensor
-from etnpu.exir.encoding import FOLDED, is_dequantize
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.encoding import FOLDED, is_dequantize
+from etnpu.exir.graph.op import Op, is_tensor
+from etnpu.exir.graph.stored import Stored
 
 
 def activation_bits(node: Node) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from etnpu._report.records import UNRECORDED, CpuOp
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.reasons import Cause
 
 # Title and advice, in the order of display: first what the user did not ask for and can change.
 _CAUSES: dict[str, tuple[str, str]] = {

@@ -19,12 +19,12 @@ from torch.utils._pytree import tree_leaves
 from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
 from etnpu._report.records import UNRECORDED, Boundary, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
-from etnpu.backends.qualcomm import sdk
+from etnpu.backends.qualcomm.utils import sdk
 from etnpu.exir.backend.estimate import kept_estimate
-from etnpu.exir.backend.reasons import Cause, Reason, cpu_reason
-from etnpu.exir.program.out_variants import functional_variant
-from etnpu.exir.program.provenance import get_note, op_name, origins, source_line
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.out_variants import functional_variant
+from etnpu.exir.graph.provenance import get_note, op_name, origins, source_line
+from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason
+from etnpu.exir.graph.stored import Stored
 
 BOUNDARIES = "etnpu_boundaries"  # in the notes of a method's module
 _BOOKKEEPING = (operator.getitem, memory.alloc, memory.free)

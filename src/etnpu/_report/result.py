@@ -12,7 +12,7 @@ from etnpu._report.causes import by_cause
 from etnpu._report.page import render_page
 from etnpu._report.records import FORMAT, VERSION, Boundary, CpuOp, Delegate, Quantization
 from etnpu._report.text import render_text
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.reasons import Cause
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -6,7 +6,7 @@ from etnpu._report import wording
 from etnpu._report.causes import by_cause
 from etnpu._report.records import Delegate
 from etnpu._report.result import Report
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.reasons import Cause
 
 _MOST_SHOWN = 5
 

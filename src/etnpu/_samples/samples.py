@@ -18,7 +18,7 @@ from etnpu._samples.files import read_files
 from etnpu._samples.matching import Array, Matcher
 from etnpu._samples.rows import Cut, cuts
 from etnpu._state import cloned
-from etnpu.exir.program.weights import user_inputs
+from etnpu.exir.graph.stored import user_inputs
 
 
 def samples_for(program: ExportedProgram, data: Any, role: str = "sample data") -> Sequence[Sample]:

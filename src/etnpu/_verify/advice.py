@@ -10,7 +10,7 @@ from etnpu._verify import graphs
 from etnpu._verify.backend_fault import Fault
 from etnpu._verify.drift import Drift
 from etnpu._verify.result import percent
-from etnpu.exir.program.apart import Crash
+from etnpu.exir.backend.apart import Crash
 from etnpu.exir.state.buffers import is_stateful
 from etnpu.exir.state.placement import is_for_an_npu
 

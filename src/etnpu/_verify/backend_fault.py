@@ -29,8 +29,8 @@ from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_part
 from etnpu._verify.simulation import State, folded_encodings, record, simulate
-from etnpu.exir.encoding import Encoding
-from etnpu.exir.program.apart import Crash
+from etnpu.exir.backend.apart import Crash
+from etnpu.exir.graph.encoding import Encoding
 
 _OPS_IN_A_STRETCH = 64
 _ROUNDING_STEPS = 2  # by which integer arithmetic may differ from its simulation in floats

@@ -21,8 +21,8 @@ from etnpu._verify.judge import Judge
 from etnpu._verify.precision import activation_bits, is_quantized
 from etnpu._verify.result import Verification
 from etnpu._verify.scores import scores
-from etnpu.exir.program.apart import Crash
-from etnpu.exir.program.out_variants import without_out_variants
+from etnpu.exir.backend.apart import Crash
+from etnpu.exir.graph.out_variants import without_out_variants
 
 FLOAT_TOLERANCE = 0.02
 QUANTIZED_TOLERANCE = 0.1

@@ -25,7 +25,7 @@ from etnpu._verify.judge import Judge
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
 from etnpu._verify.simulation import State, record, simulate
-from etnpu.exir.program.apart import Crash
+from etnpu.exir.backend.apart import Crash
 
 
 @dataclass(frozen=True)

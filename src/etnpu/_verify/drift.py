@@ -21,7 +21,7 @@ from etnpu._report.collect import describe_op
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
 from etnpu.backends.transforms.rewrite.driver import fired_rules
-from etnpu.exir.program.provenance import origins
+from etnpu.exir.graph.provenance import origins
 
 Values = dict[Node, torch.Tensor]
 

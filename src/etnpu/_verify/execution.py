@@ -15,11 +15,11 @@ from torch.export import ExportedProgram
 from etnpu._backends import backend_running
 from etnpu._verify.graphs import delegates, user_outputs
 from etnpu._verify.simulation import State, simulate
+from etnpu.exir.backend.apart import apart
 from etnpu.exir.backend.backend import Backend
-from etnpu.exir.program.apart import apart
-from etnpu.exir.program.out_variants import without_out_variants
-from etnpu.exir.program.program_copy import copy_of_edge
-from etnpu.exir.program.runtime import LoadedPte
+from etnpu.exir.backend.runtime import LoadedPte
+from etnpu.exir.graph.copies import copy_of_edge
+from etnpu.exir.graph.out_variants import without_out_variants
 
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
 

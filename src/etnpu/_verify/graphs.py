@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as gs
 from torch.fx import Node
 
-from etnpu.exir.program.provenance import op_name
-from etnpu.exir.program.subprogram import extract, read_by
+from etnpu.exir.graph.provenance import op_name
+from etnpu.exir.graph.subprogram import extract, read_by
 
 
 def is_quantize(node: Node) -> bool:

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from etnpu._backends import backend_running
 from etnpu._verify.graphs import placeholders, stored_value, user_outputs
-from etnpu.exir.encoding import Encoding
+from etnpu.exir.graph.encoding import Encoding
 
 # Sees each node's value, and returns the value that later nodes are to read.
 Watch = Callable[[Node, Any], Any]

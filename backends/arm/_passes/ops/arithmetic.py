@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static, is_tensor, shape_of
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

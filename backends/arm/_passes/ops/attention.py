@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.strided.refresh_strides import copy_with_strides_of
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 
 @rule(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.arm._passes.int64_range import is_marked_wide
+from etnpu.backends.arm._passes.ops.int64_range import is_marked_wide
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
 from etnpu.backends.transforms.ops.lookups import (
     holds_positions,
@@ -15,12 +15,12 @@ from etnpu.backends.transforms.ops.lookups import (
     may_be_negative,
     with_positions_from_start,
 )
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_integer, is_tensor
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import narrower_operands, promote, truncated
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

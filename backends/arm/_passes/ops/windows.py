@@ -11,11 +11,11 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, per_dim, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, per_dim, shape_of
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

@@ -15,12 +15,12 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier, encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pointwise import encode_anew
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op, is_static
+from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
-from etnpu.exir.encoding import is_dequantize
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.op import Op, is_op, is_static
 
 aten = torch.ops.aten
 

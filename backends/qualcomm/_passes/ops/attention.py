@@ -9,12 +9,12 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.strided.refresh_strides import copy_with_strides_of
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

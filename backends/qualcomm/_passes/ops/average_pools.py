@@ -19,11 +19,11 @@ from etnpu.backends.qualcomm._passes.ops.pool_windows import (
 )
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.ops.frames import from_rows, rows
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, shape_of
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_static, shape_of
 
 aten = torch.ops.aten
 

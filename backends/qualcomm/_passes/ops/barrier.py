@@ -3,8 +3,8 @@
 import torch
 from torch.fx import Node
 
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op
 
 
 def barrier(build: Builder, node: Node) -> Node:

@@ -14,19 +14,19 @@ from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
+from etnpu.backends.transforms.rewrite.types import truncated
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.op import (
     CASTS,
     Op,
     is_integer,
 )
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
-from etnpu.backends.transforms.rewrite.types import truncated
-from etnpu.exir.backend.reasons import Cause
-from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
-from etnpu.exir.program.provenance import get_note
+from etnpu.exir.graph.provenance import get_note
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

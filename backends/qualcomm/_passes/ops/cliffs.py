@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.target import TILE_SIDE
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_op, is_static, per_dim, shape_of
+from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
-from etnpu.exir.encoding import is_quantized
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_quantized
+from etnpu.exir.graph.op import Op, dtype_of, is_op, is_static, per_dim, shape_of
 
 aten = torch.ops.aten
 

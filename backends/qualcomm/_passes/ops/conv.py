@@ -17,16 +17,16 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import Sample, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import (
     Op,
     per_dim,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import Sample, sample
-from etnpu.exir.backend.reasons import Cause
-from etnpu.exir.program.provenance import get_note
+from etnpu.exir.graph.provenance import get_note
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

@@ -17,18 +17,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.conv import MOST_GROUPS, is_dilated, stored_weight
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
+from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.folding.fold_constants import FOLDED
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.samples import Sample, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import (
     Op,
     is_static,
     per_dim,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import Sample, sample
-from etnpu.exir.backend.reasons import Cause
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

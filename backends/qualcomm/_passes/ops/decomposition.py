@@ -17,14 +17,14 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import RULES, rule
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import Tracer, Untraceable
-from etnpu.exir.backend.reasons import Reason
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.reasons import Reason
+from etnpu.exir.graph.stored import Stored
 
 logger = logging.getLogger(__name__)
 aten = torch.ops.aten

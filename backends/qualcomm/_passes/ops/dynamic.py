@@ -7,9 +7,9 @@ from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 
 from etnpu.backends.qualcomm._passes.ops.registry import unfixable
-from etnpu.backends.transforms.rewrite.op import Op, has_dynamic_size
 from etnpu.backends.transforms.rewrite.rule import as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.graph.op import Op, has_dynamic_size
 
 _FOR_STATIC_SHAPES = (
     *(each for name, each in vars(stock).items() if name.startswith("Decompose")),

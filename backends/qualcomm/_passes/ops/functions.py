@@ -14,14 +14,14 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
-    Op,
-)
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import (
+    Op,
+)
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.lookups import (
     from_start,
     holds_positions,
@@ -22,14 +22,14 @@ from etnpu.backends.transforms.ops.lookups import (
     may_be_negative,
     with_positions_from_start,
 )
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import (
     Op,
     is_static,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
 
 aten = torch.ops.aten
 

@@ -16,9 +16,12 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.builders.op_sequence import Binary, OpSequence
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_quantized
+from etnpu.exir.graph.op import (
     Op,
     dtype_of,
     is_integer,
@@ -26,9 +29,6 @@ from etnpu.backends.transforms.rewrite.op import (
     is_tensor,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
-from etnpu.exir.encoding import is_quantized
 
 aten = torch.ops.aten
 

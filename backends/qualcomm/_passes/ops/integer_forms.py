@@ -14,12 +14,12 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import CASTS, Op, dtype_of, is_integer, is_tensor
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.types import COMPARISONS
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
 

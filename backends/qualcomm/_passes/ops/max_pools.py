@@ -20,11 +20,11 @@ from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     window_of,
 )
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 

@@ -15,20 +15,20 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.op import (
     Op,
     is_op,
     is_static,
     per_dim,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
-from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.exir.backend.reasons import Cause
-from etnpu.exir.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.reasons import Cause, Reason
 
 aten = torch.ops.aten
 

@@ -14,13 +14,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import TILE_SIDE, Trait
+from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.ops.moments import affine
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor, shape_of
 
 aten = torch.ops.aten
 

@@ -16,12 +16,12 @@ from etnpu.backends.qualcomm._passes.ops.broadcasts import with_first_expanded
 from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_op, is_tensor, same_shape
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
-from etnpu.exir.encoding import Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.op import Op, is_op, is_tensor, same_shape
 
 aten = torch.ops.aten
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etnpu.backends.transforms.rewrite.op import Op, per_dim
+from etnpu.exir.graph.op import Op, per_dim
 
 
 def pooled_sizes(pool: Op) -> list[int]:

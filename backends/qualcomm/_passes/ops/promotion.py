@@ -13,17 +13,17 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.target import Trait
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.rewrite.rule import Need, as_usual, cpu
+from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
+from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import (
     Op,
     dtype_of,
     is_integer,
     is_tensor,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, cpu
-from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
-from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
 
 aten = torch.ops.aten
 

@@ -15,11 +15,11 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.moments import affine
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, per_dim
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, per_dim
 
 aten = torch.ops.aten
 

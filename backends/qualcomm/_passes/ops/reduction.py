@@ -9,15 +9,15 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
-from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
-    Op,
-)
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
-from etnpu.exir.encoding import is_dequantize
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.op import (
+    Op,
+)
 
 aten = torch.ops.aten
 

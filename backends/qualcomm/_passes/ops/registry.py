@@ -1,6 +1,6 @@
 """The registry that each family declares its rules in."""
 
-from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Registry
 
 RULES = Registry(default_trait=Trait.HTP)

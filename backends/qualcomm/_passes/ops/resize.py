@@ -19,13 +19,13 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.average_pools import NARROWEST_WRONG_WINDOW
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Trait
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.frames import from_rows, rows
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import (
+from etnpu.backends.qualcomm.builders.scatter_form import (
     LEGACY,
     MAX_RANK,
     Scatter,
@@ -17,17 +17,17 @@ from etnpu.backends.qualcomm._passes.ops.scatter_form import (
     static_sizes,
     unique_index,
 )
-from etnpu.backends.transforms.rewrite.aliases import is_written_back
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu
+from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
+from etnpu.exir.graph.aliases import is_written_back
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import Encoding, is_dequantize
+from etnpu.exir.graph.op import (
     Op,
     is_tensor,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Stage, cpu
-from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
-from etnpu.exir.backend.reasons import Cause, Reason
-from etnpu.exir.encoding import Encoding, is_dequantize
+from etnpu.exir.graph.reasons import Cause, Reason
 
 aten = torch.ops.aten
 

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.scatter_form import (
+from etnpu.backends.qualcomm.builders.scatter_form import (
     Scatter,
     held_types,
     scatter_rule,
     static_sizes,
 )
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import (
+from etnpu.backends.transforms.rewrite.rule import Need, Stage
+from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.op import (
     Op,
     dtype_of,
     shape_of,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage
-from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample
-from etnpu.exir.backend.reasons import Cause, Reason, pin_to_cpu
-from etnpu.exir.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 
 aten = torch.ops.aten
 

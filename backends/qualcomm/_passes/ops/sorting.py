@@ -7,11 +7,11 @@ from torch import Tensor
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, rows
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.exir.backend.reasons import Cause, Reason
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.passes.cpu_ordering import ALWAYS_STABLE
 
 aten = torch.ops.aten

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, is_static
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 

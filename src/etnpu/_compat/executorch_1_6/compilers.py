@@ -7,7 +7,7 @@ from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from etnpu._compat.seam import Seam
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.graph.copies import copy_without_weights
 
 
 def around_compiler(backend_id: str, extend: Callable[[Any], Any]) -> Seam:

@@ -1,7 +1,7 @@
 """Every attribute of torchao that `etnpu.install()` changes."""
 
 from etnpu._compat.seam import Seam
-from etnpu.backends.qualcomm.speed import QNN_SPEEDUPS
+from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
 from etnpu.backends.transforms.precision.batch_norms import only_where_sound
 from etnpu.backends.transforms.precision.biases import with_room_for_biases
 from etnpu.backends.transforms.precision.mask_annotation import with_arms_masks

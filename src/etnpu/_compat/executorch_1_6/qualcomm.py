@@ -1,10 +1,10 @@
 """Every attribute of ExecuTorch's Qualcomm backend that `etnpu.install()` changes."""
 
 from etnpu._compat.seam import EntrySeam, Seam, Undo, becomes
-from etnpu.backends.qualcomm import compile_failures, sdk
+from etnpu.backends.qualcomm import compile_failures
+from etnpu.backends.qualcomm._passes import build_rules as by_rules
 from etnpu.backends.qualcomm._passes import pass_manager
 from etnpu.backends.qualcomm.builders import (
-    by_rules,
     op_copy,
     op_grid_sample,
     op_index_put,
@@ -15,7 +15,8 @@ from etnpu.backends.qualcomm.builders import (
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.quantizer import quantizer, shared_encoding
-from etnpu.exir.program.weights import lift_constants
+from etnpu.backends.qualcomm.utils import sdk
+from etnpu.exir.graph.stored import lift_constants
 
 _QNN = "executorch.backends.qualcomm"
 _PARTITIONER = f"{_QNN}.partition.qnn_partitioner:QnnPartitioner"

@@ -11,7 +11,7 @@ from executorch.exir import pass_base
 from torch._export import pass_base as torch_pass_base
 
 from etnpu._compat.seam import EntrySeam, ScopedSeams, Seam, becomes
-from etnpu.backends.qualcomm.speed import copy_for_preprocess
+from etnpu.backends.qualcomm.utils.speed import copy_for_preprocess
 from etnpu.exir.speed import (
     carving,
     decomposition,

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from etnpu.exir.program.program_copy import copy_without_weights
+from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.speed.speedups import SPEEDUPS
 
 QNN_SPEEDUPS = (*SPEEDUPS, "shared_weights", "resumed_names")

@@ -14,11 +14,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.aliases import stored_values
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.exir.encoding import Encoding, is_quantized
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.encoding import Encoding, is_quantized
+from etnpu.exir.graph.stored import Stored
 from etnpu.exir.passes.cpu_kernels import aten_op
-from etnpu.exir.program.weights import Stored
 
 _OWN_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
 CASTS = torch.ops.aten._to_copy, torch.ops.dim_order_ops._to_dim_order_copy  # As they are after decomposition.

@@ -15,9 +15,9 @@ from executorch.backends.qualcomm.serialization.qc_schema import HtpArch, QcomCh
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from torch.fx import GraphModule
 
-from etnpu.backends.qualcomm import sdk
-from etnpu.exir.program import options as install_options
-from etnpu.exir.program.options import Options
+from etnpu.backends.qualcomm.utils import sdk
+from etnpu.exir import options as install_options
+from etnpu.exir.options import Options
 
 HTP = QnnExecuTorchBackendType.kHtpBackend
 TILE_SIDE = 8  # HTP stores an image in tiles of this many rows and columns.

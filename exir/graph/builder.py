@@ -14,10 +14,10 @@ from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_static, is_tensor, same_shape, shape_of
-from etnpu.exir.encoding import FOLDED, Encoding, is_dequantize, is_quantize
-from etnpu.exir.program.provenance import inherit
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor, same_shape, shape_of
+from etnpu.exir.graph.provenance import inherit
 
 aten, _quantized = torch.ops.aten, torch.ops.quantized_decomposed
 

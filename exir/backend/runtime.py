@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only
 
-from etnpu.exir.program.weights import user_inputs
+from etnpu.exir.graph.stored import user_inputs
 
 
 class RunError(RuntimeError):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from etnpu.exir.program.provenance import get_note, set_note
+from etnpu.exir.graph.provenance import get_note, set_note
 
 _REASON = "etnpu_cpu_reason"
 _PINNED = "etnpu_cpu_pinned"

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch  # noqa: F401  (the QNN libraries segfault when they are loaded before torch)
 
-from etnpu.backends.qualcomm import vendor_log
+from etnpu.backends.qualcomm.utils import vendor_log
 
 MEASURED_VERSION = "2.51"  # What the rules say of HTP was found with this one.
 ROOT_VARIABLE = "QNN_SDK_ROOT"

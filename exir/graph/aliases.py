@@ -17,8 +17,8 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from etnpu.backends.transforms.rewrite.arguments import arguments
-from etnpu.exir.program.weights import Stored
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 

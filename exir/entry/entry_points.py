@@ -16,8 +16,8 @@ from executorch.exir.backend.partitioner import Partitioner
 from torch.export import ExportedProgram
 
 from etnpu.exir.backend.backend import Backend, BackendOf
+from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.passes.repair import repair
-from etnpu.exir.program.lowering import Lower, Lowering
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
 from etnpu.exir.state.placement import keeping_state

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.exir.backend.backend import BackendOf
-from etnpu.exir.program.lowering import Lower
+from etnpu.exir.backend.lowering import Lower
 
 Filter = Callable[[Node], bool]
 

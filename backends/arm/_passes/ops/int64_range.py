@@ -11,7 +11,7 @@ from executorch.backends.arm import _passes as stock
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.exir.program.provenance import describe
+from etnpu.exir.graph.provenance import describe
 
 _INT32 = torch.iinfo(torch.int32)
 _IS_WIDE = "etnpu_exceeds_int32"

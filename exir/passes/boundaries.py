@@ -20,10 +20,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.exir.backend.backend import Backend
-from etnpu.exir.backend.reasons import Cause, Reason, record_reason
-from etnpu.exir.encoding import FOLDED, Encoding, is_dequantize, is_quantize
-from etnpu.exir.program.program_copy import copy_without_weights
-from etnpu.exir.program.weights import set_user_result, user_inputs, user_results
+from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.reasons import Cause, Reason, record_reason
+from etnpu.exir.graph.stored import set_user_result, user_inputs, user_results
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 _PERMUTE = exir_ops.edge.aten.permute_copy.default

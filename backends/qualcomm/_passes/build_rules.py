@@ -9,10 +9,10 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
-from etnpu.backends.qualcomm.target import Target
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import fixes, log_firing
-from etnpu.backends.transforms.rewrite.op import Op
 from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.exir.graph.op import Op
 
 
 def ops_built_by_rules() -> list[str]:

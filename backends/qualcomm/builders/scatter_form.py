@@ -13,9 +13,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.builder import Builder
-from etnpu.backends.transforms.rewrite.op import Op, dtype_of, is_tensor, same_shape, shape_of
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor, same_shape, shape_of
 
 aten = torch.ops.aten
 

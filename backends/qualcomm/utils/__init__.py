@@ -1,0 +1,1 @@
+"""What every part of the Qualcomm backend stands on: its libraries, their log and the target."""

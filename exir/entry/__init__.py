@@ -1,0 +1,1 @@
+"""The wrappers of ExecuTorch's entry points."""

@@ -1,1 +1,0 @@
-"""Whole programs: the entry points, weights and state, copies and provenance."""
