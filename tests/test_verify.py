@@ -11,8 +11,7 @@ from executorch.backends.qualcomm.builders import qnn_constants
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as builders
 from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
 from executorch.exir.dialects._ops import ops as exir_ops
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import etnpu

@@ -6,16 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 
 from executorch.backends.arm import quantizer as arm
-from executorch.backends.arm.quantizer.arm_quantizer_utils import (
-    NodeFinder,
-    SharedQspecQuantizer,
-    _mark_node_as_quantized,
-)
+from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder, SharedQspecQuantizer
 from executorch.backends.arm.quantizer.quantization_config import QuantizationConfig
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
+from etnpu._compat.private.arm import mark_node_as_quantized
 from etnpu.backends.transforms.precision.costs import CostModel
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of
 from etnpu.exir.graph.op import Op
@@ -73,4 +70,4 @@ class _Tables(SharedQspecQuantizer):
             scheme = format_of(op.node, self._default).scheme
             if op.name == "index_select" and op.dtype.is_floating_point and op.source.is_weight and scheme != FLOAT:
                 inputs = {op["self"]: _config(scheme).input_activation}
-                _mark_node_as_quantized(op.node, inputs, SharedQuantizationSpec((op["self"], op.node)), True)
+                mark_node_as_quantized(op.node, inputs, SharedQuantizationSpec((op["self"], op.node)), True)

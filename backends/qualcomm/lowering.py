@@ -8,13 +8,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from executorch.backends.qualcomm._passes import ResolveDebugHandle
-from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.utils import qnn_manager_lifecycle as lifecycle
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
+from etnpu._compat.private.qualcomm import ResolveDebugHandle, get_qnn_pass_manager_cls
 from etnpu.backends.qualcomm._passes.pass_manager import is_prepared
 from etnpu.exir.backend.lowering import Lowering
 from etnpu.exir.graph.copies import copy_without_weights

@@ -8,10 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.transforms.cpu.rules import is_permuted
 from etnpu.exir.graph.reasons import Cause, Reason, record_reason
 from etnpu.exir.graph.stored import set_user_result, user_results

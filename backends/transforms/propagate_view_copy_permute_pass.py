@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.cheapest_stages import Price, cheapest_stages
 from etnpu.backends.transforms.layout.crossings import Crossing, static_shape

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import dispatch_has_kernel_for_dispatch_key, tree_leaves
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.graph.aliases import recompute
 from etnpu.exir.graph.builder import Builder
@@ -87,7 +87,7 @@ def _cast_as_autocast_did(node: Node, device: str) -> None:
         return
     others = [n for n in node.all_input_nodes if is_tensor(n) and dtype_of(n) in _AUTOCAST_TYPES]
     others = [n for n in others if dtype_of(n) != op.dtype]
-    has_policy = torch._C._dispatch_has_kernel_for_dispatch_key(op.aten.name(), f"Autocast{device.upper()}")
+    has_policy = dispatch_has_kernel_for_dispatch_key(op.aten.name(), f"Autocast{device.upper()}")
     if others and (has_policy or not _gives(node, op.dtype)):
         build = Builder(node)
         for operand in others:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.graph.encoding import Encoding
 

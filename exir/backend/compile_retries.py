@@ -20,12 +20,12 @@ from torch.fx import Node
 
 from etnpu.exir.backend.resplit import find_regions
 from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.partition import tuple_producer
-from etnpu.exir.passes.repair import call_key
 
 Unit = tuple[Node, ...]
 

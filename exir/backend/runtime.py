@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
+from etnpu._compat.private.torch import tree_map_only
 from etnpu.exir.graph.stored import user_inputs
 
 

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from executorch.exir.dialects.edge._ops import EdgeOpOverloadPacket
-from torch._ops import OpOverloadPacket
 from torch.fx import Node
 
+from etnpu._compat.private.exir import EdgeOpOverloadPacket
+from etnpu._compat.private.torch import OpOverloadPacket
 from etnpu.exir.graph.provenance import op_name, origins
 from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.partition import USERS_CUT

@@ -9,14 +9,13 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from executorch.exir.passes.constant_prop_pass import _hop_written_operands
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.exir import hop_written_operands
+from etnpu._compat.private.torch import HigherOrderOperator, OpOverload, detect_fake_mode, tree_leaves
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.stored import Stored
 
@@ -33,9 +32,9 @@ _UPDATE_STATISTICS = {aten.batch_norm, aten.native_batch_norm, aten.instance_nor
 
 def written_by(node: Node) -> list[Node]:
     """The tensors whose elements `node` overwrites."""
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return _hop_written_operands(node.graph.owning_module, node)
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, HigherOrderOperator):
+        return hop_written_operands(node.graph.owning_module, node)
+    if not isinstance(node.target, OpOverload):
         return []
     if node.target.overloadpacket in _UPDATE_STATISTICS:
         given = arguments(node)
@@ -74,7 +73,7 @@ def stored_values(module: GraphModule, program: ExportedProgram | None = None) -
 
 def restrides(node: Node) -> bool:
     """Whether `node` changes a tensor's sizes or strides in place, as `t_` does."""
-    return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.inplace_view in node.target.tags
+    return isinstance(node.target, OpOverload) and torch.Tag.inplace_view in node.target.tags
 
 
 def recompute(node: Node) -> Any:
@@ -148,7 +147,7 @@ class Aliases:
     def _base(self, node: Node) -> Node | None:
         if node.target is operator.getitem:
             return self._base_of_item(node.all_input_nodes[0], node.args[1])
-        if not isinstance(node.target, torch._ops.OpOverload) or not node.all_input_nodes:
+        if not isinstance(node.target, OpOverload) or not node.all_input_nodes:
             return None
         declared = any(result.alias_info for result in node.target._schema.returns)
         if declared and node.target._schema.is_mutable:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.torch import FakeTensor, OpOverload, detect_fake_mode
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor, same_shape, shape_of
@@ -50,7 +50,7 @@ class Builder:
         self._fake_mode = next(filter(None, modes), None)
 
     def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Node:
-        if isinstance(op, torch._ops.OpOverload) and op is not self.original.target:
+        if isinstance(op, OpOverload) and op is not self.original.target:
             args = self._with_tensors(op, args)
         return self.encode(self.verbatim(op, args, kwargs), self._encoding)
 
@@ -180,7 +180,7 @@ class Builder:
         kwargs = {name: value for name, value in given.items() if name in wanted and name not in positional}
         return tuple(given[name] for name in positional[:count]), kwargs
 
-    def _with_tensors(self, op: torch._ops.OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _with_tensors(self, op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
         like = next((arg for arg in reversed(args) if is_tensor(arg)), self.original)
         return tuple(
             self.tensor(arg, torch.result_type(like.meta["val"], arg))
@@ -191,7 +191,7 @@ class Builder:
 
     def verbatim(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         """A call whose numbers stay numbers, and that gets no encoding."""
-        if self.is_edge and isinstance(op, torch._ops.OpOverload):
+        if self.is_edge and isinstance(op, OpOverload):
             op = aten_to_edge(_EDGE_FORMS.get(op, op))
         fake_args, fake_kwargs = map_arg((args, kwargs), self._value)
         with self._fake_mode or contextlib.nullcontext():
@@ -210,7 +210,7 @@ class Builder:
         return self.fake(value) if isinstance(value, torch.Tensor) else value
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._fake_mode is None or isinstance(tensor, torch._subclasses.FakeTensor):
+        if self._fake_mode is None or isinstance(tensor, FakeTensor):
             return tensor
         return self._fake_mode.from_tensor(tensor, static_shapes=True)
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeGuard, cast
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the edge dialect's cast)
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
+from torch.fx.node import map_arg
 
+from etnpu._compat.private.exir import EdgeOpOverload
+from etnpu._compat.private.torch import OpOverload, tree_leaves
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.encoding import Encoding, is_quantized
 from etnpu.exir.graph.stored import Stored
-from etnpu.exir.passes.cpu_kernels import aten_op
 
 _OWN_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
 CASTS = torch.ops.aten._to_copy, torch.ops.dim_order_ops._to_dim_order_copy  # As they are after decomposition.
@@ -145,10 +145,34 @@ class Op:
         return any(item.args[1] == index and item.users for item in self.node.users)
 
 
+def aten_op(node: Node) -> OpOverload | None:
+    """The ATen or custom op that a node of either dialect calls."""
+    op = node.target._op if isinstance(node.target, EdgeOpOverload) else node.target
+    return op if isinstance(op, OpOverload) else None
+
+
 def is_op(node: Any, *ops: Any) -> bool:
     """Whether `node` calls one of these ATen ops, in either dialect. A packet stands for all of its overloads."""
     op = aten_op(node) if isinstance(node, Node) else None
     return op is not None and any(op is each or op.overloadpacket is each for each in ops)
+
+
+def call_key(node: Node) -> Hashable:
+    """Equal for two nodes only if one trace serves both."""
+    positions = {source: i for i, source in enumerate(node.all_input_nodes)}
+
+    def kind(source: Node) -> Any:
+        value = source.meta["val"]
+        is_tensor = isinstance(value, torch.Tensor)
+        return positions[source], ((value.dtype, value.shape, value.stride()) if is_tensor else value)
+
+    used_results = [getitem.args[1] for getitem in items_of(node)]
+    return node.target, repr((map_arg((node.args, node.kwargs), kind), used_results))
+
+
+def items_of(node: Node) -> list[Node]:
+    """The getitems that unpack a node with several results."""
+    return list(node.users) if isinstance(node.meta["val"], list | tuple) else []
 
 
 def shape_of(node: Node) -> list[Any]:

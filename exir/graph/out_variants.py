@@ -12,6 +12,8 @@ from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from etnpu._compat.private.torch import OpOverload
+
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 
@@ -20,7 +22,7 @@ def functional_variant(target: Any) -> Any:
     """The ATen op that `target` is the out variant of, or `target` itself."""
     if target is memory.view:
         return torch.ops.aten.view_copy.default
-    if isinstance(target, torch._ops.OpOverload) and any(argument.is_out for argument in target._schema.arguments):
+    if isinstance(target, OpOverload) and any(argument.is_out for argument in target._schema.arguments):
         for overload in target.overloadpacket.op_overloads():
             if not overload._schema.is_mutable and _inputs(overload) == _inputs(target):
                 return overload
@@ -55,7 +57,7 @@ def _make_functional(node: Node) -> None:
     node.target, node.kwargs = aten_to_edge(op), kwargs
 
 
-def _inputs(op: torch._ops.OpOverload) -> list[tuple[str, str]]:
+def _inputs(op: OpOverload) -> list[tuple[str, str]]:
     """An op's arguments, less those that only its out variant or only its functional variant has."""
     arguments = (a for a in op._schema.arguments if not a.is_out and a.name not in _TENSOR_OPTIONS)
     return [(argument.name, str(argument.type)) for argument in arguments]

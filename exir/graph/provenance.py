@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etnpu._compat.private.torch import OpOverload
+
 _ORIGINS = "etnpu_origins"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "from_node", "debug_handle", "custom")
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*\n?(?P<code>(?! *File ").*)')
@@ -20,7 +22,7 @@ _PASSES_THE_CALL_ON = re.compile(r"\((\w+, )?\*args, \*\*\w+\)")
 
 def op_name(target: Any) -> str:
     """The name of an ATen or edge op as skip sets take it, such as `aten.linear.default`."""
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target)
     return getattr(target, "__name__", str(target))
 

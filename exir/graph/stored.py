@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._export.utils import _detect_fake_mode_from_gm
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
 from torch.fx import Graph, GraphModule, Node
+
+from etnpu._compat.private.torch import detect_fake_mode_from_gm
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -141,7 +142,7 @@ def lift_constants(program: ExportedProgram) -> ExportedProgram:
     taken = {*program.state_dict, *program.constants, *(n.name for n in graph.nodes), *(n.target for n in inputs)}
     numbered = (f"_lifted_tensor_constant{i}" for i in itertools.count(len(program.graph_signature.buffers)))
     free_names = (name for name in numbered if name not in taken)
-    fake_mode = _detect_fake_mode_from_gm(program.graph_module)
+    fake_mode = detect_fake_mode_from_gm(program.graph_module)
     position = next((i for i, spec in enumerate(specs) if spec.kind == InputKind.USER_INPUT), len(specs))
     previous = inputs[position - 1] if position else None
     lifted = []

@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._export.verifier import TrainingIRVerifier
-from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
-from torch.export import graph_signature as gs
+from torch.export import (
+    ExportedProgram,
+    ExportGraphSignature,
+    ModuleCallEntry,
+    ModuleCallSignature,
+    graph_signature as gs,
+)
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_structure
 
-from etnpu.exir.passes.cpu_kernels import aten_op
+from etnpu._compat.private.torch import TrainingIRVerifier, tree_structure
+from etnpu.exir.graph.op import aten_op
 
 _ARGUMENT_KINDS = {
     torch.SymInt: gs.SymIntArgument,

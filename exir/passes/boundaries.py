@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 from executorch.exir.delegate import executorch_call_delegate
-from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.backend.backend import Backend
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize

@@ -5,16 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
-from torch._ops import OpOverload
-from torch.fx import Node
 
-
-def aten_op(node: Node) -> OpOverload | None:
-    """The ATen or custom op that a node of either dialect calls."""
-    op = node.target._op if isinstance(node.target, EdgeOpOverload) else node.target
-    return op if isinstance(op, OpOverload) else None
+from etnpu._compat.private.torch import OpOverload
 
 
 @functools.cache

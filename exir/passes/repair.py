@@ -14,22 +14,22 @@ from typing import Any
 
 import torch
 from executorch.exir import EdgeCompileConfig
-from executorch.exir.program import _program
-from executorch.exir.tracer import _default_decomposition_table
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.exir import default_decomposition_table, generate_edge_program
+from etnpu._compat.private.torch import DispatchKey, OpOverload, decomposition_table
+from etnpu.exir.graph.op import aten_op, call_key, items_of
 from etnpu.exir.graph.provenance import describe, get_note, inherit, op_name, set_note
 from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS
-from etnpu.exir.passes.cpu_kernels import aten_op, has_cpu_kernel
+from etnpu.exir.passes.cpu_kernels import has_cpu_kernel
 
 NODE_ID = "etnpu_node_id"
-_COMPOSITE = (torch._C.DispatchKey.CompositeImplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutograd)
+_COMPOSITE = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
 
 
 class NoKernelError(RuntimeError):
@@ -82,36 +82,18 @@ def _needs_repair(node: Node, kept_whole: Collection[OpOverload], config: EdgeCo
 
 @functools.cache
 def _default_table() -> dict[OpOverload, Callable[..., Any]]:
-    return dict(_default_decomposition_table().items())
-
-
-def call_key(node: Node) -> Hashable:
-    """Equal for two nodes only if one trace serves both."""
-    positions = {source: i for i, source in enumerate(node.all_input_nodes)}
-
-    def kind(source: Node) -> Any:
-        value = source.meta["val"]
-        is_tensor = isinstance(value, torch.Tensor)
-        return positions[source], ((value.dtype, value.shape, value.stride()) if is_tensor else value)
-
-    used_results = [getitem.args[1] for getitem in _parts(node)]
-    return node.target, repr((map_arg((node.args, node.kwargs), kind), used_results))
-
-
-def _parts(node: Node) -> list[Node]:
-    """The getitems that unpack a node with several results."""
-    return list(node.users) if isinstance(node.meta["val"], list | tuple) else []
+    return dict(default_decomposition_table().items())
 
 
 def _trace(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> ExportedProgram:
     op = aten_op(node)
-    alone = extract(program, [node, *_parts(node)], _parts(node) or [node], as_aten=True)
+    alone = extract(program, [node, *items_of(node)], items_of(node) or [node], as_aten=True)
     table = {**_default_table(), **DECOMPOSITIONS}
     if op not in table and (decomposition := _last_resort(op)):
         table[op] = decomposition
     edge_config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=config._skip_dim_order)
     try:
-        traced = _program._generate_edge_program(edge_config, alone.run_decompositions(table))
+        traced = generate_edge_program(edge_config, alone.run_decompositions(table))
     except Exception as error:
         raise _no_kernel(node, f"its decomposition failed ({type(error).__name__}: {error})") from error
     missing = {str(part) for n in traced.graph.nodes if (part := aten_op(n)) and not has_cpu_kernel(part)}
@@ -130,8 +112,8 @@ def _trace_or_warn(program: ExportedProgram, node: Node, config: EdgeCompileConf
 
 def _last_resort(op: Any) -> Callable[..., Any] | None:
     """torch's decomposition of a core op that ExecuTorch lacks, or a custom op's own Python kernel."""
-    if op in torch._decomp.decomposition_table:
-        return torch._decomp.decomposition_table[op]
+    if op in decomposition_table:
+        return decomposition_table[op]
     key = next(filter(op.has_kernel_for_dispatch_key, _COMPOSITE), None)
     return functools.partial(op._op_dk, key) if key and op.namespace != "aten" else None
 
@@ -162,7 +144,7 @@ def _splice(node: Node, traced: ExportedProgram) -> None:
                 inherit(copy, node)
                 set_note(copy, NODE_ID, get_note(node, NODE_ID) or node.name)
 
-    replaced = _parts(node) or [node]
+    replaced = items_of(node) or [node]
     for old, result in zip(replaced, traced.graph.output_node().args[0]):
         old.replace_all_uses_with(copies[result])
         graph.erase_node(old)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from executorch.exir.backend.utils import is_same_node
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch._subclasses.fake_tensor import FakeTensorMode
+
+from etnpu._compat.private.torch import FakeTensorMode
 
 
 def release_programs() -> None:

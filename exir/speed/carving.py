@@ -15,11 +15,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from executorch.exir import lowered_backend_module
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx.passes.utils import fuser_utils
 
+from etnpu._compat.private.torch import FakeTensor
 from etnpu.exir.speed.gate import Function, Gate
 
 

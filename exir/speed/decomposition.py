@@ -15,21 +15,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.exir._program_utils import _get_updated_graph_signature
-from torch._export.utils import _compiling_state_context, _detect_fake_mode_from_gm, _special_op_to_preserve_cia
 from torch.export import ExportedProgram
-from torch.export._trace import _ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.fx import Node
-from torch.fx.proxy import _COPY_META_FIELDS
 
+from etnpu._compat.private.exir import get_updated_graph_signature
+from etnpu._compat.private.torch import (
+    COPY_META_FIELDS,
+    OpOverload,
+    compiling_state_context,
+    detect_fake_mode_from_gm,
+    ignore_backend_decomps,
+    override_composite_implicit_decomp,
+    special_op_to_preserve_cia,
+)
 from etnpu.exir.speed.fake_values import Layout
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
 from etnpu.exir.speed.stamping import Stamper, check_static
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_LABELS = tuple(key for key in _COPY_META_FIELDS if key not in ("custom", "nn_module_stack"))
+_WEIGHT_LABELS = tuple(key for key in COPY_META_FIELDS if key not in ("custom", "nn_module_stack"))
 
 
 class Snapshot:
@@ -57,16 +62,16 @@ def decompose_functional(
 ) -> ExportedProgram:
     """`run_decompositions` with the two halves of its table. Leaves `program` as it is."""
     _check_covered(program, traced)
-    ops = {*python, *(op for op, rule in composite.items() if rule is not _special_op_to_preserve_cia)}
+    ops = {*python, *(op for op, rule in composite.items() if rule is not special_op_to_preserve_cia)}
     changing = {node for node in program.graph.nodes if node.target in ops or traced.is_edited(node)}
     # A trace unpacks every item of a result anew, and even the unused ones take up names.
     changing.update(node.args[0] for node in program.graph.find_nodes(op="call_function", target=operator.getitem))
-    stamper = Stamper(Templates(python), _detect_fake_mode_from_gm(program.graph_module))
+    stamper = Stamper(Templates(python), detect_fake_mode_from_gm(program.graph_module))
     with contextlib.ExitStack() as conditions:
         if changing:
-            conditions.enter_context(_override_composite_implicit_decomp(composite))
-            conditions.enter_context(_ignore_backend_decomps())
-            conditions.enter_context(_compiling_state_context())
+            conditions.enter_context(override_composite_implicit_decomp(composite))
+            conditions.enter_context(ignore_backend_decomps())
+            conditions.enter_context(compiling_state_context())
         _rewrite(program.graph, traced, stamper, changing)
     _label_weights_as_their_users(program, stamper.new)
     stamper.graph.eliminate_dead_code()
@@ -75,7 +80,7 @@ def decompose_functional(
     return ExportedProgram(
         root=module,
         graph=module.graph,
-        graph_signature=_get_updated_graph_signature(program.graph_signature, module),
+        graph_signature=get_updated_graph_signature(program.graph_signature, module),
         state_dict=dict(program.state_dict),
         range_constraints=dict(program.range_constraints),
         module_call_graph=copy.deepcopy(program.module_call_graph),
@@ -99,7 +104,7 @@ def _check_covered(program: ExportedProgram, traced: Snapshot) -> None:
 
 
 def _writes(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def _rewrite(graph: torch.fx.Graph, traced: Snapshot, stamper: Stamper, changing: set[Node]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.graph import _PyTreeCodeGen
+
+from etnpu._compat.private.torch import PyTreeCodeGen
 
 # What `recompile` produces, and the methods that copy it out of the instance.
 _GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
@@ -58,7 +59,7 @@ def deferring(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], An
         own_class = type(module)
         if own_class.recompile is not GraphModule.recompile:  # A subclass with its own idea of when code exists.
             return stock(module)
-        if isinstance(module.graph._codegen, _PyTreeCodeGen):
+        if isinstance(module.graph._codegen, PyTreeCodeGen):
             layout = module.graph._codegen.pytree_info
             module._in_spec, module._out_spec = layout.in_spec, layout.out_spec
         module._recompile_submodules()

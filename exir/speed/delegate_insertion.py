@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from executorch.exir.lowered_backend_module import _unsafe_adjust_original_program
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import unsafe_adjust_original_program
 from etnpu.exir.speed.gate import Function, Gate
 
 
@@ -47,7 +47,7 @@ class Batch:
     def finish(self) -> None:
         for program, inserted in self._inserted.items():
             if inserted.taken_inputs:
-                _unsafe_adjust_original_program(program, inserted.delegate, inserted.taken_inputs, {})
+                unsafe_adjust_original_program(program, inserted.delegate, inserted.taken_inputs, {})
 
 
 def batched(batches: Gate[Batch], postponing: Gate[bool], stock: Function) -> Function:

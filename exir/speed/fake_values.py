@@ -7,8 +7,14 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from etnpu._compat.private.torch import (
+    DisablePythonDispatcher,
+    DisableTorchDispatch,
+    FakeTensor,
+    FakeTensorMode,
+    make_contiguous_strides_for,
+)
 
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -35,7 +41,7 @@ class Layout(NamedTuple):
 
     def make(self, mode: FakeTensorMode) -> FakeTensor:
         """A new tensor with storage of its own, as an op would return."""
-        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        with DisableTorchDispatch(), DisablePythonDispatcher():
             empty = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
             if self.offset:
                 elements = self.offset + empty.untyped_storage().nbytes() // self.dtype.itemsize

@@ -11,12 +11,15 @@ import operator
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import GraphSignature
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.passes.shape_prop import _extract_tensor_metadata
-from torch.utils._pytree import tree_leaves, tree_structure
 
+from etnpu._compat.private.torch import (
+    GraphSignature,
+    detect_fake_mode,
+    extract_tensor_metadata,
+    tree_leaves,
+    tree_structure,
+)
 from etnpu.exir.speed.fake_values import Layout
 from etnpu.exir.speed.gate import Function, Gate
 from etnpu.exir.speed.op_templates import REASONS_TO_TRACE_WHOLE, NotCovered, Table, Templates
@@ -96,7 +99,7 @@ def _check_covered(module: GraphModule) -> None:
 def _placeholder(graph: Graph, index: int, tensor: Any, mode: Any) -> Node:
     node = graph.placeholder(f"arg{index}_1")
     value = Layout.of(tensor)._replace(requires_grad=False).make(mode).requires_grad_(tensor.requires_grad)
-    node.meta.update(val=value, tensor_meta=_extract_tensor_metadata(value))
+    node.meta.update(val=value, tensor_meta=extract_tensor_metadata(value))
     return node
 
 

@@ -7,19 +7,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
-from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
-from torch.utils._pytree import tree_leaves, tree_map
 
+from etnpu._compat.private.torch import (
+    DispatchKey,
+    DispatchKeySet,
+    ExcludeDispatchKeyGuard,
+    FakeTensorMode,
+    FunctionalTensorMode,
+    OperatorBase,
+    TracingContext,
+    enable_python_dispatcher,
+    from_fun,
+    to_fun,
+    tracing,
+    tree_leaves,
+    tree_map,
+    unset_fake_temporarily,
+)
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
 
-Table = dict[torch._ops.OperatorBase, Callable[..., Any]]
+Table = dict[OperatorBase, Callable[..., Any]]
 
 
 class NotCovered(Exception):
@@ -74,7 +84,7 @@ class Templates:
             enable_python_dispatcher(),
             preserve_node_meta(),
             FunctionalTensorMode(_allow_token_discovery=True),
-            torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)),
+            ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.Functionalize)),
         ):
             # Leaves, as weights are. How `matmul` decomposes depends on `requires_grad`.
             fakes = [

@@ -14,28 +14,25 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node, Proxy
-from torch.fx import traceback as fx_traceback
+from torch.fx import Node, Proxy, traceback as fx_traceback
 from torch.fx.node import map_aggregate
-from torch.fx.proxy import _COPY_META_FIELDS
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.exir import EdgeOpOverload
+from etnpu._compat.private.torch import COPY_META_FIELDS, FakeTensor, OpOverload, tree_leaves
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
 
 # Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.
 _NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_INHERITED = frozenset([*_COPY_META_FIELDS, "stack_trace"])
+_INHERITED = frozenset([*COPY_META_FIELDS, "stack_trace"])
 
 Result = Layout | tuple[Layout, ...] | list[Layout]
 
 
 @functools.cache
-def _pure_op(target: Any) -> torch._ops.OpOverload | None:
+def _pure_op(target: Any) -> OpOverload | None:
     op = target._op if isinstance(target, EdgeOpOverload) else target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in _NAMESPACES:
+    if not isinstance(op, OpOverload) or op.namespace not in _NAMESPACES:
         return None
     aliases = any(value.alias_info for value in (*op._schema.arguments, *op._schema.returns))
     return None if aliases or _DEPENDS_ON_DATA.intersection(op.tags) else op
@@ -131,5 +128,5 @@ def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dic
 
 @functools.cache
 def _name(target: Any) -> str:
-    named = target.overloadpacket.__name__ if isinstance(target, torch._ops.OpOverload) else target
+    named = target.overloadpacket.__name__ if isinstance(target, OpOverload) else target
     return torch.fx.Graph()._target_to_str(named)

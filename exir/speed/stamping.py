@@ -9,23 +9,21 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._higher_order_ops.effects import has_effects
 from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
-from torch.fx.proxy import _COPY_META_FIELDS
 from torch.fx.traceback import NodeSource, NodeSourceAction
 
+from etnpu._compat.private.torch import COPY_META_FIELDS, OpOverload, has_effects
 from etnpu.exir.speed.buffer_values import BufferValues
 from etnpu.exir.speed.fake_values import Layout, is_per_tensor_quantization
 from etnpu.exir.speed.op_templates import NotCovered, Template, Templates
 
-_INHERITED = (*_COPY_META_FIELDS, "stack_trace", "seq_nr")
+_INHERITED = (*COPY_META_FIELDS, "stack_trace", "seq_nr")
 
 
 def check_static(node: Node) -> None:
     """Raises unless `node` is an op call, or an item of one, that gives only tensors of static shape."""
-    if not isinstance(node.target, torch._ops.OpOverload) and node.target is not operator.getitem:
+    if not isinstance(node.target, OpOverload) and node.target is not operator.getitem:
         raise NotCovered(f"{node.name} is not an op")
     if has_effects(node.target):
         raise NotCovered(f"{node.name} has an effect")

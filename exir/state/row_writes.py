@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.encoding import CROSSES_AS_CODES
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu

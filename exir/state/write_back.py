@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.reasons import record_reason
 from etnpu.exir.state.buffers import call_before, results, set_new_values, set_results, state
 from etnpu.exir.state.row_writes import STORES_STATE, WRITE_ROWS, RowWrite, as_row_write, row_writes, rows_shape

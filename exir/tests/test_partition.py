@@ -3,8 +3,7 @@ import operator
 
 import networkx as nx
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.fx import Graph
 
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions, reads_runtime_input

@@ -1,8 +1,7 @@
 import operator
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from etnpu.exir.backend.partition_size import split_oversized
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx._pytree import tree_flatten_spec
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_flatten_spec, tree_leaves
 from etnpu._errors import InputError
 from etnpu.exir.graph.stored import user_inputs
 

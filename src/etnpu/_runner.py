@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu._inputs import Sample, flat_inputs
 from etnpu._state import cloned
 from etnpu.exir.graph.aliases import Aliases

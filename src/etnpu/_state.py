@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from etnpu._compat.private.torch import tree_map_only
 
 
 def cloned(tree: Any) -> Any:

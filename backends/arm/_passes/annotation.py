@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.arm import _passes as stock
 from torch.fx import GraphModule, Node
 
+from etnpu._compat.private.arm import stock
+from etnpu._compat.private.torch import tree_leaves, tree_map
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
@@ -92,7 +93,7 @@ def _mended(step: Any) -> Any:
 
 
 def _outputs(module: GraphModule) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(module.graph.output_node().args)
+    return tree_leaves(module.graph.output_node().args)
 
 
 def _restore_output_types(module: GraphModule, dtypes: list[torch.dtype | None]) -> None:
@@ -107,5 +108,5 @@ def _restore_output_types(module: GraphModule, dtypes: list[torch.dtype | None])
         output.prepend(cast)
         return cast
 
-    output.args = torch.utils._pytree.tree_map(restored, output.args)
+    output.args = tree_map(restored, output.args)
     module.recompile()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from executorch.backends.arm._passes.arm_pass_utils import create_node
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule
+
+from etnpu._compat.private.arm import create_node
+from etnpu._compat.private.exir import exir_ops
 
 
 def copy_forwarded_inputs(module: GraphModule) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from executorch.backends.arm.tosa.specification import TosaSpecification
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.provenance import describe

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.arm import _passes as stock
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.arm import stock
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm._passes.split_heads import SplitTosaHeadsPass

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from executorch.backends.arm import _passes as stock
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from etnpu._compat.private.arm import stock
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
 from etnpu.backends.arm._passes.ops.int64_range import CastInt64BuffersToInt32Pass

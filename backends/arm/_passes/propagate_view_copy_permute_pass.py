@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from executorch.backends.arm.tosa.mapping import TosaSpecialDtype
 from executorch.backends.arm.tosa.specification import TosaSpecification
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.transforms.layout.crossings import MATRICES, POINTWISE, POINTWISE_IN_FIRST, Crossing
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermuteUpPass

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import torch
-from executorch.backends.arm import _passes as stock
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from etnpu._compat.private.arm import stock
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_tensor, shape_of
 from etnpu.exir.graph.stored import Stored

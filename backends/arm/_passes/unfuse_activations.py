@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 
 import torch
-from executorch.backends.arm._passes.fold_qdq_with_annotated_qparams_pass import FoldAndAnnotateQParamsPass
 from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP, QUANT_PER_TENSOR_OP
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 
+from etnpu._compat.private.arm import FoldAndAnnotateQParamsPass
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
 

@@ -7,14 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
-from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP as DQ
-from executorch.backends.arm.constants import QUANT_PER_TENSOR_OP as Q
+from executorch.backends.arm.constants import DEQUANT_PER_TENSOR_OP as DQ, QUANT_PER_TENSOR_OP as Q
 from executorch.backends.arm.tosa import partitioner as stock
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.dialects._ops import ops
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportGraphSignature
 from torch.fx import Graph, GraphModule

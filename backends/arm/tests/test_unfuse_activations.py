@@ -7,8 +7,7 @@ from executorch.backends.arm.common.annotation_meta import ArmAnnotationInfo
 from executorch.backends.arm.constants import QUANT_PER_TENSOR_OP as Q
 from executorch.exir.backend.backend_api import to_backend
 from executorch.exir.dialects._ops import ops
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.fx import Graph, GraphModule
 from torch.nn import functional as F

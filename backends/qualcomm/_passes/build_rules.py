@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import BUILDERS
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Target
@@ -18,7 +18,7 @@ from etnpu.exir.graph.op import Op
 def ops_built_by_rules() -> list[str]:
     """As keys of ExecuTorch's table of builders."""
     names = {str(op) for rule in RULES.rules.values() if rule.at & Stage.BUILD for op in rule.overloads}
-    return sorted(names & _node_visitor_dict.keys())
+    return sorted(names & BUILDERS.keys())
 
 
 def trying_rules_first(builder: Any) -> type:

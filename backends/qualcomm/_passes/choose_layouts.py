@@ -13,14 +13,13 @@ import string
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm import _passes as stock
-from executorch.backends.qualcomm._passes import FuseConsecutiveTranspose
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER, QCOM_INSERTED_PERMUTE
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.qualcomm import FuseConsecutiveTranspose, stock
 from etnpu.backends.qualcomm._passes.fill_tiles import fill_tiles
 from etnpu.backends.qualcomm._passes.order_outputs import order_outputs
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import (

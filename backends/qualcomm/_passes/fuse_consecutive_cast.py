@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from etnpu._compat.private.exir import exir_ops
 
 _CAST = exir_ops.edge.aten._to_copy.default
 _CASTS = (_CAST, exir_ops.edge.dim_order_ops._to_dim_order_copy.default)

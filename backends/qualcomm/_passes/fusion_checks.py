@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from executorch.backends.qualcomm import _passes as stock
-from executorch.backends.qualcomm.builders.custom_ops import _hadamard_matrix
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from etnpu._compat.private.qualcomm import hadamard_matrix, stock
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.op import Op
 
@@ -25,7 +24,7 @@ class RecomposeHadamard(stock.RecomposeHadamard):
             return False  # Without a batch, channels are not in dim 1.
         values = values.detach().flatten(1).double()
         size = values[0, 0].abs()
-        hadamard = _hadamard_matrix(len(values), values.device, values.dtype) * size
+        hadamard = hadamard_matrix(len(values), values.device, values.dtype) * size
         return len(values) > 1 and bool(size > 0 and (values - hadamard).abs().max() <= _HADAMARD_TOLERANCE * size)
 
 

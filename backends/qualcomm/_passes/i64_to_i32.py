@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.utils.constants import QCOM_ORIG_DTYPE
-from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.qualcomm import stock
+from etnpu._compat.private.torch import HigherOrderOperator
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import is_op

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_ENCODING, QCOM_QUANT_ATTRS, QCOM_REQUANTIZE
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.qualcomm._passes.ops.movement import MOVES
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.op import Op, is_op, shape_of

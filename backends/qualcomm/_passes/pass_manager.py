@@ -7,13 +7,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from executorch.backends.qualcomm._passes.qnn_pass_manager import QnnPassManager
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY
-from executorch.exir.program._program import _transform
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etnpu._compat.private.exir import transform_program
+from etnpu._compat.private.qualcomm import QnnPassManager
 from etnpu.backends.qualcomm._passes import pass_order
 from etnpu.backends.qualcomm._passes.rule_passes import with_hidden_forms
 from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
@@ -114,7 +114,7 @@ class PassManager(QnnPassManager):
         passes = self.get_to_edge_transform_passes(
             exported_program, passes_job, dep_table, convert_linear_to_conv2d=convert_linear_to_conv2d
         )
-        vars(exported_program).update(vars(lift_constants(_transform(exported_program, *passes))))
+        vars(exported_program).update(vars(lift_constants(transform_program(exported_program, *passes))))
         return exported_program
 
     def transform_for_preprocess_pipeline(self, exported_program: ExportedProgram, use_mha2sha: bool = False) -> Any:

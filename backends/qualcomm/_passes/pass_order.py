@@ -4,9 +4,9 @@ One of stock's runs only if its backend, or the user's `passes_job`, has it. One
 right before the next of stock's that does. A pass that this page lacks keeps the place that `dep_table` gives it.
 """
 
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes import fusion_checks
 from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform

@@ -7,10 +7,10 @@ from collections.abc import Collection
 
 import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE, QCOM_QUANT_ATTRS
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes, encoding_of, keeps_encoding
 from etnpu.backends.qualcomm.cost.model import FAST_RANK, transpose_cycles
 from etnpu.backends.transforms.layout.cheapest_stages import MOST_DIMS, Price

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from executorch.backends.qualcomm import _passes as stock
-from executorch.exir.dialects._ops import ops as exir_ops
+from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.qualcomm import stock
 
 
 class RemoveRedundancy(stock.RemoveRedundancy):

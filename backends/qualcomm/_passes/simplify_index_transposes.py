@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import torch
 from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import CASTS, is_op
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +11,6 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, dtype_of, is_tensor, same_shape, shape_of
 
@@ -24,11 +21,6 @@ HTP_DTYPES = (torch.float32, torch.float16, torch.int32, torch.int64)
 CANONICAL = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default, aten.scatter_reduce.two)
 LEGACY = (aten.scatter.reduce, aten.scatter.value_reduce)
 _LEGACY_REDUCTIONS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
-
-# The builder declines every form that the rules have left.
-scatter_rule = functools.partial(rule, *CANONICAL, *LEGACY, keeps_encoding=True, otherwise=as_usual())
-static_sizes = Need("static shapes", lambda op: Scatter.of(op).is_static())
-held_types = Need("floats, int32 or int64", lambda op: op.dtype in HTP_DTYPES)
 
 
 @dataclasses.dataclass(frozen=True)

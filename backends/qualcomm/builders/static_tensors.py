@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 
+from etnpu._compat.private.torch import FakeTensor
 from etnpu.exir.graph.encoding import FOLDED, Encoding
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from executorch.backends.qualcomm.utils.constants import QCOM_QUANT_ATTRS, QCOM_QUANT_MAX, QCOM_QUANT_MIN
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu.exir.graph.encoding import Encoding
 
 

@@ -11,10 +11,10 @@ from torch.fx import Node
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
 from etnpu.backends.qualcomm.cost.profile import Profile
 from etnpu.exir.backend.estimate import Culprit
+from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.partition import tuple_producer
-from etnpu.exir.passes.repair import call_key
 
 _FAR_MORE = 4
 _LEAST_EXCESS = 100_000  # Starting any graph costs tens of thousands of cycles.

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from executorch.exir.sym_util import eval_upper_bound
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.layout.rearrangement import Transposition
-from etnpu.exir.passes.cpu_kernels import aten_op
+from etnpu.exir.graph.op import aten_op
 
 aten = torch.ops.aten
 

@@ -7,13 +7,12 @@ import operator
 import torch
 from executorch.backends.qualcomm.builders.node_visitor import QNN_TENSOR_TYPE_MAP
 from executorch.backends.qualcomm.partition import utils as stock
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from etnpu.exir.graph.op import Op, is_static, tensors_of
+from etnpu._compat.private.exir import EdgeOpOverload
+from etnpu.exir.graph.op import Op, aten_op, is_static, tensors_of
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned
-from etnpu.exir.passes.cpu_kernels import aten_op
 
 MOST_BYTES = 2**32 - 1
 

@@ -9,10 +9,10 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from torch.fx import GraphModule
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
 from etnpu.backends.qualcomm.utils.target import Target
@@ -28,7 +28,7 @@ def discarding_any_op(stock: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(stock)
     def add_discard_ops(quantizer: Any, ops: Sequence[Any]) -> None:
         ops = list(ops)
-        others = {op for op in ops if isinstance(op, torch._ops.OpOverload) and op not in quantizer.supported_ops}
+        others = {op for op in ops if isinstance(op, OpOverload) and op not in quantizer.supported_ops}
         stock(quantizer, [op for op in ops if op not in others])
         quantizer._other_discarded_ops = others | getattr(quantizer, "_other_discarded_ops", set())
 

@@ -18,18 +18,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm.quantizer.rules import (
-    _is_annotated,
-    _is_float_tensor,
-    annotate_in_out_obs_sharing_op,
-    annotate_single_in_share_out,
-)
+from executorch.backends.qualcomm.quantizer.rules import annotate_in_out_obs_sharing_op, annotate_single_in_share_out
 from executorch.backends.qualcomm.utils.constants import DEFAULT_EPS_16BIT
 from torch.fx import Node
 from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from etnpu._compat.private.qualcomm import is_annotatable_float, is_annotated
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, Scatter
 from etnpu.backends.qualcomm.quantizer.covering_observer import CoveringObserver
 from etnpu.backends.qualcomm.quantizer.running_extremes import running_extremes
@@ -116,7 +112,7 @@ def _rule(annotate: Callable[[Node, Any], None], applies: Callable[[Node], bool]
     def extend(stock: Any) -> Any:
         def annotate_fn(node: Node, config: Any) -> None:
             is_static = isinstance(config.input_activation, QuantizationSpec) and not config.input_activation.is_dynamic
-            if is_static and _is_float_tensor(node) and not _is_annotated([node]) and applies(node):
+            if is_static and is_annotatable_float(node) and not is_annotated([node]) and applies(node):
                 annotate(node, config)
             else:
                 stock.annotate_fn(node, config)
@@ -137,7 +133,7 @@ RULES: dict[Any, Callable[[Any], Any]] = {
     **dict.fromkeys((aten.cat.default, aten.concat.default), _rule(annotate_join)),
     aten.pad.default: _rule(annotate_pad, _pads_with_a_value),
     aten.div.Tensor: _rule(
-        annotate_mean_division, lambda n: _divides_for_mean(n) and all(_is_annotated([a]) for a in n.all_input_nodes)
+        annotate_mean_division, lambda n: _divides_for_mean(n) and all(is_annotated([a]) for a in n.all_input_nodes)
     ),
 }
 

@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 from executorch import exir
 from executorch.backends.qualcomm.builders.custom_ops import _hadamard_matrix
-from hypothesis import assume, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, example, given, settings, strategies as st
 from torch import nn
 
 from etnpu.backends.qualcomm._passes.fuse_consecutive_cast import keeps_values

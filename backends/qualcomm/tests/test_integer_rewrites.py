@@ -4,8 +4,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from etnpu.backends.qualcomm.tests.integer_expressions import division, integers, masks
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, after_edge_rules, firings

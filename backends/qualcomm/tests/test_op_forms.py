@@ -4,8 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch.runtime import Runtime
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 from etnpu.backends.qualcomm.tests.harness import check, lower
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, firings

@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from etnpu.backends.qualcomm._passes.ops import scatter_reduction
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, MAX_RANK, Scatter, flat_addressing

@@ -6,11 +6,11 @@ import warnings
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.export.graph_signature import TensorArgument
 from torch.fx import GraphModule
 
+from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.transforms.cpu.rules import CPU, RULES
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
 from etnpu.backends.transforms.utils import reserve_node_names

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from executorch.exir.passes.constant_prop_pass import _WRAPPER_HOPS
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.exir import WRAPPER_HOPS
+from etnpu._compat.private.torch import OpOverload, tree_leaves
 from etnpu.exir.graph.aliases import Aliases, written_by
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.op import is_static
@@ -111,7 +111,7 @@ def _packet(node: Node) -> Any:
 def _pure_regions(module: GraphModule) -> dict[Node, GraphModule]:
     """The bodies of no_grad and autocast regions that hold only ops which could be folded."""
     regions = {}
-    for wrapper in _WRAPPER_HOPS:
+    for wrapper in WRAPPER_HOPS:
         for call in module.graph.find_nodes(op="call_function", target=wrapper):
             name = next(n for n in call.all_input_nodes if n.op == "get_attr")
             body = module.get_submodule(name.target)
@@ -126,9 +126,9 @@ def _can_evaluate(node: Node, sources: Collection[Node]) -> bool:
     values = tree_leaves(node.meta.get("val"))
     if not all(value is None or is_static(value) for value in values) or size_in_bytes(node) > _LARGEST_INTERMEDIATE:
         return False
-    if node.target is operator.getitem or node.target in _WRAPPER_HOPS:
+    if node.target is operator.getitem or node.target in WRAPPER_HOPS:
         return True
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return False
     if node.target._schema.name in _QUANTIZE:  # Leaves integers and a dequantize, as `convert_pt2e` does for weights.
         return node.args[0] not in sources

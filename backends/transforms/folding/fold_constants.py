@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from executorch.exir.pass_base import ExportPass, PassResult
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.torch import unset_fake_temporarily
 from etnpu.backends.transforms.folding.constant_analysis import (
     Constants,
     find_constants,

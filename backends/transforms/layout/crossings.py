@@ -10,6 +10,7 @@ import torch
 from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the dim order ops)
 from torch.fx import Node
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.transforms.layout.dim_maps import Shape
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
 from etnpu.exir.graph.arguments import arguments
@@ -149,7 +150,7 @@ CROSSINGS: dict[Any, Crossing] = {
 
 def crossing_of(node: Node) -> Crossing | None:
     op = getattr(node.target, "_op", None)  # An edge op wraps an ATen op.
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         return None
     return CROSSINGS.get(op, POINTWISE if torch.Tag.pointwise in op.tags else None)
 

@@ -6,12 +6,12 @@ import dataclasses
 import operator
 
 import torch
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, OutputSpec, TensorArgument
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.torch import tree_leaves
 from etnpu.backends.transforms.layout.crossings import set_value
 from etnpu.exir.graph.stored import Stored
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
 
+from etnpu._compat.private.torch import tree_map_only
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from etnpu._compat.private.torch import tree_leaves, tree_map, tree_map_only
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.transcendental import angle, length

@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import detect_fake_mode, tree_leaves
 from etnpu.backends.transforms.precision.masks import mask_gains
 from etnpu.backends.transforms.precision.scale_rules import kind
 from etnpu.exir.graph.aliases import Aliases, recompute, stored_values, written_by

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from etnpu._compat.private.torch import OpOverload, OpOverloadPacket
 from etnpu.backends.transforms.rewrite.samples import Sample
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor
 from etnpu.exir.graph.reasons import Cause, Reason
@@ -115,8 +116,8 @@ class Rule:
 
     @property
     def overloads(self) -> list[Any]:
-        packets = (op for op in self.ops if isinstance(op, torch._ops.OpOverloadPacket))
-        singles = [op for op in self.ops if isinstance(op, torch._ops.OpOverload)]
+        packets = (op for op in self.ops if isinstance(op, OpOverloadPacket))
+        singles = [op for op in self.ops if isinstance(op, OpOverload)]
         return [*singles, *itertools.chain(*(packet.op_overloads() for packet in packets))]
 
 

@@ -12,13 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from etnpu._compat.private.torch import (
+    AutoDispatchBelowADInplaceOrView,
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    tree_leaves,
+    tree_map_only,
+    unset_fake_temporarily,
+)
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_tensor
 from etnpu.exir.graph.reasons import Cause, Reason
@@ -82,7 +87,7 @@ class Tracer(TorchDispatchMode):
         self._unwritable: set[int] = set()
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with unset_fake_temporarily(), torch._C._AutoDispatchBelowADInplaceOrView(), torch.no_grad():
+        with unset_fake_temporarily(), AutoDispatchBelowADInplaceOrView(), torch.no_grad():
             args, kwargs = tree_map_only(Node, self._operand, (args, kwargs))
             with self:
                 result = function(*args, **kwargs)

@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.transforms.strided.functionalize_views import (
     can_functionalize,
     functionalize,
@@ -30,7 +31,7 @@ class Functionalize(PassBase):
     intermediate values, and the state and inputs that are written by an op for which `is_rewritten` holds.
     """
 
-    def __init__(self, is_rewritten: Callable[[torch._ops.OpOverload], object] | None = None) -> None:
+    def __init__(self, is_rewritten: Callable[[OpOverload], object] | None = None) -> None:
         self._is_rewritten = is_rewritten
 
     def call(self, graph_module: GraphModule) -> PassResult:

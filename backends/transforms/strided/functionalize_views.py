@@ -16,6 +16,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.exir.graph.aliases import Aliases, input_sharing_memory, restrides, written_by
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.provenance import describe, inherit
@@ -29,7 +30,7 @@ _FILLS = (aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
 def can_functionalize(node: Node, aliases: Aliases) -> bool:
     """Whether all that share memory with `node` have one dtype, and so one unit of address, and ops write to it."""
     values = (x.meta.get("val") for x in (aliases.owner(node), *aliases.views(node)))
-    is_written_by_ops = all(isinstance(write.target, torch._ops.OpOverload) for write in aliases.writes(node))
+    is_written_by_ops = all(isinstance(write.target, OpOverload) for write in aliases.writes(node))
     return is_written_by_ops and len({value.dtype for value in values if isinstance(value, torch.Tensor)}) == 1
 
 
@@ -196,7 +197,7 @@ def out_of_place(op: Any) -> Any:
     def signature(overload: Any) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in overload._schema.arguments if not argument.is_out]
 
-    if not isinstance(op, torch._ops.OpOverload) or len(op._schema.returns) != 1:
+    if not isinstance(op, OpOverload) or len(op._schema.returns) != 1:
         return None
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")

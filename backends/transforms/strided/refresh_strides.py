@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import OpOverload, tree_leaves
 from etnpu.backends.transforms.strided.storage import example_view
 from etnpu.exir.graph.aliases import Aliases, input_sharing_memory, recompute, written_by
 from etnpu.exir.graph.builder import Builder
@@ -67,7 +67,7 @@ def _move_before_its_copy(node: Node, copy: Node) -> None:
 
 
 def _can_recompute(node: Node) -> bool:
-    is_op = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+    is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
     has_values = all("val" in x.meta for x in (node, *node.all_input_nodes))
     # Running an op with a data-dependent size again would give that size a new symbol.
     return is_op and has_values and bool(_strides(node.meta["val"])) and not node.meta.get("unbacked_bindings")

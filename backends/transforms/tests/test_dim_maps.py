@@ -4,8 +4,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap, ViewMap
 from etnpu.backends.transforms.layout.rearrangement import Rearrangement, Step

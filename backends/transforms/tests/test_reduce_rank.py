@@ -2,8 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from executorch import exir
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.reduce_rank import ReduceRank

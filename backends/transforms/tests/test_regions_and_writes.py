@@ -4,8 +4,7 @@ import contextlib
 import copy
 
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided

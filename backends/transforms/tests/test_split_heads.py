@@ -1,7 +1,6 @@
 import torch
 from executorch import exir
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
 from etnpu.backends.transforms.split_heads import SplitHeadsPass

@@ -1,7 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from etnpu.backends.transforms.strided_plan import Limits, TableTooLarge, plan_read, plan_write
 from etnpu.backends.transforms.strided_plan.movement import broadcast, source, steps, transpose

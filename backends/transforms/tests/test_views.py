@@ -3,8 +3,7 @@
 import math
 
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.rewrite.driver import apply_rules

@@ -5,8 +5,7 @@ import logging
 import pytest
 import torch
 from executorch import exir
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 import etnpu
 from etnpu.exir.speed.scope import sped_up

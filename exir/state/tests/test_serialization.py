@@ -7,8 +7,7 @@ import torch
 from executorch import exir
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.runtime import Runtime
-from hypothesis import example, given, reject, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, reject, settings, strategies as st
 from torch._export.verifier import SpecViolationError
 from torch.export import Dim, export
 from torch.utils._pytree import tree_leaves

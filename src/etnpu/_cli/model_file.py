@@ -8,8 +8,8 @@ import re
 import zipfile
 
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
 
+from etnpu._compat.private.torch import load_pt2
 from etnpu._errors import InputError, brief, is_lack_of_memory
 from etnpu._files import open_archive
 

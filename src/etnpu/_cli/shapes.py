@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_unflatten
 
+from etnpu._compat.private.torch import tree_unflatten
 from etnpu._errors import InputError
 from etnpu._inputs import Call, Sample, describe_input, fits_shape, flat_inputs
 from etnpu.exir.graph.stored import user_inputs

@@ -18,9 +18,9 @@ from etnpu._verify.result import percent
 from etnpu.backends.transforms.rewrite.driver import fired_rules, without_rules
 from etnpu.exir.backend.skip_sets import ExplainedId
 from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
-from etnpu.exir.passes.repair import call_key
 
 
 class Mender:

@@ -9,9 +9,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu._errors import InputError, brief
 from etnpu._inputs import Call, Sample, flat_inputs
 from etnpu._lower.constants import with_written_constants_as_buffers

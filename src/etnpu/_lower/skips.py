@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from etnpu._compat.private.torch import OpOverloadPacket, dispatch_get_all_op_names
 from etnpu._errors import InputError, suggestion
 from etnpu._report.result import Report
 from etnpu.exir.graph.provenance import op_name
@@ -45,7 +46,7 @@ class Skips:
 def _names(given: Any) -> list[str]:
     """Of one or several strings or op objects."""
     entries = given if isinstance(given, list | tuple | set | frozenset) else [] if given is None else [given]
-    texts = (str(each) if isinstance(each, str | torch._ops.OpOverloadPacket) else op_name(each) for each in entries)
+    texts = (str(each) if isinstance(each, str | OpOverloadPacket) else op_name(each) for each in entries)
     return [name for text in texts for name in text.replace(",", " ").split()]
 
 
@@ -60,12 +61,12 @@ def _overloads(given: str) -> set[str]:
         found = {
             op_name(op)
             for packet in packets
-            if isinstance(packet, torch._ops.OpOverloadPacket)
+            if isinstance(packet, OpOverloadPacket)
             for op in packet.op_overloads()
             if overload in ("", op._overloadname.lower())
         }
         if found:
             return found
-    known = [each.replace("::", ".") for each in torch._C._dispatch_get_all_op_names()]
+    known = [each.replace("::", ".") for each in dispatch_get_all_op_names()]
     hint = suggestion(name if name.startswith("aten.") else f"aten.{name}", known)
     raise InputError(f"`skip_ops`: there is no op '{given}'.{hint}")

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 from networkx.utils import UnionFind
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu._quantize.sensitivity import Sensitivity
 from etnpu._quantize.simulation import Mix, Simulation
 from etnpu._runner import is_real

@@ -7,8 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch.utils._pytree import TreeSpec, tree_unflatten
-
+from etnpu._compat.private.torch import TreeSpec, tree_unflatten
 from etnpu._errors import InputError
 from etnpu._quantize.scores import Outputs, sqnr
 from etnpu._runner import Inputs

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_map_only
 
+from etnpu._compat.private.torch import tree_map_only
 from etnpu._quantize.scores import sqnr
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains

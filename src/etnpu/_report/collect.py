@@ -14,8 +14,8 @@ from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.sym_util import eval_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
 from etnpu._report.records import UNRECORDED, Boundary, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_is_leaf, tree_leaves
 
+from etnpu._compat.private.torch import tree_is_leaf, tree_leaves
 from etnpu._inputs import describe_input
 from etnpu._report.wording import count
 from etnpu._samples.files import in_natural_order

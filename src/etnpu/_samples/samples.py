@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.utils._pytree import tree_unflatten
 
+from etnpu._compat.private.torch import tree_unflatten
 from etnpu._errors import InputError
 from etnpu._inputs import Sample, flat_inputs
 from etnpu._samples.files import read_files

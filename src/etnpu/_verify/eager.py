@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
 
+from etnpu._compat.private.torch import tree_leaves
 from etnpu._inputs import Call, flat_inputs
 from etnpu._state import cloned, keeping, restoring
 from etnpu._verify.simulation import State, simulate

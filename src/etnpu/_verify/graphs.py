@@ -8,8 +8,7 @@ from typing import Any
 
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.lowered_backend_module import LoweredBackendModule
-from torch.export import ExportedProgram
-from torch.export import graph_signature as gs
+from torch.export import ExportedProgram, graph_signature as gs
 from torch.fx import Node
 
 from etnpu.exir.graph.provenance import op_name

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.arm import _passes as stock
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.arm import stock
 from etnpu.exir.graph.provenance import describe
 
 _INT32 = torch.iinfo(torch.int32)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from torch import nn
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.conv import MOST_GROUPS, is_dilated, stored_weight
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait

@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
 from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
-from executorch.backends.qualcomm.quantizer.annotators.htp_rules import _RULES as ANNOTATORS
-from torch._ops import OpOverload
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import BUILDERS, HTP_ANNOTATORS
+from etnpu._compat.private.torch import OpOverload, decomposition_table
 from etnpu.backends.qualcomm._passes.ops.registry import RULES, rule
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
 from etnpu.backends.qualcomm.utils.target import Trait
@@ -53,14 +52,14 @@ _UNBOUNDED = aten.div, aten.reciprocal, aten.rsqrt, aten.log, aten.log1p, aten.e
 
 @functools.cache
 def _is_native(overload: OpOverload) -> bool:
-    is_listed = overload in ANNOTATORS or str(overload) in _node_visitor_dict or overload in get_skip_decomp_table()
+    is_listed = overload in HTP_ANNOTATORS or str(overload) in BUILDERS or overload in get_skip_decomp_table()
     return is_listed or overload.overloadpacket in _LOWERED_LATER or overload.overloadpacket in _IDLE
 
 
 def _decomposition(overload: Any) -> Callable[..., Any] | None:
     if overload.namespace == "prims":
         return getattr(overload, "impl_aten", None)
-    return overload.decompose if overload._can_decompose() else torch._decomp.decomposition_table.get(overload)
+    return overload.decompose if overload._can_decompose() else decomposition_table.get(overload)
 
 
 def _is_lacking(op: Op) -> bool:

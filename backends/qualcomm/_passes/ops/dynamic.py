@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import torch
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProductAttention
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import unfixable
 from etnpu.backends.transforms.rewrite.rule import as_usual
 from etnpu.backends.transforms.rewrite.samples import sample

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     is_padded,

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait

@@ -7,11 +7,11 @@ import math
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
 from torch import Tensor, nn
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable

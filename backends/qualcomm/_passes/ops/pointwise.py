@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.broadcasts import with_first_expanded
 from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm import _passes as stock
 from torch import nn
 from torch.fx import Node
 
+from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.builders.scatter_form import (
+    CANONICAL,
+    HTP_DTYPES,
     LEGACY,
     MAX_RANK,
     Scatter,
-    held_types,
-    scatter_rule,
-    static_sizes,
     unique_index,
 )
-from etnpu.backends.transforms.rewrite.rule import Stage, cpu
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
 from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
 from etnpu.exir.graph.aliases import is_written_back
 from etnpu.exir.graph.builder import Builder
@@ -30,6 +31,11 @@ from etnpu.exir.graph.op import (
 from etnpu.exir.graph.reasons import Cause, Reason
 
 aten = torch.ops.aten
+
+# The builder declines every form that the rules have left.
+scatter_rule = functools.partial(rule, *CANONICAL, *LEGACY, keeps_encoding=True, otherwise=as_usual())
+static_sizes = Need("static shapes", lambda op: Scatter.of(op).is_static())
+held_types = Need("floats, int32 or int64", lambda op: op.dtype in HTP_DTYPES)
 
 _IDENTITY = {"sum": 0, "prod": 1}
 _OPERANDS = (3, 4), positions(3, 5, below=4), (3, 5)

@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.scatter import held_types, scatter_rule, static_sizes
 from etnpu.backends.qualcomm.builders.scatter_form import (
     Scatter,
-    held_types,
-    scatter_rule,
-    static_sizes,
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage
 from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
@@ -131,7 +132,7 @@ def root_of_squares(op: Op, build: Builder) -> Node | None:
     radicand = radicand.times(1 / factor)
     added, least = math.sqrt(radicand.added), math.sqrt(radicand.least)
 
-    def reduced(reduce: torch._ops.OpOverload, x: Node, term: _Term) -> Node:
+    def reduced(reduce: OpOverload, x: Node, term: _Term) -> Node:
         return build.reshape(build(reduce, x, sorted(term.dims), True) if term.dims else x, op.shape)
 
     tops = (reduced(aten.amax.default, build(aten.abs.default, term.x), term) for term in radicand.terms)
