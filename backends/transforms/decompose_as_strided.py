@@ -24,7 +24,7 @@ from etnpu.backends.transforms.strided_plan.strided_view import View
 from etnpu.exir.graph.aliases import Aliases
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder, erase_unused
-from etnpu.exir.graph.encoding import is_quantize
+from etnpu.exir.graph.kinds import is_quantize
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
 from etnpu.exir.graph.stored import Stored

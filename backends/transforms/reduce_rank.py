@@ -24,7 +24,7 @@ from etnpu.backends.transforms.strided_plan.movement import MIN_RANK_LIMIT, Step
 from etnpu.backends.transforms.strided_plan.strided_view import Shape
 from etnpu.exir.graph.aliases import Aliases, written_by
 from etnpu.exir.graph.builder import Builder, erase_unused
-from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import Op, tensors_of
 from etnpu.exir.graph.reasons import is_pinned
 

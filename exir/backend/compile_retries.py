@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.exir.backend.resplit import find_regions
-from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu

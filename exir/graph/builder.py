@@ -15,7 +15,8 @@ from torch.fx.node import map_arg
 from etnpu._compat.private.exir import exir_ops
 from etnpu._compat.private.torch import FakeTensor, OpOverload, detect_fake_mode
 from etnpu.exir.graph.arguments import arguments
-from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.encoding import FOLDED, Encoding
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor, same_shape, shape_of
 from etnpu.exir.graph.provenance import inherit
 

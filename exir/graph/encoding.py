@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etnpu.exir.graph.kinds import Kind, is_dequantize, is_op, is_quantize
+
+FP16_MAX = torch.finfo(torch.float16).max
+
 # Where a backend that deletes Q and DQ nodes keeps their arguments, by name.
 FOLDED = "quant_attrs"
 # On a tensor that enters or leaves such a backend's delegates as codes, whatever type the graph gives it.
 CROSSES_AS_CODES = "q_tensor_io"
 _FIELDS = ("scale", "zero_point", "quant_min", "quant_max", "dtype")
-_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
-_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,21 +94,6 @@ class Encoding:
         return self.decode(self.encode(values)).to(values.dtype)
 
 
-def is_quantize(node: Any) -> bool:
-    """Whether `node` is a per-tensor Q."""
-    return _schema_name(node) == _QUANTIZE
-
-
-def is_dequantize(node: Any) -> bool:
-    """Whether `node` is a per-tensor DQ."""
-    return _schema_name(node) == _DEQUANTIZE
-
-
 def is_quantized(node: Node) -> bool:
     """Whether a float tensor stands for codes, in an encoding of any kind."""
-    return bool(node.meta.get(FOLDED)) or "::dequantize" in _schema_name(node) or Encoding.of(node) is not None
-
-
-def _schema_name(node: Any) -> str:
-    schema = getattr(getattr(node, "target", None), "_schema", None)
-    return schema.name if schema else ""
+    return bool(node.meta.get(FOLDED)) or is_op(node, Kind.DEQUANTIZE) or Encoding.of(node) is not None

@@ -8,20 +8,19 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeGuard, cast
 
 import torch
-from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the edge dialect's cast)
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from etnpu._compat.private.exir import EdgeOpOverload
-from etnpu._compat.private.torch import OpOverload, tree_leaves
+from etnpu._compat.private.torch import tree_leaves
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.encoding import Encoding, is_quantized
+from etnpu.exir.graph.kinds import Kind, aten_op, base_name, edge_ops, is_op
 from etnpu.exir.graph.stored import Stored
 
-_OWN_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
-CASTS = torch.ops.aten._to_copy, torch.ops.dim_order_ops._to_dim_order_copy  # As they are after decomposition.
+CASTS = edge_ops(Kind.CAST)
 
 
 class Op:
@@ -40,7 +39,18 @@ class Op:
     def name(self) -> str:
         """Without namespace or overload. Empty for a custom op, and for a node that is no op."""
         op = self.aten
-        return op.overloadpacket.__name__ if op is not None and op.namespace in _OWN_NAMESPACES else ""
+        return op.overloadpacket.__name__ if op is not None and base_name(op) else ""
+
+    @property
+    def base_name(self) -> str:
+        """The name that it shares with its in-place form and its edge form, or `getitem`."""
+        return "getitem" if self.node.target is operator.getitem else base_name(self.aten)
+
+    @property
+    def dims(self) -> list[int]:
+        """The dims of its first operand that it acts on, counted from 0. An op that names none acts on all."""
+        given, rank = self.get("dim", self.get("dims")), max(self.source.rank, 1)
+        return [dim % rank for dim in ([given] if isinstance(given, int) else given or range(rank))]
 
     @property
     def is_edge(self) -> bool:
@@ -143,18 +153,6 @@ class Op:
     def uses(self, index: int) -> bool:
         """Whether anything reads this one of several results."""
         return any(item.args[1] == index and item.users for item in self.node.users)
-
-
-def aten_op(node: Node) -> OpOverload | None:
-    """The ATen or custom op that a node of either dialect calls."""
-    op = node.target._op if isinstance(node.target, EdgeOpOverload) else node.target
-    return op if isinstance(op, OpOverload) else None
-
-
-def is_op(node: Any, *ops: Any) -> bool:
-    """Whether `node` calls one of these ATen ops, in either dialect. A packet stands for all of its overloads."""
-    op = aten_op(node) if isinstance(node, Node) else None
-    return op is not None and any(op is each or op.overloadpacket is each for each in ops)
 
 
 def call_key(node: Node) -> Hashable:

@@ -17,7 +17,7 @@ from torch.export import (
 from torch.fx import Graph, Node
 
 from etnpu._compat.private.torch import TrainingIRVerifier, tree_structure
-from etnpu.exir.graph.op import aten_op
+from etnpu.exir.graph.kinds import aten_op
 
 _ARGUMENT_KINDS = {
     torch.SymInt: gs.SymIntArgument,

@@ -21,7 +21,8 @@ from torch.fx import Node
 from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.backend.backend import Backend
 from etnpu.exir.graph.copies import copy_without_weights
-from etnpu.exir.graph.encoding import FOLDED, Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.encoding import FOLDED, Encoding
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.reasons import Cause, Reason, record_reason
 from etnpu.exir.graph.stored import set_user_result, user_inputs, user_results
 

@@ -21,7 +21,8 @@ from torch.fx.node import map_arg
 
 from etnpu._compat.private.exir import default_decomposition_table, generate_edge_program
 from etnpu._compat.private.torch import DispatchKey, OpOverload, decomposition_table
-from etnpu.exir.graph.op import aten_op, call_key, items_of
+from etnpu.exir.graph.kinds import aten_op
+from etnpu.exir.graph.op import call_key, items_of
 from etnpu.exir.graph.provenance import describe, get_note, inherit, op_name, set_note
 from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.graph.subprogram import extract

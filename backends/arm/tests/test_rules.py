@@ -11,7 +11,7 @@ from conformance.targets import TARGETS
 from etnpu.backends.arm._passes.ops import RULES
 from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, run
 from etnpu.backends.transforms.ops import SHARED
-from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 

@@ -18,7 +18,7 @@ from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, LEGACY
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.graph.stored import Stored

@@ -25,7 +25,8 @@ from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS
 from etnpu.backends.transforms.strided.movement_views import moved_from
 from etnpu.exir.graph.builder import erase_unused
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.op import Op, dtype_of, is_op, is_static, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, dtype_of, is_static, shape_of
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten

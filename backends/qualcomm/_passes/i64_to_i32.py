@@ -13,7 +13,7 @@ from etnpu._compat.private.qualcomm import stock
 from etnpu._compat.private.torch import HigherOrderOperator
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import is_op
+from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.provenance import inherit
 
 _NO_INT32 = torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool3d  # HTP takes no integers, and the CPU only int64.

@@ -11,7 +11,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.qualcomm._passes.ops.movement import MOVES
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.op import Op, is_op, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, shape_of
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten

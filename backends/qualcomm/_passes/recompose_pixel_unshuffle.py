@@ -8,7 +8,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import is_op, same_shape
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import same_shape
 
 aten = torch.ops.aten
 

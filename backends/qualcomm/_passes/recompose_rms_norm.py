@@ -13,7 +13,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu.exir.graph.aliases import stored_values, written_by
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import CASTS, is_op, same_shape
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import CASTS, same_shape
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten

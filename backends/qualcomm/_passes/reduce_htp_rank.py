@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from etnpu.backends.transforms.ops.statistics import reduced_dims
 from etnpu.backends.transforms.reduce_rank import ReduceRank
 from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
-from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import Op
 
 _REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w

@@ -12,7 +12,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import CASTS, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import CASTS
 
 _aten = exir_ops.edge.aten
 

@@ -25,7 +25,8 @@ from etnpu.backends.transforms.strided.movement_views import moved_from
 from etnpu.backends.transforms.strided_plan.strided_view import View, merge_dims
 from etnpu.exir.graph.builder import Builder, erase_unused
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.op import is_op, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import shape_of
 from etnpu.exir.speed.fake_values import new_empty
 
 aten = torch.ops.aten

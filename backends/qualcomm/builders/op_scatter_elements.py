@@ -16,7 +16,8 @@ from torch.fx import Node
 from etnpu.backends.qualcomm.builders.op_sequence import STATIC, OpSequence
 from etnpu.backends.qualcomm.builders.scatter_form import MAX_RANK, Scatter
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import describe
 
 _REDUCTIONS = {

@@ -13,7 +13,7 @@ from etnpu._compat.private.torch import tree_leaves
 from etnpu.backends.qualcomm.builders.tensor_encoding import element_bytes
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.layout.rearrangement import Transposition
-from etnpu.exir.graph.op import aten_op
+from etnpu.exir.graph.kinds import aten_op
 
 aten = torch.ops.aten
 

@@ -11,7 +11,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from etnpu._compat.private.exir import EdgeOpOverload
-from etnpu.exir.graph.op import Op, aten_op, is_static, tensors_of
+from etnpu.exir.graph.kinds import aten_op
+from etnpu.exir.graph.op import Op, is_static, tensors_of
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned
 
 MOST_BYTES = 2**32 - 1

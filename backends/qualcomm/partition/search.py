@@ -20,7 +20,8 @@ from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
-from etnpu.exir.graph.op import CASTS, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import CASTS
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer

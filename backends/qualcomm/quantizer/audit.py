@@ -14,7 +14,8 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm._passes.ops.conv import LAYERS
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten

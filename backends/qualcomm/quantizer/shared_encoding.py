@@ -33,7 +33,8 @@ from etnpu.backends.transforms.rewrite.driver import fired_rules
 from etnpu.exir.graph.aliases import is_written_back
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import inherit
 
 aten = torch.ops.aten

@@ -27,7 +27,8 @@ from etnpu.backends.qualcomm._passes.pass_manager import woven
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check
 from etnpu.backends.qualcomm.utils.target import Target, Trait
-from etnpu.exir.graph.encoding import Encoding, is_quantize
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import is_quantize
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

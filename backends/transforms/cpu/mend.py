@@ -15,7 +15,8 @@ from etnpu.backends.transforms.cpu.rules import CPU, RULES
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, is_op, is_tensor
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, is_tensor
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.passes.repair import NoKernelError

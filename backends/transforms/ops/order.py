@@ -17,7 +17,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, stati
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import LARGEST_PIECE, formula, traced
 from etnpu.exir.graph.builder import Builder, erase_unused
-from etnpu.exir.graph.op import Op, is_integer, is_op, is_static
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, is_integer, is_static
 from etnpu.exir.passes import cpu_ordering
 
 aten = torch.ops.aten

@@ -25,7 +25,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import traced
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 

@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node
 
 from etnpu.backends.transforms.rewrite.driver import hidden
 from etnpu.exir.graph.aliases import stored_values
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.stored import Stored
 
 _NORMS = torch.ops.aten.batch_norm, torch.ops.aten._native_batch_norm_legit_no_training

@@ -12,7 +12,8 @@ from etnpu.backends.transforms.strided_plan import Limits, plan_read
 from etnpu.backends.transforms.strided_plan.movement import Step, reshape, source, steps
 from etnpu.backends.transforms.strided_plan.strided_view import View, merge_dims
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import Encoding, is_dequantize
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import is_dequantize
 
 aten = torch.ops.aten
 

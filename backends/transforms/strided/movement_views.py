@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.strided_plan.strided_view import View
-from etnpu.exir.graph.op import Op, is_op, is_static, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, is_static, shape_of
 
 aten = torch.ops.aten
 

@@ -35,7 +35,7 @@ from etnpu.backends.transforms.strided_plan.movement import (
 from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import Op
 
 Result = Step | list[Step] | None

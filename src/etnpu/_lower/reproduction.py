@@ -16,7 +16,7 @@ from etnpu._lower.job import Job
 from etnpu._verify import advice, graphs
 from etnpu._verify.backend_fault import Fault
 from etnpu._verify.precision import activation_bits
-from etnpu.exir.graph.op import aten_op
+from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.subprogram import read_by
 
 _SCRIPT = '''"""On {soc}, {op} {does}.

@@ -6,7 +6,8 @@ import operator
 
 from torch.fx import Node
 
-from etnpu.exir.graph.encoding import FOLDED, is_dequantize
+from etnpu.exir.graph.encoding import FOLDED
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import Op, is_tensor
 from etnpu.exir.graph.stored import Stored
 

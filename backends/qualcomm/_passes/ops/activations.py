@@ -19,8 +19,8 @@ from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_dequantize
-from etnpu.exir.graph.op import Op, is_op, is_static
+from etnpu.exir.graph.kinds import is_dequantize, is_op
+from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 

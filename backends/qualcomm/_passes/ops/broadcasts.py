@@ -16,7 +16,8 @@ from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import CASTS, Op, is_op, is_tensor, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import CASTS, Op, is_tensor, shape_of
 
 aten = torch.ops.aten
 

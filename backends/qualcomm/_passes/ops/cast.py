@@ -19,7 +19,8 @@ from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.types import truncated
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import Encoding, is_dequantize, is_quantize
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import (
     CASTS,
     Op,

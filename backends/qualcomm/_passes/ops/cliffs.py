@@ -16,7 +16,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
-from etnpu.exir.graph.op import Op, dtype_of, is_op, is_static, per_dim, shape_of
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, dtype_of, is_static, per_dim, shape_of
 
 aten = torch.ops.aten
 

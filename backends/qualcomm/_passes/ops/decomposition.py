@@ -21,7 +21,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import Tracer, Untraceable
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, is_op
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Reason
 from etnpu.exir.graph.stored import Stored
 

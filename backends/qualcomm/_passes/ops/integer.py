@@ -21,14 +21,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, s
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
-from etnpu.exir.graph.op import (
-    Op,
-    dtype_of,
-    is_integer,
-    is_op,
-    is_tensor,
-    shape_of,
-)
+from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor, shape_of
 
 aten = torch.ops.aten
 

@@ -20,14 +20,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, f
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_dequantize, is_quantize
-from etnpu.exir.graph.op import (
-    Op,
-    is_op,
-    is_static,
-    per_dim,
-    shape_of,
-)
+from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
+from etnpu.exir.graph.op import Op, is_static, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten

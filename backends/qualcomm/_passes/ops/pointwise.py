@@ -20,8 +20,9 @@ from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import Encoding, is_dequantize, is_quantize
-from etnpu.exir.graph.op import Op, is_op, is_tensor, same_shape
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
+from etnpu.exir.graph.op import Op, is_tensor, same_shape
 
 aten = torch.ops.aten
 

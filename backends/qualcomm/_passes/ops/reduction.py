@@ -14,7 +14,7 @@ from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, ha
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_dequantize
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import (
     Op,
 )

@@ -22,7 +22,8 @@ from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
 from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
 from etnpu.exir.graph.aliases import is_written_back
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import Encoding, is_dequantize
+from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import (
     Op,
     is_tensor,

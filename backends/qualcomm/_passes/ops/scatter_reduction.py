@@ -18,7 +18,7 @@ from etnpu.backends.qualcomm.builders.scatter_form import (
 from etnpu.backends.transforms.rewrite.rule import Need, Stage
 from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_dequantize, is_quantize
+from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import (
     Op,
     dtype_of,

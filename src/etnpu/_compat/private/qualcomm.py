@@ -10,3 +10,4 @@ from executorch.backends.qualcomm.quantizer.rules import (
     _is_annotated as is_annotated,
     _is_float_tensor as is_annotatable_float,
 )
+from executorch.backends.qualcomm.serialization.qc_schema import _soc_info_table as SOC_INFO

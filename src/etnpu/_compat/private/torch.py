@@ -1,5 +1,7 @@
 """The private names of torch."""
 
+from operator import attrgetter, methodcaller
+
 from torch._C import (
     DispatchKey,
     DispatchKeySet,
@@ -43,3 +45,9 @@ from torch.utils._pytree import (
     tree_structure,
     tree_unflatten,
 )
+
+schema_of = attrgetter("_schema")
+overload_name = attrgetter("_overloadname")
+can_decompose = methodcaller("_can_decompose")
+is_erased = attrgetter("_erased")
+times_written = attrgetter("_version")
