@@ -17,6 +17,7 @@ class Options:
     max_delegate_ops: int = 6000
     outlives_crashes: bool = False  # Whether a backend's checks of single ops run in a child process.
     disabled_speedups: frozenset[str] = frozenset()
+    disabled_rules: frozenset[str] = frozenset()  # Each is gone with its fallback, as if it had never been written.
 
 
 _in_force = Options()

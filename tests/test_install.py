@@ -106,6 +106,35 @@ assert TOSAPartitioner._tag_module.__module__.startswith("executorch.")
     assert done.returncode == 0, done.stderr
 
 
+def test_only_a_name_of_arms_rules_loads_its_backend():
+    code = """
+import sys, etnpu
+etnpu.install(disabled_rules=["tall_silu", "running_product", "cpu_narrow_index"])
+assert not [name for name in sys.modules if ".backends.arm" in name]
+etnpu.install(disabled_rules=["quantized_negation"])
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+assert TOSAPartitioner._tag_module.__module__.startswith("etnpu.")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "words"),
+    [
+        (["erf", "tall_selu"], ValueError, "no rule 'tall_selu'. Did you mean 'tall_silu'"),
+        ("erf", TypeError, "a list of names"),
+        ({"erf": False}, TypeError, "a list of names"),
+        ([None], TypeError, "a list of names"),
+    ],
+)
+def test_a_wrong_name_of_a_rule_changes_nothing(stock, names, error, words):
+    before = attributes()
+    with pytest.raises(error, match=words):
+        etnpu.install(disabled_rules=names)
+    assert (options.current(), attributes()) == (options.Options(), before)
+
+
 def test_options_add_up_and_a_block_restores_them(stock):
     etnpu.install(max_delegate_ops=7, speedups={"deferred_code": False})
     etnpu.install(fold_constants=False)

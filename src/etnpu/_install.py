@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import difflib
 import importlib
 import importlib.metadata
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from etnpu._compat.on_import import when_imported
@@ -20,6 +21,7 @@ from etnpu.exir.speed.collector import fewer_collections
 # The seams name private parts of each.
 VERSIONS = {"executorch": "1.6.0", "torch": "2.15.0", "torchao": "0.18.0"}
 _TABLES = "etnpu._compat.executorch_1_6"
+_ARM = "executorch.backends.arm"
 _QNN_ADAPTOR = "executorch.backends.qualcomm.python.PyQnnManagerAdaptor"
 
 _lock = threading.RLock()
@@ -33,13 +35,15 @@ def install(
     estimate: bool | None = None,
     max_delegate_ops: int | None = None,
     speedups: bool | Mapping[str, bool] | None = None,
+    disabled_rules: Collection[str] | None = None,
 ) -> None:
     """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
 
     Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
     With `bfloat16_as_float16`, HTP runs bfloat16 ops in fp16 or quantized, where nothing checks their range.
     With `estimate`, each HTP delegate keeps the compiler's estimate of its cycles, for `report`.
-    `speedups` turns all of them, or those that it names, on or off. A second call changes only the options it names.
+    `speedups` turns all of them, or those that it names, on or off. `disabled_rules` names all the rules that
+    are off, such as one for a fault that your device lacks. A second call changes only the options that it names.
     """
     global _undo
     with _lock:
@@ -50,6 +54,7 @@ def install(
             **_switch("estimate", estimate),
             **_size_limit(max_delegate_ops),
             **_speedups(speedups),
+            **_rules(disabled_rules),
         }
         _undo = _undo or _apply()
         options.put_in_force(dataclasses.replace(options.current(), **changes))
@@ -103,6 +108,31 @@ def _speedups(wanted: object) -> dict[str, Any]:
     return {"disabled_speedups": still_off.union(name for name, is_on in switches.items() if not is_on)}
 
 
+def _rules(names: object) -> dict[str, Any]:
+    if names is None:
+        return {}
+    if isinstance(names, str | Mapping) or not isinstance(names, Collection) or {*map(type, names)} - {str}:
+        raise TypeError(f"disabled_rules must be a list of names, not {names!r}. Nothing was changed.")
+    known: set[str] = set()
+    for registry in _registries():
+        known.update(registry.rules)
+        if known.issuperset(names):
+            return {"disabled_rules": frozenset(names)}
+    unknown = min(set(names) - known)
+    hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(unknown.lower(), known, n=1))
+    raise ValueError(f"There is no rule {unknown!r}.{hint} Nothing was changed. docs/operators.md lists the rules.")
+
+
+def _registries() -> Iterator[Any]:
+    """Arm's is last, since loading its backend takes seconds."""
+    yield importlib.import_module("etnpu.backends.transforms.cpu.rules").RULES
+    if _is_present(_QNN_ADAPTOR):
+        yield _table("qualcomm").RULES
+    if _is_present("tosa_serializer"):
+        importlib.import_module(_ARM)  # First, since an installed etnpu answers this import by reading the table.
+        yield _table("arm").RULES
+
+
 def _check_versions() -> None:
     for package, wanted in VERSIONS.items() if _undo is None else ():
         found = importlib.metadata.version(package)
@@ -118,7 +148,7 @@ def _apply() -> Undo:
         with fewer_collections():  # Importing ExecuTorch makes many objects that all live on.
             seams = _seams()
         if _is_present("tosa_serializer"):
-            stack.callback(when_imported("executorch.backends.arm", lambda: apply_all(_table("arm").SEAMS)))
+            stack.callback(when_imported(_ARM, lambda: apply_all(_table("arm").SEAMS)))
         stack.callback(apply_all(seams))
         if _is_present(_QNN_ADAPTOR):
             stack.callback(when_imported(_table("qualcomm").RUNTIME, _table("qualcomm").for_the_runtime))

@@ -5,6 +5,7 @@ import torch
 from executorch.backends.arm._passes import DecomposeErfinvPass
 from torch.utils._pytree import tree_leaves
 
+import etnpu
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
@@ -61,7 +62,7 @@ def test_a_shared_rule_gives_the_quantizer_ops_that_it_knows():
 @pytest.mark.faults
 @pytest.mark.parametrize("name", OWN)
 def test_the_fault_is_still_there_without_the_rule(name):
-    with pytest.raises(Exception), RULES.without(name):  # noqa: B017
+    with pytest.raises(Exception), etnpu.installed(disabled_rules=[name]):  # noqa: B017
         for sample in RULES.rules[name].samples:
             for mode in sample.modes:
                 check_sample(sample, mode)

@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import BUILDERS
-from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm._passes.ops import RULES, rules_for
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import fixes, log_firing
@@ -25,7 +25,7 @@ def trying_rules_first(builder: Any) -> type:
     class ByRules(builder):
         def define_node(self, node: Node, nodes_to_wrappers: dict) -> Any:
             op, target = Op(node), Target.attached_to(self.edge_program.graph_module)
-            for rule in fixes(op, RULES.rules_for(target.traits, Stage.BUILD)):
+            for rule in fixes(op, rules_for(target, Stage.BUILD)):
                 sequence = OpSequence(self, node, nodes_to_wrappers)
                 if rule.fix and rule.fix(op, sequence) is not None:
                     log_firing(rule, node)

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm._passes.ops import RULES, rules_for
 from etnpu.backends.qualcomm.utils.target import Target, Trait
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.rewrite.driver import apply_rules, hiding
@@ -25,7 +25,7 @@ class ApplyRules(PassBase):
         self.edge_program, self.target = edge_program, target or Target()
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        rules = RULES.rules_for(self.target.traits, self.stage)
+        rules = rules_for(self.target, self.stage)
         return PassResult(
             graph_module, apply_rules(graph_module, rules, stored_values(graph_module, self.edge_program))
         )
@@ -57,7 +57,7 @@ class LaidOutRules(ApplyRules):
 
 class FunctionalizeForRules(Functionalize):
     def __init__(self, target: Target) -> None:
-        super().__init__(RULES.rules_for(target.traits, Stage.EXPORT).names)
+        super().__init__(rules_for(target, Stage.EXPORT).names)
 
 
 class FoldWeights(FoldConstants):
@@ -75,7 +75,7 @@ def with_hidden_forms(stock_pass: Any) -> type:
 
     def call(self: Any, graph_module: GraphModule) -> Any:
         stored = stored_values(graph_module, getattr(self, "edge_program", None))
-        with hiding(graph_module, RULES.rules_for(Target().traits), self, stored):
+        with hiding(graph_module, rules_for(Target()), self, stored):
             return stock_pass.call(self, graph_module)
 
     return type(stock_pass.__name__, (stock_pass,), {"call": call})

@@ -13,7 +13,7 @@ from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE, QCOM_
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm._passes.ops import rules_for
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
 from etnpu.backends.qualcomm.utils import vendor_log
 from etnpu.backends.qualcomm.utils.target import Target
@@ -52,7 +52,7 @@ class ExplainedSupport(QnnOperatorSupport):
             return Reason(Cause.SKIPPED, "a pass marked it to run on the CPU")
         if not _follows_its_consumer(node):
             reason = self._skips.reason(node) or must_stay_on_cpu(node) or self._lacks_builder(node)
-            if reason := reason or refusal(Op(node, self._stored), RULES.rules_for(self.target.traits)):
+            if reason := reason or refusal(Op(node, self._stored), rules_for(self.target)):
                 return reason
         with self.target.attached(self._module):
             return self._ask_builder_and_backend(node)

@@ -15,8 +15,9 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm._passes.ops.cast import MEETS_FLOAT
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
-from etnpu.backends.qualcomm._passes.ops.registry import RULES
+from etnpu.backends.qualcomm._passes.ops.registry import rules_for
 from etnpu.backends.qualcomm.quantizer.treatment import with_own_blocks
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
 from etnpu.backends.transforms.precision.scale_rules import is_layer
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
@@ -28,6 +29,7 @@ from etnpu.exir.graph.op import Op, dtype_of, is_tensor
 from etnpu.exir.graph.provenance import set_note
 from etnpu.exir.graph.stored import Stored
 
+_BLOCK_RULES = "bias_beside_blocks", "linear_in_blocks"
 _OF_BITS = {8: Format("8a8w"), 16: Format("16a8w")}
 
 
@@ -88,7 +90,7 @@ def rewrite_blocks(model: GraphModule) -> None:
     weights = {node.all_input_nodes[1] for node in _in_blocks(model)}
     for node in _in_blocks(model):
         set_note(node, IN_BLOCKS, True)
-    apply_rules(model, RuleSet([RULES.rules[name] for name in ("bias_beside_blocks", "linear_in_blocks")]))
+    apply_rules(model, RuleSet([rule for rule in rules_for(Target()).rules if rule.name in _BLOCK_RULES]))
     for node in _in_blocks(model):
         if not is_layer(Op(node)):
             set_format(node, _OF_BITS[16])

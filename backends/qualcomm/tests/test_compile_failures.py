@@ -5,6 +5,7 @@ import torch
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 
+import etnpu
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
@@ -90,6 +91,9 @@ def test_a_bug_in_etnpu_raises(monkeypatch, place):
 
 def test_an_op_that_kills_the_compiler_is_left_on_the_cpu():
     example = RULES.rules["paired_slices"].samples[0].example()
-    with RULES.without("paired_slices"), pytest.warns(UserWarning, match=r"(?s)\.py:\d+.*compiler crashed"):
+    with (
+        etnpu.installed(disabled_rules=["paired_slices"]),
+        pytest.warns(UserWarning, match=r"(?s)\.py:\d+.*compiler crashed"),
+    ):
         edge = check(*example, whole=False)
     assert len(cpu_ops(edge)) == 1

@@ -22,7 +22,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from etnpu.backends.qualcomm._passes import pass_order
-from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.backends.qualcomm._passes.ops import rules_for
 from etnpu.backends.qualcomm._passes.pass_manager import woven
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.harness import check
@@ -84,7 +84,7 @@ def test_gpu_and_lpai_get_the_rules_about_soundness_and_none_about_htp(backend):
     program = get_qnn_pass_manager_cls(backend)().transform_for_export_pipeline(program)
     assert program.module()(torch.arange(4), torch.randn(4))[0].tolist() == [True, True, False, False]
     assert aten.erf.default in [node.target for node in program.graph.nodes]
-    assert {rule.on for rule in RULES.rules_for(Target(backend).traits).rules} == {Trait.QNN}
+    assert {rule.on for rule in rules_for(Target(backend)).rules} == {Trait.QNN}
 
 
 @pytest.mark.parametrize("region", [lambda: torch.autocast("cpu", enabled=False), torch.enable_grad])

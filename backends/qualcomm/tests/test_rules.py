@@ -93,6 +93,16 @@ def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
     assert rule.name in fired
 
 
+@pytest.mark.parametrize("name", ["erf", "select_to_rank_0", "integer_floor", "topk_of_integers", "unfused_pad"])
+def test_a_rule_that_is_turned_off_does_not_fire(name):
+    """One of each kind: on ATen ops, on edge ops, in a builder's place, a refusal, and inside a delegate."""
+    example = RULES.rules[name].samples[0].example()
+    for off in ([name], []):
+        with etnpu.installed(disabled_rules=off), firings() as fired:
+            harness.lower(*example)
+        assert (name in fired) == (not off)
+
+
 def cycles(sample, mode):
     with etnpu.installed():
         return estimated_cycles(harness.lower(*sample.example(), mode).exported_program())
@@ -101,13 +111,13 @@ def cycles(sample, mode):
 def exit_with_whether_it_fails(rule, sample, mode):
     if sample.options.get("is_slow"):
         mended = cycles(sample, mode)
-        with RULES.without(rule.name):
+        with etnpu.installed(disabled_rules=[rule.name]):
             os._exit(cycles(sample, mode) > 1.5 * mended)
     warnings.filterwarnings("error", "HTP failed to compile")
 
     def fired_without(names):
         try:
-            with RULES.without(*names), firings() as fired:
+            with etnpu.installed(disabled_rules=names), firings() as fired:
                 check_on_the_emulator(sample, mode)
         except Exception:
             os._exit(bool(names))

@@ -14,6 +14,7 @@ from etnpu._compat.private.exir import exir_ops
 from etnpu.backends.transforms.cpu.rules import CPU, RULES
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
 from etnpu.backends.transforms.utils import reserve_node_names
+from etnpu.exir import options
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op, is_tensor
@@ -26,7 +27,7 @@ aten = torch.ops.aten
 
 def mend_cpu_ops(program: ExportedProgram) -> None:
     """Edits `program`, nested graphs included. Raises NoKernelError for a form that has no fix."""
-    rules = RULES.rules_for({CPU})
+    rules = RULES.rules_for({CPU}, options.current())
     for module in [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]:
         reserve_node_names(module)
         with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
@@ -41,7 +42,7 @@ def mend_cpu_ops(program: ExportedProgram) -> None:
 def refuse_what_cannot_run(module: GraphModule) -> None:
     """Also for a quantizer, whose calibration would fail on such a form with no word of why."""
     for node in module.graph.nodes:
-        if reason := refusal(Op(node), RULES.rules_for({CPU})):
+        if reason := refusal(Op(node), RULES.rules_for({CPU}, options.current())):
             raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
 
 

@@ -5,13 +5,12 @@ The rewrite, the partitioner's refusal, the report's reason, the tests and the m
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import enum
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +19,7 @@ from etnpu._compat.private.torch import OpOverload, OpOverloadPacket
 from etnpu.backends.transforms.rewrite.samples import Sample
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor
 from etnpu.exir.graph.reasons import Cause, Reason
+from etnpu.exir.options import Options
 
 Form = Callable[[Op], object]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -154,7 +154,6 @@ class Registry:
     def __init__(self, default_trait: Hashable) -> None:
         self.rules: dict[str, Rule] = {}
         self._default_trait = default_trait
-        self._off: frozenset[str] = frozenset()
         self._sets: dict[Hashable, RuleSet] = {}
 
     def rule(
@@ -194,22 +193,13 @@ class Registry:
             if rule not in left_out:
                 self._register(dataclasses.replace(rule, on=self._default_trait))
 
-    def rules_for(self, traits: Collection[Hashable], at: Stage | None = None) -> RuleSet:
-        """The rules of a target with these traits: all of them, or those that run at one stage."""
-        key = frozenset(traits), at, self._off
-        if key not in self._sets:
-            rules = (rule for rule in self.rules.values() if rule.on in traits and rule.name not in self._off)
+    def rules_for(self, traits: Collection[Hashable], options: Options, at: Stage | None = None) -> RuleSet:
+        """The rules of a target with these traits that are not turned off: all, or those that run at one stage."""
+        off = options.disabled_rules
+        if (key := (frozenset(traits), off, at)) not in self._sets:
+            rules = (rule for rule in self.rules.values() if rule.on in traits and rule.name not in off)
             self._sets[key] = RuleSet([rule for rule in rules if at is None or rule.at & at])
         return self._sets[key]
-
-    @contextlib.contextmanager
-    def without(self, *names: str) -> Iterator[None]:
-        """Takes rules away for a block, fallback and all, to show the fault that they are for."""
-        before, self._off = self._off, self._off | {self.rules[name].name for name in names}
-        try:
-            yield
-        finally:
-            self._off = before
 
     def _add(self, function: Callable[..., Any], *fields: Any) -> None:
         text, family = inspect.getdoc(function), function.__module__.rpartition(".")[2]

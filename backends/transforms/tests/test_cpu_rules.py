@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.cpu.rules import RULES
+from etnpu.exir import options
 from etnpu.exir.passes.repair import NoKernelError
 from etnpu.exir.tests.toy import assert_matches
 
@@ -45,5 +46,8 @@ def test_a_sample_is_right_or_refused_only_with_its_rule(rule, sample):
     else:
         with pytest.raises(NoKernelError, match=r"(?s)\.py:\d+.*(first|a limit)"):
             lowered(*example)
-    with RULES.without(rule.name), contextlib.suppress(RuntimeError):  # Or exir fails first.
+    with (
+        options.changed(disabled_rules=frozenset({rule.name})),
+        contextlib.suppress(RuntimeError),
+    ):  # Or exir fails first.
         assert not runs_like_eager(lowered(*example), *example)

@@ -15,12 +15,13 @@ from etnpu.backends.transforms.tests.rewriting import assert_same, calls, op_nam
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Cause, cpu_reason
+from etnpu.exir.options import Options
 from etnpu.exir.tests.toy import Fn, Net
 
 
 def with_rules(model, inputs):
     module = rewritten(model, inputs)
-    apply_rules(module, SHARED.rules_for({"every backend"}, Stage.EXPORT))
+    apply_rules(module, SHARED.rules_for({"every backend"}, Options(), Stage.EXPORT))
     module.graph.lint()
     return module
 

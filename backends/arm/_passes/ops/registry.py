@@ -7,6 +7,7 @@ import enum
 from executorch.backends.arm.tosa.specification import TosaSpecification
 
 from etnpu.backends.transforms.rewrite.rule import Registry, RuleSet, Stage
+from etnpu.exir import options
 
 
 class Profile(enum.Enum):
@@ -25,4 +26,4 @@ rule, unfixable = RULES.rule, RULES.unfixable
 def rules_for(spec: TosaSpecification, at: Stage | None = None) -> RuleSet:
     has = {Profile.EVERY: True, Profile.FP: spec.support_float(), Profile.ONLY_FP: not spec.support_integer()}
     has[Profile.U55] = spec.is_U55_subset
-    return RULES.rules_for({profile for profile, holds in has.items() if holds}, at)
+    return RULES.rules_for({profile for profile, holds in has.items() if holds}, options.current(), at)

@@ -2,7 +2,7 @@
 
 import importlib
 
-from etnpu.backends.qualcomm._passes.ops.registry import RULES
+from etnpu.backends.qualcomm._passes.ops.registry import RULES, rules_for
 from etnpu.backends.transforms import ops as shared
 
 # Where two families have a rule for one op, the earlier is asked first.
@@ -41,4 +41,4 @@ RULES.include(shared.SHARED)
 importlib.import_module(f"{__name__}.decomposition")  # It gets what no other rule has taken.
 FAMILIES |= {**shared.FAMILIES, "decomposition": "Any other op"}
 
-__all__ = ["FAMILIES", "RULES"]
+__all__ = ["FAMILIES", "RULES", "rules_for"]

@@ -16,7 +16,7 @@ from etnpu._compat.private.qualcomm import BUILDERS, HTP_ANNOTATORS
 from etnpu._compat.private.torch import OpOverload, decomposition_table
 from etnpu.backends.qualcomm._passes.ops.registry import RULES, rule
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
-from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.qualcomm.utils.target import Target, Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import Tracer, Untraceable
@@ -78,7 +78,7 @@ class _DownToHtp(Tracer):
         op = Op(piece, self.op.stored)
         if any(tensor.dtype not in _TYPES or not tensor.numel() for tensor in op.tensors):
             raise Untraceable(f"HTP does not take the tensors of {op.aten}")
-        rules = RULES.rules_for({Trait.HTP, Trait.QNN}, Stage.ATEN).of(op)
+        rules = RULES.rules_for({Trait.HTP, Trait.QNN}, Target().options, Stage.ATEN).of(op)
         if _is_native(op.aten) or any(each.ops and each.applies(op) for each in rules):
             return None
         if (decomposition := _decomposition(op.aten)) is None:

@@ -3,6 +3,7 @@
 from etnpu._compat.seam import Seam, becomes
 from etnpu.backends.arm._passes.annotation import before_annotation
 from etnpu.backends.arm._passes.layout_pipeline import only_where_sound
+from etnpu.backends.arm._passes.ops import RULES as RULES
 from etnpu.backends.arm._passes.ops.int64_range import marking_wide_constants
 from etnpu.backends.arm._passes.pipeline import with_our_passes
 from etnpu.backends.arm.tosa.partitioner import tag_module

@@ -3,6 +3,7 @@
 from etnpu._compat.seam import EntrySeam, Seam, Undo, becomes
 from etnpu.backends.qualcomm import compile_failures
 from etnpu.backends.qualcomm._passes import build_rules as by_rules, pass_manager
+from etnpu.backends.qualcomm._passes.ops import RULES as RULES
 from etnpu.backends.qualcomm.builders import (
     op_copy,
     op_grid_sample,
