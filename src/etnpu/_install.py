@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import difflib
 import importlib
 import importlib.metadata
 import importlib.util
@@ -15,6 +14,7 @@ from typing import Any
 
 from etnpu._compat.on_import import when_imported
 from etnpu._compat.seam import Seam, SeamError, Undo, apply_all
+from etnpu._errors import suggestion
 from etnpu.exir import options
 from etnpu.exir.speed.collector import fewer_collections
 
@@ -119,8 +119,8 @@ def _rules(names: object) -> dict[str, Any]:
         if known.issuperset(names):
             return {"disabled_rules": frozenset(names)}
     unknown = min(set(names) - known)
-    hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(unknown.lower(), known, n=1))
-    raise ValueError(f"There is no rule {unknown!r}.{hint} Nothing was changed. docs/operators.md lists the rules.")
+    hint = suggestion(unknown, known)
+    raise ValueError(f"There is no rule {unknown!r}. Nothing was changed. docs/operators.md lists the rules.{hint}")
 
 
 def _registries() -> Iterator[Any]:
