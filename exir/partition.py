@@ -18,6 +18,7 @@ from collections.abc import Callable, Collection, Iterable
 from torch.fx import Graph, Node
 
 from etnpu.exir.crossing_bytes import move_to_cheapest_levels
+from etnpu.exir.graph.kinds import Kind, is_op
 
 Predicate = Callable[[Node], bool]
 USERS_CUT = "llama.fallback.default"  # The op with which ExecuTorch's model sharding splits a graph.
@@ -111,13 +112,9 @@ def _delay(
 ) -> None:
     """Moves constants, and the dequantize ops that belong to their consumers, as late as they can go."""
     for node in reversed(nodes):
-        feeds_npu = _is_dequantize(node) and any(user in supported for user in node.users)
+        feeds_npu = is_op(node, Kind.DEQUANTIZE) and any(user in supported for user in node.users)
         if node in constants or feeds_npu:
             levels[node] = _latest_level(node, supported, levels, last)
     for node in nodes:
         if producer := tuple_producer(node):
             levels[node] = levels[producer]
-
-
-def _is_dequantize(node: Node) -> bool:
-    return ".dequantize_" in f".{getattr(node.target, '__name__', '')}"

@@ -8,6 +8,7 @@ from importlib import resources
 
 from executorch.backends.arm.ethosu import EthosUCompileSpec
 
+from etnpu._compat.private.arm import default_memory
 from etnpu.exir.backend.backend import Memory
 
 _SECTIONS = {"system_config": "System_Config.", "memory_mode": "Memory_Mode."}
@@ -17,7 +18,7 @@ def ethos_spec(target: str, memory: Memory) -> tuple[EthosUCompileSpec, str]:
     """The spec, and its system configuration and memory mode in words. Raises ValueError for an unknown name."""
     own_file = None if memory.vela_config is None else os.path.abspath(memory.vela_config)
     sections = _sections(own_file or str(resources.files("ethosu") / "config_files" / "Arm" / "vela.ini"))
-    wanted = EthosUCompileSpec._default_system_config_and_memory_mode(target, memory.system_config, memory.memory_mode)
+    wanted = default_memory(EthosUCompileSpec, target, memory.system_config, memory.memory_mode)
     chosen = []
     for (option, prefix), name in zip(_SECTIONS.items(), map(str, wanted)):
         names = (section.removeprefix(prefix) for section in sections if section.startswith(prefix))

@@ -13,7 +13,8 @@ from executorch.backends.qualcomm.utils import qnn_manager_lifecycle as lifecycl
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
 
-from etnpu._compat.private.qualcomm import ResolveDebugHandle, get_qnn_pass_manager_cls
+from etnpu._compat.private.exir import checks_dialect
+from etnpu._compat.private.qualcomm import CURRENT_MANAGERS, ResolveDebugHandle, get_qnn_pass_manager_cls
 from etnpu.backends.qualcomm._passes.pass_manager import is_prepared
 from etnpu.exir.backend.lowering import Lowering
 from etnpu.exir.graph.copies import copy_without_weights
@@ -31,7 +32,7 @@ def with_qnn_passes(call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Lo
 
 def without_dialect_check(call: Lowering) -> Lowering:
     """QNN's passes make ops that are outside the edge dialect, and repair is what removes them."""
-    if call.compile_config is not None and call.compile_config._check_ir_validity:
+    if call.compile_config is not None and checks_dialect(call.compile_config):
         warnings.warn(
             "compile_config has _check_ir_validity=True, which is ignored: QNN's passes make ops outside the edge "
             "dialect. Pass EdgeCompileConfig(_check_ir_validity=False).",
@@ -42,7 +43,7 @@ def without_dialect_check(call: Lowering) -> Lowering:
 
 
 def compiler_session(compiler_specs: dict[str, list[Any]]) -> contextlib.AbstractContextManager[Any]:
-    active = getattr(lifecycle._current_qnn_managers, "active_registry", None)
+    active = getattr(CURRENT_MANAGERS, "active_registry", None)
     return contextlib.nullcontext() if active else lifecycle.QnnManagerContext(compiler_specs)
 
 

@@ -12,7 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.transforms.cpu.rules import is_permuted
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.reasons import Cause, Reason, record_reason
 from etnpu.exir.graph.stored import set_user_result, user_results
 
@@ -45,7 +47,7 @@ def _convert_result(program: ExportedProgram, result: Any, inner: ExportedProgra
 
     if result.meta["val"].dim_order() == _CHANNELS_LAST:  # The CPU kernel can make no other permuted order.
         restored = _reordered(result, before=result.next, order=_CHANNELS_LAST)
-        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        with renaming_outputs(program):
             result.replace_all_uses_with(restored, lambda user: user is not restored)
     result.meta["val"] = result.meta["val"].contiguous()
     call.meta["val"] = [result.meta["val"] if i == index else value for i, value in enumerate(call.meta["val"])]
@@ -58,9 +60,8 @@ def _is_permuted(node: Node) -> bool:
 def _reordered(source: Node, *, before: Node, order: tuple[int, ...] | None = None) -> Node:
     """A copy in the dim order `order`, which by default is the contiguous one."""
     value = source.meta["val"]
-    options: dict[str, Any] = {"dim_order": list(order or range(value.dim()))}
-    with source.graph.inserting_before(before):
-        node = source.graph.call_function(exir_ops.edge.dim_order_ops._to_dim_order_copy.default, (source,), options)
-    node.meta["val"] = value if order else value.contiguous()
+    build, copy = Builder(source.graph.output_node(), before=before), exir_ops.edge.dim_order_ops._to_dim_order_copy
+    dims = list(order or range(value.dim()))
+    node = build.known(value if order else value.contiguous(), copy.default, source, dim_order=dims)
     record_reason(node, _CONVERSION)
     return node

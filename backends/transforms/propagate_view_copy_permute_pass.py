@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.exir import EdgeOpOverload, exir_ops
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.cheapest_stages import Price, cheapest_stages
 from etnpu.backends.transforms.layout.crossings import Crossing, static_shape
@@ -21,12 +21,13 @@ from etnpu.backends.transforms.layout.layout_plan import LayoutPlan, Op, Tensor,
 from etnpu.backends.transforms.layout.op_frame import Frame
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.layout.rearrangement import ANY_RANK, CACHE_SIZE, Rearrangement, Step, Transposition
-from etnpu.exir.graph.provenance import inherit
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, is_op, mutates
+from etnpu.exir.graph.op import set_value
 from etnpu.exir.speed.fake_values import new_empty
 
 _aten = exir_ops.edge.aten
 PERMUTE, VIEW = _aten.permute_copy.default, _aten.view_copy.default
-VIEWS = (VIEW, _aten.unsqueeze_copy.default, _aten.squeeze_copy.dim, _aten.squeeze_copy.dims)
 MATMULS = (_aten.bmm.default, _aten.matmul.default)
 
 
@@ -46,8 +47,8 @@ class PropagateViewCopyPermutePass(PassBase):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         graph = graph_module.graph
-        has_work = any(graph.find_nodes(op="call_function", target=op, sort=False) for op in (PERMUTE, *VIEWS))
-        if not has_work or any(_mutates(node) for node in graph.nodes):
+        has_work = any(node.target == PERMUTE or is_view(node) for node in graph.nodes)
+        if not has_work or any(map(mutates, graph.nodes)):
             return PassResult(graph_module, False)
         constants = ProgramConstants(graph_module, self.exported_program)
         dataflow = _Dataflow(graph_module, self, constants)
@@ -126,6 +127,11 @@ def has_symbolic_shapes(module: GraphModule) -> bool:
     return any(type(size) is not int for value in values if isinstance(value, torch.Tensor) for size in value.shape)
 
 
+def is_view(node: Node) -> bool:
+    """Whether `node` is a reshape of the edge dialect."""
+    return isinstance(node.target, EdgeOpOverload) and is_op(node, Kind.RESHAPE)
+
+
 def step_of(node: Node) -> Step:
     """What a permute or a view does."""
     shape = tuple(node.meta["val"].shape)
@@ -137,10 +143,6 @@ def step_of(node: Node) -> Step:
 
 def apply_step(tensor: torch.Tensor, step: Step) -> torch.Tensor:
     return tensor.reshape(step.shape) if step.order is None else tensor.permute(step.order)
-
-
-def _mutates(node: Node) -> bool:
-    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
 
 
 class _Reading(NamedTuple):
@@ -183,7 +185,7 @@ class _Dataflow:
 
     def _is_chain_node(self, node: Node) -> bool:
         return (
-            (node.target == PERMUTE or node.target in VIEWS)
+            (node.target == PERMUTE or is_view(node))
             and len(node.all_input_nodes) == 1
             and self._is_known(node.all_input_nodes[0])
             and static_shape(node.meta.get("val")) is not None
@@ -275,7 +277,7 @@ class _Writer:
         if (crossed := flow.ops.get(node)) and crossed.op.has_moved:
             crossings.write_frame(node, crossed.crossing, crossed.first_frame, crossed.op.frame)
         elif node.target is operator.getitem and node in flow.tensors and _has_moved(flow.tensors[node]):
-            crossings.set_value(node, node.all_input_nodes[0].meta["val"][node.args[1]])
+            set_value(node, node.all_input_nodes[0].meta["val"][node.args[1]])
         if is_changed:
             node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda old: inputs.get(old, old))
         return is_changed
@@ -317,10 +319,8 @@ class _Writer:
 
     def _add_step(self, source: Node, step: Step, old: Node, reader: Node) -> Node:
         op, argument = (VIEW, step.shape) if step.order is None else (PERMUTE, step.order)
-        with reader.graph.inserting_before(reader):
-            node = reader.graph.call_function(op, (source, list(argument)))
-        inherit(node, old if old.op == "call_function" else reader)
-        node.meta["val"] = new_empty(source.meta["val"], step.shape)
+        build = Builder(old if old.op == "call_function" else reader, before=reader)
+        node = build.known(new_empty(source.meta["val"], step.shape), op, source, list(argument))
         self._rules.annotate(node, source)
         return node
 

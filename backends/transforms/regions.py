@@ -71,12 +71,11 @@ _SETTLED = "etnpu_in_inner_autocast"  # The innermost region decides.
 
 
 def _copy(node: Node, region: Node, copies: dict[Node, Node]) -> Node:
-    with region.graph.inserting_before(region):
-        copy = region.graph.node_copy(node, copies.__getitem__)
-    if node.op == "get_attr":  # The branch of a cond, or a constant.
-        module: Any = region.graph.owning_module
-        copy.target, value = f"{region.name}_{node.name}", getattr(node.graph.owning_module, str(node.target))
-        (module.register_buffer if isinstance(value, torch.Tensor) else module.add_module)(copy.target, value)
+    if node.op != "get_attr":
+        return Builder(region).copy(node, copies)
+    value = getattr(node.graph.owning_module, str(node.target))  # The branch of a cond, or a constant.
+    copy = Builder(region).attribute(f"{region.name}_{node.name}", value)
+    copy.meta = dict(node.meta)
     return copy
 
 

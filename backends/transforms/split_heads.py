@@ -296,8 +296,7 @@ class _Writer:
                 operands[operand] = self._read(reading, head, shape) if reading else self._shaped(operand, shape)
             key = node, *operands.values()
             if key not in self._made:
-                with node.graph.inserting_before(self._region.last):
-                    self._made[key] = node.graph.node_copy(node, lambda operand: operands.get(operand, operand))
+                self._made[key] = Builder(node, before=self._region.last).copy(node, operands)
                 crossings.write_frame(self._made[key], member.crossing, *member.frames)
             self._parts[node, head] = self._made[key]
         return self._parts[node, head]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
+from etnpu._compat.private.torch import names_in_use
+
 
 def reserve_node_names(graph_module: GraphModule) -> None:
     """Keeps the nodes that a pass adds from taking a name in use, in nested graphs too. Renames nothing.
@@ -14,6 +16,6 @@ def reserve_node_names(graph_module: GraphModule) -> None:
     """
     for module in graph_module.modules():
         if isinstance(module, GraphModule):
-            used = module.graph._graph_namespace._used_names  # torch.fx has no public way to reserve a name.
+            used = names_in_use(module.graph)  # torch.fx has no public way to reserve a name.
             used.update(node.name for node in module.graph.nodes)
             used.update(node.target for node in module.graph.find_nodes(op="placeholder"))

@@ -15,7 +15,14 @@ from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from etnpu._compat.private.exir import hop_written_operands
-from etnpu._compat.private.torch import HigherOrderOperator, OpOverload, detect_fake_mode, tree_leaves
+from etnpu._compat.private.torch import (
+    HigherOrderOperator,
+    OpOverload,
+    can_decompose,
+    detect_fake_mode,
+    schema_of,
+    tree_leaves,
+)
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.stored import Stored
 
@@ -40,10 +47,10 @@ def written_by(node: Node) -> list[Node]:
         given = arguments(node)
         updates = given.get("training") or given.get("use_input_stats")
         return [given[name] for name in ("running_mean", "running_var") if updates and given[name] is not None]
-    if not node.target._schema.is_mutable or restrides(node):
+    if not schema_of(node.target).is_mutable or restrides(node):
         return []
     given = arguments(node)
-    written = [given[a.name] for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    written = [given[a.name] for a in schema_of(node.target).arguments if a.alias_info and a.alias_info.is_write]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Node)]
 
 
@@ -149,13 +156,13 @@ class Aliases:
             return self._base_of_item(node.all_input_nodes[0], node.args[1])
         if not isinstance(node.target, OpOverload) or not node.all_input_nodes:
             return None
-        declared = any(result.alias_info for result in node.target._schema.returns)
-        if declared and node.target._schema.is_mutable:
+        declared = any(result.alias_info for result in schema_of(node.target).returns)
+        if declared and schema_of(node.target).is_mutable:
             return (written_by(node) or node.all_input_nodes)[0]
         suspect = declared or node.target.overloadpacket in _UNDECLARED_VIEWS
         if not suspect and input_sharing_memory(node, node.meta.get("val")) is None:
             return None
-        if self._for_any_strides or (declared and not node.target._can_decompose()):
+        if self._for_any_strides or (declared and not can_decompose(node.target)):
             return node.all_input_nodes[0]
         # Recorded values cannot settle it: loading a saved program gives each its own storage, and some passes
         # give several nodes one value.

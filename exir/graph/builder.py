@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from etnpu._compat.private.exir import exir_ops
-from etnpu._compat.private.torch import FakeTensor, OpOverload, detect_fake_mode
-from etnpu.exir.graph.arguments import arguments
+from etnpu._compat.private.torch import FakeTensor, OpOverload, detect_fake_mode, is_erased, schema_of
+from etnpu.exir.graph.arguments import with_arguments
 from etnpu.exir.graph.encoding import FOLDED, Encoding
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor, same_shape, shape_of
@@ -63,9 +63,15 @@ class Builder:
         name = f"{self.original.name}_{hint}"
         while hasattr(module, name):
             name += "_"
-        module.register_buffer(name, tensor)
+        return self.attribute(name, tensor)
+
+    def attribute(self, name: str, value: torch.Tensor | torch.nn.Module) -> Node:
+        """As `constant`, under a name that is free. A module is the body of a branch."""
+        module: Any = self.graph.owning_module
+        (module.register_buffer if isinstance(value, torch.Tensor) else module.add_module)(name, value)
         with self.graph.inserting_before(self._before):
-            return self._keep(self.graph.get_attr(name), self.fake(tensor))
+            node = self.graph.get_attr(name)
+        return self._keep(node, self.fake(value)) if isinstance(value, torch.Tensor) else node
 
     def tensor(self, value: Any, dtype: torch.dtype) -> Node:
         return value if isinstance(value, Node) else self.constant(torch.tensor(value, dtype=dtype))
@@ -93,12 +99,12 @@ class Builder:
 
     def again(self, /, **changes: Any) -> Node:
         """Another call of the original's op, with some arguments changed."""
-        args, kwargs = self._changed(changes)
+        args, kwargs = with_arguments(self.original, changes)
         return self(self.original.target, *args, **kwargs)
 
     def update(self, /, **changes: Any) -> Node:
         """Changes arguments of the original itself, which keeps its name and notes. Its result must stay as it is."""
-        self.original.args, self.original.kwargs = self._changed(changes)
+        self.original.args, self.original.kwargs = with_arguments(self.original, changes)
         return self.original
 
     def results(self, node: Node) -> list[Node]:
@@ -160,7 +166,7 @@ class Builder:
                 self.graph.erase_node(node)
                 if node.op == "get_attr":
                     delattr(self.graph.owning_module, str(node.target))
-        self.made = [node for node in self.made if not node._erased]
+        self.made = [node for node in self.made if not is_erased(node)]
 
     def _before_its_encoding(self, result: Node) -> Node:
         """The original's own Q follows, so one of ours would be a second."""
@@ -172,22 +178,13 @@ class Builder:
             self.graph.erase_node(self.made.pop())
         return result
 
-    def _changed(self, changes: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Stock's passes and builders read arguments by position, so all up to the last one given are passed so."""
-        given, wanted = {**arguments(self.original), **changes}, {*changes, *self.original.kwargs}
-        schema = self.original.target._schema.arguments  # type: ignore[union-attr]
-        positional = [argument.name for argument in schema if not argument.kwarg_only]
-        count = max([len(self.original.args), *(at + 1 for at, name in enumerate(positional) if name in wanted)])
-        kwargs = {name: value for name, value in given.items() if name in wanted and name not in positional}
-        return tuple(given[name] for name in positional[:count]), kwargs
-
     def _with_tensors(self, op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
         like = next((arg for arg in reversed(args) if is_tensor(arg)), self.original)
         return tuple(
             self.tensor(arg, torch.result_type(like.meta["val"], arg))
             if isinstance(arg, int | float) and isinstance(declared.type, torch.TensorType)
             else arg
-            for arg, declared in zip(args, op._schema.arguments)
+            for arg, declared in zip(args, schema_of(op).arguments)
         )
 
     def verbatim(self, op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
@@ -197,11 +194,29 @@ class Builder:
         fake_args, fake_kwargs = map_arg((args, kwargs), self._value)
         with self._fake_mode or contextlib.nullcontext():
             value = op(*fake_args, **fake_kwargs)
+        return self.known(value, op, *args, **kwargs)
+
+    def known(self, value: Any, op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
+        """A call whose fake value the caller has already, so that the op is not run."""
         with self.graph.inserting_before(self._before):
             return self._keep(self.graph.call_function(op, args, kwargs), value)
 
+    def copy(self, node: Node, operands: Mapping[Node, Node] | None = None) -> Node:
+        """A second `node`, of any graph, with its own notes and with some operands exchanged."""
+        with self.graph.inserting_before(self._before):
+            self.made.append(self.graph.node_copy(node, lambda operand: (operands or {}).get(operand, operand)))
+        return self.made[-1]
+
+    def input(self, name: str, value: Any) -> Node:
+        """A placeholder, which the caller adds to the program's signature."""
+        with self.graph.inserting_before(self._before):
+            node = self.graph.placeholder(name)
+        node.target, node.meta["val"] = node.name, value
+        return node
+
     def _keep(self, node: Node, value: Any) -> Node:
-        inherit(node, self.original)
+        if self.original.op == "call_function":
+            inherit(node, self.original)
         node.meta["val"] = value
         self.made.append(node)
         return node
@@ -227,6 +242,6 @@ def erase_unused(graph: Graph, nodes: Iterable[Node]) -> None:
     pending = list(nodes)
     while pending:
         node = pending.pop()
-        if not (node._erased or node.users or node.op != "call_function" or node.is_impure()):
+        if not (is_erased(node) or node.users or node.op != "call_function" or node.is_impure()):
             pending += node.all_input_nodes
             graph.erase_node(node)

@@ -11,7 +11,7 @@ from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (define
 from torch.fx import Node
 
 from etnpu._compat.private.exir import EdgeOpOverload, edge_to_aten
-from etnpu._compat.private.torch import OpOverload, OpOverloadPacket
+from etnpu._compat.private.torch import OpOverload, OpOverloadPacket, schema_of
 
 aten = torch.ops.aten
 
@@ -115,6 +115,12 @@ def is_quantize(node: Any) -> bool:
 def is_dequantize(node: Any) -> bool:
     """Whether `node` is a DQ with one scale."""
     return kind_of(aten_op(node)) == Kind.DEQUANTIZE | Kind.PER_TENSOR
+
+
+def mutates(node: Any) -> bool:
+    """Whether the op's schema says that it writes to an operand."""
+    op = aten_op(node)
+    return op is not None and schema_of(op).is_mutable
 
 
 def names_of(kinds: Kind) -> list[str]:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from etnpu._compat.private.exir import EdgeOpOverload
-from etnpu._compat.private.torch import tree_leaves
+from etnpu._compat.private.torch import has_symbolic_sizes, tree_leaves
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.encoding import Encoding, is_quantized
@@ -215,7 +215,7 @@ def has_dynamic_size(node: Node) -> bool:
     for each in (node, *node.all_input_nodes):
         value = each.meta.get("val")
         for part in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(part, torch.SymInt) or getattr(part, "_has_symbolic_sizes_strides", False):
+            if isinstance(part, torch.SymInt) or (isinstance(part, torch.Tensor) and has_symbolic_sizes(part)):
                 return True
     return False
 
@@ -227,3 +227,8 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
 def per_dim(sizes: Any, rank: int) -> list[int]:
     """An argument such as `kernel_size`, of which one number may stand for all dims."""
     return (([sizes] if isinstance(sizes, int) else list(sizes)) * rank)[:rank]
+
+
+def set_value(node: Node, value: Any) -> None:
+    """Some passes give several nodes one dict of notes, so it is never edited in place."""
+    node.meta = {**{key: item for key, item in node.meta.items() if key not in ("tensor_meta", "spec")}, "val": value}

@@ -18,11 +18,13 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.exir import exir_ops, set_original_program
 from etnpu.exir.backend.backend import Backend
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.encoding import FOLDED, Encoding
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
+from etnpu.exir.graph.op import set_value
 from etnpu.exir.graph.reasons import Cause, Reason, record_reason
 from etnpu.exir.graph.stored import set_user_result, user_inputs, user_results
 
@@ -44,12 +46,12 @@ class BoundaryEditor:
         for name, delegate in list(self.program.graph_module.named_children()):
             if isinstance(delegate, LoweredBackendModule):
                 self.delegates.append(own := copy.copy(delegate))
-                own._original_exported_program = copy_without_weights(delegate.original_module)
+                set_original_program(own, copy_without_weights(delegate.original_module))
                 setattr(self.program.graph_module, name, own)
 
     def take_as_nhwc(self, tensor: Node) -> None:
         old, readers = tensor.meta["val"], list(tensor.users)
-        _set_value(tensor, old.permute(TO_NHWC).contiguous())
+        set_value(tensor, old.permute(TO_NHWC).contiguous())
         others = []
         for reader in readers:
             if is_quantize(reader) and reader.graph is self.program.graph:
@@ -73,11 +75,11 @@ class BoundaryEditor:
         if encoding is None:
             return None
         old, encoding, others = tensor.meta["val"], _in_fewest_bits(encoding), []
-        _set_value(tensor, old.to(encoding.dtype))
+        set_value(tensor, old.to(encoding.dtype))
         for reader, own in wanted.items():
             if own == encoding and reader.target is executorch_call_delegate:
                 inner = self._inside(reader, tensor)
-                _set_value(inner, inner.meta["val"].to(encoding.dtype))
+                set_value(inner, inner.meta["val"].to(encoding.dtype))
                 self._read_through(inner, list(inner.users), _DEQUANTIZE, encoding.arguments, old)
                 self._keep_codes(reader, inner)
             elif own == encoding and reader.meta["val"].dtype == encoding.dtype and not _is_output(reader):
@@ -121,8 +123,8 @@ class BoundaryEditor:
         if encoding is None:
             return None
         encoding = _in_fewest_bits(encoding)
-        _set_value(result, old.to(encoding.dtype))
-        _set_value(call, [result.meta["val"] if at == index else each for at, each in enumerate(call.meta["val"])])
+        set_value(result, old.to(encoding.dtype))
+        set_value(call, [result.meta["val"] if at == index else each for at, each in enumerate(call.meta["val"])])
         set_user_result(inner, index, self._read_through(source, [], _QUANTIZE, encoding.arguments, result.meta["val"]))
         self._keep_codes(call, source)
         if others := [reader for reader in result.users if reader.op != "output"]:
@@ -150,9 +152,8 @@ class BoundaryEditor:
         return user_inputs(self._delegate(call).original_module)[call.args.index(operand) - 1]
 
     def _read_through(self, tensor: Node, readers: list[Node], op: Any, arguments: tuple, value: Any) -> Node:
-        with tensor.graph.inserting_before(min(readers, default=tensor.graph.output_node())):
-            node = tensor.graph.call_function(op, (tensor, *arguments))
-        node.meta["val"] = value
+        output = tensor.graph.output_node()
+        node = Builder(output, before=min(readers, default=output)).known(value, op, tensor, *arguments)
         for reader in readers:
             reader.replace_input_with(tensor, node)
         if tensor.graph is self.program.graph:
@@ -168,10 +169,6 @@ def _in_fewest_bits(encoding: Encoding) -> Encoding:
     ranges = ((dtype, torch.iinfo(dtype)) for dtype in _CODE_TYPES)
     dtype = next(dtype for dtype, each in ranges if each.min <= encoding.lowest and encoding.highest <= each.max)
     return dataclasses.replace(encoding, dtype=dtype)
-
-
-def _set_value(node: Node, value: Any) -> None:
-    node.meta = {**{key: item for key, item in node.meta.items() if key not in ("tensor_meta", "spec")}, "val": value}
 
 
 def _is_output(node: Node) -> bool:

@@ -7,18 +7,18 @@ import importlib
 
 from executorch.exir.passes.replace_aten_with_edge_pass import aten_to_edge
 
-from etnpu._compat.private.torch import OpOverload
+from etnpu._compat.private.torch import OpOverload, schema_of
 
 
 @functools.cache
 def has_cpu_kernel(op: OpOverload) -> bool:
     """Size arithmetic, asserts and in-place ops count: the emitter or the runtime has its own forms of those."""
-    returns_tensors = any("Tensor" in str(result.type) for result in op._schema.returns)
-    if not returns_tensors or op._schema.is_mutable:
+    returns_tensors = any("Tensor" in str(result.type) for result in schema_of(op).returns)
+    if not returns_tensors or schema_of(op).is_mutable:
         return True
     kernels = _registered_kernels()
     try:
-        out_variant = aten_to_edge(op).to_out_variant()._schema
+        out_variant = schema_of(aten_to_edge(op).to_out_variant())
     except RuntimeError:
         return False
     return f"{out_variant.name}.{out_variant.overload_name}" in kernels

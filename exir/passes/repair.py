@@ -12,19 +12,26 @@ import warnings
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-import torch
 from executorch.exir import EdgeCompileConfig
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from etnpu._compat.private.exir import default_decomposition_table, generate_edge_program
-from etnpu._compat.private.torch import DispatchKey, OpOverload, decomposition_table
+from etnpu._compat.private.exir import default_decomposition_table, generate_edge_program, skips_dim_order
+from etnpu._compat.private.torch import (
+    DispatchKey,
+    OpOverload,
+    call_with_key,
+    decomposition_table,
+    names_in_use,
+    rename,
+    renaming_outputs,
+)
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.op import call_key, items_of
-from etnpu.exir.graph.provenance import describe, get_note, inherit, op_name, set_note
-from etnpu.exir.graph.stored import lift_constants
+from etnpu.exir.graph.provenance import describe, get_note, op_name, set_note
+from etnpu.exir.graph.stored import Stored, lift_constants
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS
 from etnpu.exir.passes.cpu_kernels import has_cpu_kernel
@@ -57,8 +64,8 @@ def repair(
             traces[call] = (_trace if strict else _trace_or_warn)(program, node, config)
 
     for module in modules:
-        module.graph._graph_namespace._used_names.update(node.name for node in module.graph.nodes)
-    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        names_in_use(module.graph).update(node.name for node in module.graph.nodes)
+    with renaming_outputs(program):
         for node, call in calls.items():
             if (traced := traces[call]) is not None:
                 _splice(node, traced)
@@ -92,7 +99,7 @@ def _trace(program: ExportedProgram, node: Node, config: EdgeCompileConfig) -> E
     table = {**_default_table(), **DECOMPOSITIONS}
     if op not in table and (decomposition := _last_resort(op)):
         table[op] = decomposition
-    edge_config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=config._skip_dim_order)
+    edge_config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=skips_dim_order(config))
     try:
         traced = generate_edge_program(edge_config, alone.run_decompositions(table))
     except Exception as error:
@@ -116,7 +123,7 @@ def _last_resort(op: Any) -> Callable[..., Any] | None:
     if op in decomposition_table:
         return decomposition_table[op]
     key = next(filter(op.has_kernel_for_dispatch_key, _COMPOSITE), None)
-    return functools.partial(op._op_dk, key) if key and op.namespace != "aten" else None
+    return functools.partial(call_with_key, op, key) if key and op.namespace != "aten" else None
 
 
 def _no_kernel(node: Node, why: str) -> NoKernelError:
@@ -127,36 +134,21 @@ def _no_kernel(node: Node, why: str) -> NoKernelError:
 
 
 def _splice(node: Node, traced: ExportedProgram) -> None:
-    graph = node.graph
-    sources = iter(node.all_input_nodes)
+    build, sources, stored = Builder(node), iter(node.all_input_nodes), Stored.of(traced)
     copies: dict[Node, Node] = {}
-    with graph.inserting_before(node):
-        for placeholder, spec in zip(traced.graph.find_nodes(op="placeholder"), traced.graph_signature.input_specs):
-            if spec.kind == InputKind.USER_INPUT:
-                copies[placeholder] = next(sources)
-            else:
-                tensors = traced.state_dict if spec.target in traced.state_dict else traced.constants
-                copies[placeholder] = _constant(node, placeholder, tensors[spec.target])
-        for part in traced.graph.nodes:
-            if part.op == "call_function":
-                args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
-                copy = copies[part] = graph.create_node(part.op, part.target, args, kwargs, f"{node.name}_{part.name}")
-                copy.meta["val"] = part.meta.get("val")
-                inherit(copy, node)
-                set_note(copy, NODE_ID, get_note(node, NODE_ID) or node.name)
+    for part in traced.graph.nodes:
+        if part.op == "placeholder":
+            tensor = stored.tensor(part)
+            copies[part] = next(sources) if tensor is None else build.constant(tensor, part.name)
+        elif part.op == "call_function":
+            args, kwargs = map_arg((part.args, part.kwargs), copies.__getitem__)
+            copy = copies[part] = build.known(part.meta.get("val"), part.target, *args, **kwargs)
+            rename(copy, f"{node.name}_{part.name}")
+            set_note(copy, NODE_ID, get_note(node, NODE_ID) or node.name)
 
     replaced = items_of(node) or [node]
     for old, result in zip(replaced, traced.graph.output_node().args[0]):
         old.replace_all_uses_with(copies[result])
-        graph.erase_node(old)
+        node.graph.erase_node(old)
     if node not in replaced:
-        graph.erase_node(node)
-
-
-def _constant(node: Node, placeholder: Node, tensor: torch.Tensor) -> Node:
-    module: Any = node.graph.owning_module
-    name = f"{node.name}_{placeholder.name}"
-    module.register_buffer(name, tensor)
-    attribute = node.graph.get_attr(name)
-    attribute.meta["val"] = placeholder.meta["val"]
-    return attribute
+        node.graph.erase_node(node)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etnpu._compat.private.torch import schema_of
 from etnpu.exir.speed.op_templates import NotCovered
 
 
@@ -52,7 +53,7 @@ class BufferValues:
 
     def is_written_by(self, op: Any, first: Any) -> bool:
         """Whether `op`, which writes to its first argument, returns a buffer with new elements."""
-        returns_it = [bool(each.alias_info and each.alias_info.is_write) for each in op._schema.returns] == [True]
+        returns_it = [bool(each.alias_info and each.alias_info.is_write) for each in schema_of(op).returns] == [True]
         return first in self._buffers and returns_it and torch.Tag.inplace_view not in op.tags
 
     def write(self, old: Node, new: Node) -> None:

@@ -14,12 +14,12 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from executorch.exir import lowered_backend_module
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx.passes.utils import fuser_utils
 
-from etnpu._compat.private.torch import FakeTensor
+from etnpu._compat.private.exir import fix_output_node, sort_in_place
+from etnpu._compat.private.torch import FakeTensor, set_signature
 from etnpu.exir.speed.gate import Function, Gate
 
 
@@ -46,7 +46,7 @@ def carve(module: GraphModule, nodes: list[Node], tag: str) -> tuple[GraphModule
     """Replaces `nodes` by a call to a new submodule that returns a list. Gives the submodule and the call."""
     nodes = fuser_utils.topo_sort(nodes)
     submodule, inputs, outputs = fuser_utils.fuse_as_graphmodule(module, nodes, f"fused_{tag}")
-    lowered_backend_module._fixup_output_node(submodule)
+    fix_output_node(submodule)
     submodule.recompile()
     last_output = max(outputs, default=None)
     fuser_utils.insert_subgm(module, submodule, inputs, outputs, last_output)
@@ -67,7 +67,7 @@ def carve(module: GraphModule, nodes: list[Node], tag: str) -> tuple[GraphModule
 def _move_dependents_after(call: Node) -> None:
     """A stable topological sort of a graph in which only the users of `call` and of its items can be too early."""
     if any(source > call for source in call.all_input_nodes):  # The input of a member that leads to no output.
-        lowered_backend_module._stable_topological_sort_in_place(call.graph)
+        sort_in_place(call.graph)
         return
     items = set()
     following = call.next
@@ -108,7 +108,7 @@ class Index:
     def _narrowed(self, program: ExportedProgram, nodes: list[Node]) -> ExportedProgram:
         specs = [self._inputs[node.name] for node in nodes if node.name in self._inputs]
         narrowed = copy.copy(program)
-        narrowed._graph_signature = ExportGraphSignature(specs, program.graph_signature.output_specs)
+        set_signature(narrowed, ExportGraphSignature(specs, program.graph_signature.output_specs))
         return narrowed
 
 

@@ -26,6 +26,7 @@ from etnpu._compat.private.torch import (
     detect_fake_mode_from_gm,
     ignore_backend_decomps,
     override_composite_implicit_decomp,
+    schema_of,
     special_op_to_preserve_cia,
 )
 from etnpu.exir.speed.fake_values import Layout
@@ -104,7 +105,7 @@ def _check_covered(program: ExportedProgram, traced: Snapshot) -> None:
 
 
 def _writes(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def _rewrite(graph: torch.fx.Graph, traced: Snapshot, stamper: Stamper, changing: set[Node]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from etnpu._compat.private.torch import PyTreeCodeGen
+from etnpu._compat.private.torch import PyTreeCodeGen, codegen_of, recompile_submodules, set_in_spec, set_out_spec
 
 # What `recompile` produces, and the methods that copy it out of the instance.
 _GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
@@ -59,10 +59,11 @@ def deferring(stock: Callable[[GraphModule], Any]) -> Callable[[GraphModule], An
         own_class = type(module)
         if own_class.recompile is not GraphModule.recompile:  # A subclass with its own idea of when code exists.
             return stock(module)
-        if isinstance(module.graph._codegen, PyTreeCodeGen):
-            layout = module.graph._codegen.pytree_info
-            module._in_spec, module._out_spec = layout.in_spec, layout.out_spec
-        module._recompile_submodules()
+        if isinstance(codegen_of(module.graph), PyTreeCodeGen):
+            layout = codegen_of(module.graph).pytree_info
+            set_in_spec(module, layout.in_spec)
+            set_out_spec(module, layout.out_spec)
+        recompile_submodules(module)
         if pending := _pending(module):
             return pending
         pending = _PendingCode(module, stock)

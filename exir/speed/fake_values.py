@@ -13,8 +13,10 @@ from etnpu._compat.private.torch import (
     DisableTorchDispatch,
     FakeTensor,
     FakeTensorMode,
+    has_symbolic_sizes,
     make_contiguous_strides_for,
 )
+from etnpu.exir.graph.kinds import Kind, names_of
 
 _PLAIN = {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -72,7 +74,7 @@ def _source_of_gradients() -> torch.Tensor:
 
 
 def _layout(tensor: torch.Tensor, device: torch.device) -> Layout:
-    if tensor._has_symbolic_sizes_strides or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+    if has_symbolic_sizes(tensor) or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         raise NotStatic
     return Layout(
         tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, device, tensor.requires_grad
@@ -106,4 +108,4 @@ def call_key(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable
 
 @functools.cache
 def is_per_tensor_quantization(op: Any) -> bool:
-    return str(op) in (f"quantized_decomposed.{name}_per_tensor.default" for name in ("quantize", "dequantize"))
+    return str(op) in (f"quantized_decomposed.{name}.default" for name in names_of(Kind.PER_TENSOR))

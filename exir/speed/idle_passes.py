@@ -16,6 +16,10 @@ from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOp
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
+from etnpu._compat.private.torch import schema_of
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.kinds import aten_op
+
 _aten = torch.ops.aten
 _PROMOTING = {_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.minimum, _aten.cat, _aten.stack}
 
@@ -24,10 +28,9 @@ Pass = Callable[[GraphModule], PassResult]
 
 def _has_number_for_tensor(node: Node) -> bool:
     """Whether a Python number or a symbol stands where the schema has a tensor."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None:
+    if aten_op(node) is None:
         return False
-    given = {**dict(zip((argument.name for argument in schema.arguments), node.args)), **node.kwargs}
+    schema, given = schema_of(node.target), arguments(node)
     tensors = [given.get(argument.name) for argument in schema.arguments if isinstance(argument.type, torch.TensorType)]
     values = [tensor.meta.get("val", 0) if isinstance(tensor, Node) else tensor for tensor in tensors]
     return not all(value is None or isinstance(value, torch.Tensor) for value in values)

@@ -21,6 +21,7 @@ from etnpu._compat.private.torch import (
     TracingContext,
     enable_python_dispatcher,
     from_fun,
+    storage_id,
     to_fun,
     tracing,
     tree_leaves,
@@ -98,4 +99,4 @@ class Templates:
 
 
 def _storages(values: Any) -> set[int]:
-    return {value.untyped_storage()._cdata for value in tree_leaves(values) if isinstance(value, torch.Tensor)}
+    return {storage_id(value.untyped_storage()) for value in tree_leaves(values) if isinstance(value, torch.Tensor)}

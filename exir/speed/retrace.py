@@ -17,8 +17,17 @@ import torch
 from torch.fx import Node, Proxy, traceback as fx_traceback
 from torch.fx.node import map_aggregate
 
-from etnpu._compat.private.exir import EdgeOpOverload
-from etnpu._compat.private.torch import COPY_META_FIELDS, FakeTensor, OpOverload, tree_leaves
+from etnpu._compat.private.exir import EdgeOpOverload, edge_to_aten
+from etnpu._compat.private.torch import (
+    COPY_META_FIELDS,
+    FakeTensor,
+    OpOverload,
+    has_symbolic_sizes,
+    schema_of,
+    storage_id,
+    target_name,
+    tree_leaves,
+)
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
 
 # Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.
@@ -31,10 +40,10 @@ Result = Layout | tuple[Layout, ...] | list[Layout]
 
 @functools.cache
 def _pure_op(target: Any) -> OpOverload | None:
-    op = target._op if isinstance(target, EdgeOpOverload) else target
+    op = edge_to_aten(target) if isinstance(target, EdgeOpOverload) else target
     if not isinstance(op, OpOverload) or op.namespace not in _NAMESPACES:
         return None
-    aliases = any(value.alias_info for value in (*op._schema.arguments, *op._schema.returns))
+    aliases = any(value.alias_info for value in (*schema_of(op).arguments, *schema_of(op).returns))
     return None if aliases or _DEPENDS_ON_DATA.intersection(op.tags) else op
 
 
@@ -53,7 +62,11 @@ def _describe(result: Any, inputs: Any) -> Result | None:
     if any(output.constant is not None for output in outputs):
         return None
     fakes = [value for value in tree_leaves(inputs) if isinstance(value, FakeTensor)]
-    if any(output.untyped_storage()._cdata == fake.untyped_storage()._cdata for output in outputs for fake in fakes):
+    if any(
+        storage_id(output.untyped_storage()) == storage_id(fake.untyped_storage())
+        for output in outputs
+        for fake in fakes
+    ):
         return None
     return type(result)(layouts) if is_sequence else layouts[0]
 
@@ -102,7 +115,7 @@ def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable
 
 def _is_static_item(sequence: Any, index: Any) -> bool:
     item = sequence[index] if isinstance(sequence, tuple | list) and type(index) is int else None
-    return type(item) is FakeTensor and not item._has_symbolic_sizes_strides
+    return type(item) is FakeTensor and not has_symbolic_sizes(item)
 
 
 def _make(result: Result, mode: Any) -> Any:
@@ -129,4 +142,4 @@ def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dic
 @functools.cache
 def _name(target: Any) -> str:
     named = target.overloadpacket.__name__ if isinstance(target, OpOverload) else target
-    return torch.fx.Graph()._target_to_str(named)
+    return target_name(torch.fx.Graph(), named)

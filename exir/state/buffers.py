@@ -10,7 +10,6 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from etnpu.exir.graph.stored import Stored
 
@@ -82,10 +81,3 @@ def set_new_values(program: ExportedProgram, new_values: dict[str, Node]) -> Non
         for name, node in new_values.items()
     ]
     set_results(program, pairs)
-
-
-def call_before(anchor: Node, op: Any, *args: Any) -> Node:
-    with anchor.graph.inserting_before(anchor):
-        node = anchor.graph.call_function(op, args)
-    node.meta["val"] = op(*map_arg(args, lambda source: source.meta["val"]))
-    return node

@@ -14,6 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.reasons import Cause, Reason, record_reason
 from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.state.buffers import Buffer, buffers, set_new_values
@@ -45,10 +46,9 @@ def add_start_inputs(program: ExportedProgram, started: torch.Tensor, group: Seq
     """Adds the buffers that the branch will read. Methods that share `group` must be given the same flag."""
     values = [compact(buffer.first_value.detach()) for buffer in group] + [torch.ones_like(started)]
     attributes = {f"first_value_{i}": value for i, value in enumerate([*values, started])}
-    with program.graph.inserting_before(program.graph.output_node()):
-        for name, value in attributes.items():
-            program.graph_module.register_buffer(name, value)
-            program.graph.get_attr(name)
+    build = Builder(program.graph.output_node())
+    for name, value in attributes.items():
+        build.attribute(name, value)
     lift_constants(program)
     for name in attributes:
         delattr(program.graph_module, name)
@@ -73,23 +73,23 @@ def add_start_branch(module: GraphModule, start: Start, placeholders: dict[str, 
     """`module` has its memory planned: no pass of exir's would keep a branch that only writes to its operands."""
     operands = [placeholders[name] for pair in start.first_values.items() for name in pair]
     skip, fill = Graph(), Graph()
-    inputs = [fill.placeholder(f"operand_{i}") for i in range(len(operands))]
+    skip.output([])
+    build = Builder(fill.output([]))
+    inputs = [build.input(f"operand_{i}", outer.meta["val"]) for i, outer in enumerate(operands)]
     for buffer, value, outer in zip(inputs[::2], inputs[1::2], operands[::2]):
-        copy = fill.call_function(torch.ops.aten.copy_.default, (buffer, value))
-        copy.meta.update(spec=outer.meta["spec"], val=outer.meta["val"], stack_trace="")
+        copy = build.known(outer.meta["val"], torch.ops.aten.copy_.default, buffer, value)
+        copy.meta.update(spec=outer.meta["spec"], stack_trace="")
         record_reason(copy, _STARTS_STATE)
+
     graph = module.graph
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for late in [node for node in graph.find_nodes(op="placeholder") if node > first]:
         first.prepend(late)  # A pass may have put an op among them.
-    with graph.inserting_before(first):
-        branches = []
-        for label, body in (("skip", skip), ("fill", fill)):
-            body.output([])
-            name = f"{label}_{placeholders[start.flag].name}"
-            module.add_module(name, nested := GraphModule(torch.nn.Module(), body))
-            nested.meta["non_const_buffer_sizes"] = []
-            branches.append(graph.get_attr(name))
-        branch = graph.call_function(torch.ops.higher_order.cond, (placeholders[start.flag], *branches, operands))
+    build, flag, branches = Builder(graph.output_node(), before=first), placeholders[start.flag], []
+    for label, body in (("skip", skip), ("fill", fill)):
+        nested = GraphModule(torch.nn.Module(), body)
+        nested.meta["non_const_buffer_sizes"] = []
+        branches.append(build.attribute(f"{label}_{flag.name}", nested))
+    branch = build.known([], torch.ops.higher_order.cond, flag, *branches, operands)
     branch.meta["spec"] = []
     record_reason(branch, _STARTS_STATE)

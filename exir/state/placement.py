@@ -9,6 +9,7 @@ from typing import Any
 from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
+from etnpu._compat.private.exir import programs_of, set_programs
 from etnpu.exir.backend.lowering import Lower
 from etnpu.exir.state.buffers import state
 from etnpu.exir.state.row_writes import with_row_writes
@@ -21,7 +22,7 @@ def keeping_state(to_backend: Lower, methods: Collection[str]) -> Lower:
 
     def partition(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
         edge = copy.copy(edge)
-        edge._edge_programs = {m: with_row_writes(p) if m in methods else p for m, p in edge._edge_programs.items()}
+        set_programs(edge, {m: with_row_writes(p) if m in methods else p for m, p in programs_of(edge).items()})
         lowered = to_backend(edge, partitioner)
         for method in methods:
             lowered.exported_program(method).graph_module.meta[_FOR_AN_NPU] = True

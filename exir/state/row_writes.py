@@ -5,7 +5,6 @@ Whatever reads the new value still computes it, inside its delegate. One `write_
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,19 +14,19 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from etnpu._compat.private.exir import exir_ops
+from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.encoding import CROSSES_AS_CODES
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.graph.stored import lift_constants
-from etnpu.exir.state.buffers import Buffer, call_before, set_new_values, state
+from etnpu.exir.state.buffers import Buffer, set_new_values, state
 
 aten = exir_ops.edge.aten
 
 STORES_STATE = Reason(Cause.BOUNDARY, "stores the new value of a buffer or an input")
 _STORES_ROWS = Reason(Cause.BOUNDARY, "stores the new rows of buffers, in place")
-_COPIES = (aten.copy.default, aten.clone.default, aten.alias_copy.default)
-_COPIES += (exir_ops.edge.dim_order_ops._clone_dim_order.default,)  # type: ignore[assignment]
-_CASTS = (aten._to_copy.default, exir_ops.edge.dim_order_ops._to_dim_order_copy.default)
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -81,13 +80,15 @@ def with_row_writes(program: ExportedProgram) -> ExportedProgram:
     written = [buffer for buffer, writes in found.items() if writes]
     new_values = {buffer.name: buffer.node for buffer in found}
     if written:
-        output = program.graph.output_node()
-        table = [(i, w.dim, _index_node(w), w.rows) for i, buffer in enumerate(written) for w in found[buffer]]
-        call = call_before(output, WRITE_ROWS, [buffer.node for buffer in written], *map(list, zip(*table)))
+        build = Builder(program.graph.output_node())
+        table = [
+            (i, w.dim, build.tensor(w.index, torch.int32), w.rows)
+            for i, buffer in enumerate(written)
+            for w in found[buffer]
+        ]
+        call = build(WRITE_ROWS, [buffer.node for buffer in written], *map(list, zip(*table)))
         pin_to_cpu(call, _STORES_ROWS)
-        new_values.update(
-            {buffer.name: call_before(output, operator.getitem, call, i) for i, buffer in enumerate(written)}
-        )
+        new_values.update(zip((buffer.name for buffer in written), build.results(call)))
     set_new_values(program, new_values)
     program.graph.eliminate_dead_code()
     return lift_constants(program)
@@ -117,7 +118,7 @@ def _writes(buffer: Buffer) -> list[RowWrite] | None:
 
 def _copied(node: Node) -> Node | None:
     """The node that has the same value. An NPU's passes narrow int64 to int32, and widen it again at the output."""
-    if node.target not in (*_COPIES, *_CASTS):
+    if not is_op(node, torch.ops.aten.copy.default, Kind.COPY | Kind.CAST):
         return None
     source: Any = node.args[1 if node.target is aten.copy.default else 0]
     old, new = source.meta["val"], node.meta["val"]
@@ -129,14 +130,14 @@ def _spliced(node: Node) -> tuple[Node, RowWrite] | None:
     """A write to a slice, after an NPU's passes: the old value's rows before and after it, joined with the new ones."""
     if node.target is not aten.cat.default or not all(isinstance(size, int) for size in node.meta["val"].shape):
         return None
-    parts, shape = _arguments(node)["tensors"], node.meta["val"].shape
-    dim, start = _arguments(node)["dim"] % len(shape), 0
+    parts, shape = arguments(node)["tensors"], node.meta["val"].shape
+    dim, start = arguments(node)["dim"] % len(shape), 0
     olds, writes = set(), []
     for part in parts:
         if part.meta["val"].dim() != len(shape):  # An empty tensor, which `cat` ignores.
             return None
         place = range(start, start := start + part.meta["val"].shape[dim])
-        cut = _arguments(part) if part.target is aten.slice_copy.Tensor and len(part.all_input_nodes) == 1 else None
+        cut = arguments(part) if part.target is aten.slice_copy.Tensor and len(part.all_input_nodes) == 1 else None
         is_along = (
             cut
             and cut["dim"] % len(shape) == dim
@@ -149,15 +150,10 @@ def _spliced(node: Node) -> tuple[Node, RowWrite] | None:
     return (olds.pop(), writes[0]) if len(olds) == len(writes) == 1 and writes[0].index else None
 
 
-def _arguments(node: Any) -> dict[str, Any]:
-    named = {argument.name: argument.default_value for argument in node.target._schema.arguments}
-    return named | dict(zip(named, node.args)) | node.kwargs
-
-
 def as_row_write(node: Node) -> RowWrite | None:
     if node.target not in (aten.index_put.default, aten.slice_scatter.default, aten.select_scatter.default):
         return None
-    target, named, shape = node.target, _arguments(node), node.meta["val"].shape
+    target, named, shape = node.target, arguments(node), node.meta["val"].shape
     if target is aten.index_put.default:
         given = [(dim, index) for dim, index in enumerate(named["indices"]) if index is not None]
         (dim, index), *others = given
@@ -170,16 +166,3 @@ def as_row_write(node: Node) -> RowWrite | None:
         named.update(start=named["index"] % shape[dim], end=named["index"] % shape[dim] + 1, step=1)
     index = range(shape[dim])[named["start"] : named["end"] : named["step"]]
     return RowWrite(dim, index, named["src"]) if 0 < len(index) < shape[dim] else None
-
-
-def _index_node(write: RowWrite) -> Node:
-    if isinstance(write.index, Node):
-        return write.index
-    graph = write.rows.graph
-    module: Any = graph.owning_module
-    name, index = f"rows_{len(graph.nodes)}", torch.tensor(write.index, dtype=torch.int32)
-    module.register_buffer(name, index)
-    with graph.inserting_before(graph.output_node()):
-        node = graph.get_attr(name)
-    node.meta["val"] = write.rows.meta["val"].new_empty(index.shape, dtype=index.dtype)
-    return node

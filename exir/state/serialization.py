@@ -18,6 +18,7 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassResult
 
+from etnpu._compat.private.exir import programs_of, set_programs
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.state.buffers import Buffer, buffers, is_stateful, set_new_values, state
 from etnpu.exir.state.first_values import Start, add_start_branch, add_start_inputs
@@ -32,13 +33,13 @@ Serialize = Callable[..., ExecutorchProgramManager]
 def with_state(stock: Serialize) -> Serialize:
     @functools.wraps(stock)
     def to_executorch(self: EdgeProgramManager, config: ExecutorchBackendConfig | None = None) -> Any:
-        originals = self._edge_programs.values()
+        originals = programs_of(self).values()
         if not any(map(is_for_an_npu, originals)) or not any(map(is_stateful, originals)):
             return stock(self, config)
         config = config or ExecutorchBackendConfig()
         edge = copy.copy(self)
-        edge._edge_programs = {method: copy_without_weights(p) for method, p in self._edge_programs.items()}
-        config = _prepare(edge._edge_programs, config)
+        set_programs(edge, {method: copy_without_weights(p) for method, p in programs_of(self).items()})
+        config = _prepare(programs_of(edge), config)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
             return stock(edge, config)

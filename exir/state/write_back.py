@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from etnpu._compat.private.exir import exir_ops
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.reasons import record_reason
-from etnpu.exir.state.buffers import call_before, results, set_new_values, set_results, state
+from etnpu.exir.state.buffers import results, set_new_values, set_results, state
 from etnpu.exir.state.row_writes import STORES_STATE, WRITE_ROWS, RowWrite, as_row_write, row_writes, rows_shape
 
 aten = exir_ops.edge.aten
@@ -97,6 +98,6 @@ def _positive(anchor: Node, index: Node, size: int) -> Node:
 
 
 def _add(anchor: Node, op: Any, *args: Any) -> Node:
-    node = call_before(anchor, op, *args)
+    node = Builder(anchor).verbatim(op, args, {})
     record_reason(node, STORES_STATE)
     return node

@@ -104,9 +104,7 @@ def _restore_output_types(module: GraphModule, dtypes: list[torch.dtype | None])
         dtype = next(wanted)
         if dtype is None or not is_tensor(value) or dtype_of(value) == dtype:
             return value
-        cast: Node = Builder(value)(aten._to_copy.default, value, dtype=dtype)
-        output.prepend(cast)
-        return cast
+        return Builder(value, before=output)(aten._to_copy.default, value, dtype=dtype)
 
     output.args = tree_map(restored, output.args)
     module.recompile()

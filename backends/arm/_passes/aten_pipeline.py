@@ -6,6 +6,7 @@ from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
@@ -43,7 +44,7 @@ def rewrite_aten(module: GraphModule, spec: TosaSpecification, program: Exported
 def rewritten_program(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:
     """Always a copy, since the partitioner's own passes before decomposition edit the program that they get."""
     program = copy_without_weights(program)
-    with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+    with renaming_outputs(program):
         rewrite_aten(program.graph_module, spec, program)
         lift_folded_constants(program)
         return lift_constants(program)

@@ -10,6 +10,8 @@ from executorch.backends.arm.constants import DEQUANT_PER_CHANNEL_OP, DEQUANT_PE
 from executorch.backends.arm.operator_support.tosa_supported_operators import is_quantized
 from torch.fx import Graph, Node
 
+from etnpu.exir.graph.builder import Builder
+
 # Dynamic quantization is recognised by the one DQ that follows its Q, so that overload is left alone.
 _STATIC_DEQUANTIZE = (DEQUANT_PER_TENSOR_OP, DEQUANT_PER_CHANNEL_OP)
 
@@ -26,6 +28,5 @@ def duplicate_dequantize(graph: Graph) -> bool:
     """Returns whether the graph changed."""
     edges = [(node, user) for node in graph.nodes for user in users_to_separate(node)]
     for node, user in edges:
-        with graph.inserting_before(user):
-            user.replace_input_with(node, graph.node_copy(node))
+        user.replace_input_with(node, Builder(user).copy(node))
     return bool(edges)

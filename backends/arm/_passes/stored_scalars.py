@@ -8,6 +8,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from etnpu._compat.private.arm import stock
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, is_tensor, shape_of
 from etnpu.exir.graph.stored import Stored
 
@@ -23,7 +24,7 @@ class UnsqueezeScalarPlaceholdersPass(stock.UnsqueezeScalarPlaceholdersPass):
             if name in program.graph_signature.non_persistent_buffers:
                 program.state_dict[name] = stored.tensor(node)  # Stock would take it for 1.
             for reader in [Op(user) for user in node.users if user.op == "call_function"]:
-                if not (reader.aten and torch.Tag.pointwise in reader.aten.tags and reader.rank):
+                if not (reader.is_(Kind.POINTWISE) and reader.rank):
                     view = Builder(reader.node)(torch.ops.aten.reshape.default, node, [])
                     reader.node.replace_input_with(node, view)
         graph_module.recompile()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from executorch.backends.arm.tosa import partitioner as stock
 from torch.fx import Node
+
+from etnpu._compat.private.arm import computes_nothing
 
 
 def find_idle_nodes(nodes: list[Node], regions: Iterable[set[Node]]) -> set[Node]:
     """Those of `nodes` that only pass on a value from elsewhere. A region is idle as a whole or not at all."""
     members = set(nodes)
-    free = {node for region in regions if stock._is_computation_free_partition(region) for node in region}
+    free = {node for region in regions if computes_nothing(region) for node in region}
     idle: set[Node] = set()
     for node in nodes:
         if node in free and all(source in idle or source not in members for source in node.all_input_nodes):
@@ -33,7 +34,7 @@ def find_wires(partition: list[Node]) -> set[Node]:
     members = set(partition)
     inputs: dict[Node, Node] = {}  # the input of the partition that each node passes on
     for node in partition:
-        if stock._is_computation_free_partition([node]):
+        if computes_nothing([node]):
             source = node.all_input_nodes[0]
             if source in inputs or source not in members:
                 inputs[node] = inputs.get(source, source)

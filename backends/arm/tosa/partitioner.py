@@ -22,6 +22,16 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etnpu._compat.private.arm import (
+    computes_nothing,
+    create_operator_support,
+    detag_boundary_nodes,
+    detag_split_gathers,
+    detag_split_topks,
+    has_invalid_uint8,
+    preserves_io_quantization,
+    tag_nested_module,
+)
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm.tosa import rejections
 from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle_before_cpu
@@ -49,7 +59,7 @@ def tag_module(
     numbers = itertools.count() if tag_iterator is None else tag_iterator
     tags: list[str] = []
     for _, submodule, _ in get_cond_while_submodules(module):  # The support of a cond depends on its branches' tags.
-        tags += partitioner._tag_module(submodule, containing_program, reporter, numbers)
+        tags += tag_nested_module(partitioner, submodule, containing_program, reporter, numbers)
 
     planner = _Planner(partitioner, module, containing_program, reporter)
     partitions = planner.plan()
@@ -75,7 +85,7 @@ def is_inseparable(partitioner: stock.TOSAPartitioner, source: Node, user: Node)
     if not partitioner.tosa_spec.support_float() or user.target in (*Q_OPS, *DQ_OPS):
         return True
     if source.target in DQ_OPS:
-        return len(source.users) == 1 or partitioner._preserve_io_quantization_enabled() or is_quantized(user)
+        return len(source.users) == 1 or preserves_io_quantization(partitioner) or is_quantized(user)
     return is_quantized(source) and is_quantized(user)
 
 
@@ -95,7 +105,7 @@ class _Planner:
         self.refused: dict[Node, Reason] = {}
         self.is_root = module is program.graph_module
         self.integer_only = partitioner.tosa_spec.support_integer() and not partitioner.tosa_spec.support_float()
-        self.preserves_io = partitioner._preserve_io_quantization_enabled()
+        self.preserves_io = preserves_io_quantization(partitioner)
         # A branch is delegated with its cond only if all of it is tagged.
         self.must_stay_whole = not self.is_root and partitioner.tosa_spec.support_extension("cf")
         signature = program.graph_signature
@@ -115,7 +125,7 @@ class _Planner:
             members = survivors
 
     def _supported(self) -> set[Node]:
-        support = self.partitioner._create_operator_support(self.program, self.reporter)
+        support = create_operator_support(self.partitioner, self.program, self.reporter)
         submodules = dict(self.module.named_modules())
         rules = rules_for(self.partitioner.tosa_spec)
         members: set[Node] = set()
@@ -162,18 +172,18 @@ class _Planner:
             # Stock scans its module's every node for each tag. Showing it one partition keeps the whole linear.
             alone = SimpleNamespace(graph=SimpleNamespace(nodes=partition))
             if self.integer_only:
-                self.partitioner._detag_boundary_nodes(alone, tag, self.reporter)
+                detag_boundary_nodes(self.partitioner, alone, tag, self.reporter)
             if self.preserves_io:
-                self.partitioner._detag_boundary_nodes(alone, tag, self.reporter, detag_first_fp_node=False)
+                detag_boundary_nodes(self.partitioner, alone, tag, self.reporter, detag_first_fp_node=False)
             self._detag_uint8(partition, tag)
-        self._reporting(stock._detag_mixed_delegate_gather_boundaries, nodes, rejections.SPLIT_INDEX_CAST)
-        self._reporting(stock._detag_incomplete_topk_chains, nodes, rejections.SPLIT_INDEX_CAST)
+        self._reporting(detag_split_gathers, nodes, rejections.SPLIT_INDEX_CAST)
+        self._reporting(detag_split_topks, nodes, rejections.SPLIT_INDEX_CAST)
         self._reporting(_detag_split_tuples, nodes, rejections.SPLIT_TUPLE)
         return {node for node in nodes if node.meta.pop(TAG, None)}
 
     def _detag_uint8(self, partition: list[Node], tag: str) -> None:
         """Takes the nodes that make or read an invalid uint8 value, and not the whole partition with them."""
-        invalid = [n for n in partition if self.partitioner._partition_has_invalid_uint8(Partition(nodes=[n]), tag)]
+        invalid = [n for n in partition if has_invalid_uint8(self.partitioner, Partition(nodes=[n]), tag)]
         readers = [user for node in invalid for user in node.users if user.target not in DQ_OPS]
         stock.reject_partition(rejections.INTERNAL_UINT8, Partition(nodes=invalid + readers), self.reporter)
 
@@ -192,7 +202,7 @@ class _Planner:
         return set(nodes) - dropped
 
     def _without_idle_partitions(self, partitions: Partitions) -> set[Node]:
-        idle = {node for nodes in partitions if stock._is_computation_free_partition(nodes) for node in nodes}
+        idle = {node for nodes in partitions if computes_nothing(nodes) for node in nodes}
         return self._without(partitions, idle, rejections.NO_COMPUTE)
 
     def _without_wires(self, partitions: Partitions) -> set[Node]:

@@ -9,6 +9,7 @@ from executorch.exir.graph_module import get_cond_while_submodules
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize, users_to_separate
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.unfuse_activations import needs_unfusing, unfuse_activations
@@ -26,7 +27,7 @@ def prepare(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgra
     if not any(users_to_separate(node) or needs_unfusing(node) or any(fixes(Op(node), rules)) for node in nodes):
         return program
     prepared = copy_without_weights(program)
-    with prepared.graph_module._set_replace_hook(prepared.graph_signature.get_replace_hook()):
+    with renaming_outputs(prepared):
         for module in _modules(prepared.graph_module):
             if apply_rules(module, rules) | unfuse_activations(module) | duplicate_dequantize(module.graph):
                 module.recompile()

@@ -106,18 +106,15 @@ def _required_order(node: Node) -> Dims | None:
 
 def _fence(op: Node, order: Dims) -> list[Node]:
     """Makes `op` run in this order, between explicit permutes. Returns the tensors that it writes."""
-    permute, graph = PermuteMap(order), op.graph
-    with graph.inserting_before(op):
-        source = op.all_input_nodes[0]
-        op.update_arg(0, _relabel(add_permute(source, order), _shape(source)))
+    permute, source = PermuteMap(order), op.all_input_nodes[0]
+    op.update_arg(0, _relabel(add_permute(source, order, op), _shape(source), op))
 
     items = [user for user in op.users if user.target is operator.getitem and _rank(user) == len(order)]
     written = []
     for result in [op] if isinstance(op.meta["val"], torch.Tensor) else items:
-        readers = list(result.users)
-        with graph.inserting_before(result.next):
-            stored = _relabel(result, permute.shape(_shape(result)))
-            restored = add_permute(stored, permute.inverse().order)
+        readers, following = list(result.users), result.next
+        stored = _relabel(result, permute.shape(_shape(result)), following)
+        restored = add_permute(stored, permute.inverse().order, following)
         for reader in readers:
             reader.replace_input_with(result, restored)
         written.append(stored)
@@ -128,8 +125,8 @@ def _fence(op: Node, order: Dims) -> list[Node]:
     return written
 
 
-def _relabel(source: Node, shape: Shape) -> Node:
-    node = add_permute(source, tuple(range(len(shape))), shape)
+def _relabel(source: Node, shape: Shape, before: Node) -> Node:
+    node = add_permute(source, tuple(range(len(shape))), before, shape)
     node.meta[QCOM_INSERTED_PERMUTE] = True
     return node
 

@@ -18,26 +18,21 @@ from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, LEGACY
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes
 
-aten, decomposed, torchao = torch.ops.aten, torch.ops.quantized_decomposed, torch.ops.torchao
+aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
 
-_QUANTIZE = {
-    decomposed.quantize_per_channel.default,
-    decomposed.quantize_per_channel_group.default,
-    decomposed.quantize_per_tensor.tensor,
-    torchao.quantize_affine.default,
-}
-_DEQUANTIZE = {
-    decomposed.dequantize_per_channel.default,
-    decomposed.dequantize_per_channel_group.default,
-    decomposed.dequantize_per_tensor.tensor,
-    torchao.dequantize_affine.default,
-}
+_FORMS = (
+    *(decomposed.quantize_per_channel.default, decomposed.dequantize_per_channel.default),
+    *(decomposed.quantize_per_channel_group.default, decomposed.dequantize_per_channel_group.default),
+    *(decomposed.quantize_per_tensor.tensor, decomposed.dequantize_per_tensor.tensor),
+    *(torch.ops.torchao.quantize_affine.default, torch.ops.torchao.dequantize_affine.default),
+)
+
 # fp16 would round some values to the neighbouring code.
 _REASON = Reason(Cause.DTYPE, "QNN has no encoding for an activation with several scales, or one made at run time")
 
@@ -49,7 +44,7 @@ class DecomposeUnencodableQdq(ExportPass):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         _refuse_infinite_scales(graph_module)
-        nodes = [node for node in graph_module.graph.nodes if node.target in _QUANTIZE or node.target in _DEQUANTIZE]
+        nodes = [node for node in graph_module.graph.nodes if node.target in _FORMS]
         constants = (
             constant_only_nodes(graph_module.graph.nodes, Stored.of(self.edge_program).is_weight) if nodes else ()
         )
@@ -71,8 +66,7 @@ def _refuse_infinite_scales(module: GraphModule) -> None:
 
 
 def _must_be_constant(node: Node) -> list[Node]:
-    per_tensor = node.target in (decomposed.quantize_per_tensor.tensor, decomposed.dequantize_per_tensor.tensor)
-    return node.all_input_nodes[1:] if per_tensor else node.all_input_nodes
+    return node.all_input_nodes[1:] if is_op(node, Kind.PER_TENSOR) else node.all_input_nodes
 
 
 def _decompose(node: Node) -> None:
@@ -89,7 +83,7 @@ def _decompose(node: Node) -> None:
     scale = as_float(named.get("scale") or named["scales"], per_block)
     zero_point = named.get("zero_point") or named.get("zero_points")
     shift = as_float(zero_point, per_block) if zero_point else 0.0
-    if node.target in _QUANTIZE:
+    if is_op(node, Kind.QUANTIZE):
         limits = torch.iinfo(node.meta["val"].dtype)
         low, high = named["quant_min"], named["quant_max"]
         value = build(aten.round.default, build(aten.mul.Tensor, value, build(aten.reciprocal.default, scale)))

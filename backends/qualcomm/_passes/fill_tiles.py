@@ -12,8 +12,9 @@ from etnpu.backends.qualcomm.cost.model import tiled_elements
 from etnpu.backends.transforms.layout import crossings
 from etnpu.backends.transforms.layout.dim_maps import PermuteMap
 from etnpu.backends.transforms.layout.op_frame import Frame
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS, PropagateViewCopyPermutePass
+from etnpu.backends.transforms.propagate_view_copy_permute_pass import PropagateViewCopyPermutePass
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import shape_of
 
 _LEAST_ELEMENTS = 8192
@@ -42,7 +43,7 @@ def fill_tiles(module: GraphModule, rules: PropagateViewCopyPermutePass, volumes
 def _is_fast_in_five(node: Node, frame: Frame, is_volume: bool) -> bool:
     """The compiler merges the dims of a pointwise op that broadcasts nothing, and a reshape of an input is slow."""
     is_even = len({shape for shape in frame.shapes if math.prod(shape) > 1}) == 1
-    reshaped = (each for each in node.all_input_nodes if each.target in VIEWS and each.meta["val"].numel() > 1)
+    reshaped = (each for each in node.all_input_nodes if is_op(each, Kind.RESHAPE) and each.meta["val"].numel() > 1)
     return not frame.dims and ((is_volume and frame.shapes[-1][0] == 1) or (is_even and not any(reshaped)))
 
 

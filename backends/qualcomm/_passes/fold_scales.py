@@ -21,20 +21,18 @@ from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.precision import scale_rules
 from etnpu.backends.transforms.precision.scale_rules import UNSCALED, is_scaled
-from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEWS
 from etnpu.backends.transforms.strided.movement_views import moved_from
 from etnpu.exir.graph.builder import erase_unused
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, dtype_of, is_static, shape_of
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 
-_MATMULS = (aten.bmm.default, aten.matmul.default, aten.mm.default)
-_PRODUCTS = (*_MATMULS, aten.mul.Tensor)
+_PRODUCTS = (Kind.MATMUL, aten.mul.Tensor)
 _DOUBLED = UNSCALED + 1
-_TAKE_ANY_ENCODING = (*_MATMULS, aten.add.Tensor, aten._softmax, aten._safe_softmax, aten._to_copy)
+_TAKE_ANY_ENCODING = (Kind.MATMUL, aten.add.Tensor, Kind.SOFTMAX, aten._to_copy)
 _LEAST_FACTOR = 1 / 32  # A smaller one would push fp16 weights towards zero, and one above 1 values towards overflow.
 
 
@@ -45,7 +43,7 @@ class FoldScales(PassBase):
         self.edge_program, self.target = edge_program, target or Target()
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        matmuls = [node for node in graph_module.graph.nodes if is_op(node, *_MATMULS)]
+        matmuls = [node for node in graph_module.graph.nodes if is_op(node, Kind.MATMUL)]
         if not matmuls or self.target.dumps_tensors:
             return PassResult(graph_module, False)
         folder = _Folder(ProgramConstants(graph_module, self.edge_program), Stored.of(self.edge_program))
@@ -99,7 +97,7 @@ class _Folder:
 
     def _constant_under(self, node: Node) -> Node | None:
         """Stock puts a view on each constant of lower rank than the other operand."""
-        while node.target in VIEWS or moved_from(node):
+        while is_op(node, Kind.RESHAPE) or moved_from(node):
             node = node.all_input_nodes[0]
         return node if node in self.constants else None
 
@@ -125,7 +123,7 @@ class _Folder:
             return [] if is_real else None
         if not dtype_of(node).is_floating_point:
             return None
-        if node.target in VIEWS or moved_from(node):
+        if is_op(node, Kind.RESHAPE) or moved_from(node):
             return inputs
         if is_op(node, *_PRODUCTS) and len(inputs) == 2:
             return [min(inputs, key=self._reluctance)]
@@ -158,7 +156,7 @@ class _Folder:
             for follower in [each for each in _followers(product) if keeps_encoding(each, product)]:
                 follower.meta = {**follower.meta, QCOM_QUANT_ATTRS: encoding}
         product.replace_all_uses_with(source)
-        erase_unused(product.graph, [product, *(each for each in product.all_input_nodes if each.target in VIEWS)])
+        erase_unused(product.graph, [product, *(each for each in product.all_input_nodes if is_op(each, Kind.RESHAPE))])
         self.has_changed = True
 
 

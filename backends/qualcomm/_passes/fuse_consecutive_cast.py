@@ -8,9 +8,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu._compat.private.exir import exir_ops
-
-_CAST = exir_ops.edge.aten._to_copy.default
-_CASTS = (_CAST, exir_ops.edge.dim_order_ops._to_dim_order_copy.default)
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, is_op
 
 
 class FuseConsecutiveCast(PassBase):
@@ -18,11 +17,11 @@ class FuseConsecutiveCast(PassBase):
 
     def call(self, graph_module: GraphModule) -> PassResult:
         graph = graph_module.graph
-        if not (casts := [node for node in graph.nodes if node.target in _CASTS]):
+        if not (casts := [node for node in graph.nodes if is_op(node, Kind.CAST)]):
             return PassResult(graph_module, False)
         for cast in casts:
             first = cast.all_input_nodes[0]
-            if first.target in _CASTS and keeps_values(_dtype(source := first.all_input_nodes[0]), _dtype(first)):
+            if is_op(first, Kind.CAST) and keeps_values(_dtype(source := first.all_input_nodes[0]), _dtype(first)):
                 cast.replace_input_with(first, source)
             if _dtype(cast) == torch.int64:
                 _narrow_for_inner_users(cast)
@@ -46,7 +45,6 @@ def _dtype(node: Node) -> torch.dtype:
 
 
 def _narrow_for_inner_users(cast: Node) -> None:
-    with cast.graph.inserting_after(cast):
-        narrow = cast.graph.call_function(_CAST, cast.args, {"dtype": torch.int32})
-    narrow.meta = {**cast.meta, "val": cast.meta["val"].to(torch.int32)}
+    build, value = Builder(cast, before=cast.next), cast.meta["val"].to(torch.int32)
+    narrow = build.as_original(build.known(value, exir_ops.edge.aten._to_copy.default, *cast.args, dtype=torch.int32))
     cast.replace_all_uses_with(narrow, delete_user_cb=lambda user: user.op != "output")

@@ -9,9 +9,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu._compat.private.exir import exir_ops
-from etnpu.backends.qualcomm._passes.ops.movement import MOVES
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, edge_ops, is_op
 from etnpu.exir.graph.op import Op, shape_of
 from etnpu.exir.graph.stored import Stored
 
@@ -19,7 +18,7 @@ aten = torch.ops.aten
 
 # HTP converts for some joins and views by itself, but whether it does depends on their shapes and neighbours.
 _ON_RAW_CODES = (
-    *(*MOVES, aten.cat, aten.constant_pad_nd, aten.maximum, aten.minimum),
+    *(*edge_ops(Kind.MOVE | Kind.JOIN | Kind.PAD), aten.maximum, aten.minimum),
     *(aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_put),
 )
 

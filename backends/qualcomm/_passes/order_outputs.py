@@ -31,7 +31,6 @@ def order_outputs(graph: Graph, program: ExportedProgram) -> None:
         if node.op == "call_function" and not is_item and len(node.users) == 1:
             output.prepend(node)
         else:
-            with graph.inserting_before(output):
-                results[index] = add_permute(node, tuple(range(node.meta["val"].dim())))
+            results[index] = add_permute(node, tuple(range(node.meta["val"].dim())), output)
             results[index].meta[QCOM_INSERTED_PERMUTE] = True
     output.args = (tuple(results),)

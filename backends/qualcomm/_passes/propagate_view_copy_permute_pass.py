@@ -23,8 +23,8 @@ from etnpu.backends.transforms.propagate_view_copy_permute_pass import (
     PERMUTE,
     PropagateViewCopyPermuteDownPass,
 )
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.provenance import inherit
 
 _aten = exir_ops.edge.aten
 SOFTMAXES = (_aten._softmax.default, _aten._log_softmax.default, _aten._safe_softmax.default)
@@ -103,12 +103,10 @@ class PropagateHtpViewCopyPermutePass(PropagateViewCopyPermuteDownPass):
         _copy_encoding(node, source)
 
 
-def add_permute(source: Node, order: Dims, shape: Shape | None = None) -> Node:
-    """A permute with its source's encoding, at the graph's insertion point."""
-    node, value = source.graph.call_function(PERMUTE, (source, list(order))), source.meta["val"]
-    if source.op == "call_function":
-        inherit(node, source)
-    node.meta["val"] = value.new_empty(shape or PermuteMap(order).shape(tuple(value.shape)))
+def add_permute(source: Node, order: Dims, before: Node, shape: Shape | None = None) -> Node:
+    """A permute with its source's encoding."""
+    value = source.meta["val"].new_empty(shape or PermuteMap(order).shape(tuple(source.meta["val"].shape)))
+    node = Builder(source, before=before).known(value, PERMUTE, source, list(order))
     _copy_encoding(node, source)
     return node
 

@@ -8,12 +8,11 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import same_shape
 
 aten = torch.ops.aten
 
-_RESHAPES = aten.view, aten.view_copy, aten.reshape, aten._unsafe_view
 _BLOCKS_TO_CHANNELS = [0, 1, 3, 5, 2, 4]
 
 
@@ -23,7 +22,7 @@ class RecomposePixelUnshuffle(PassBase):
     def call(self, graph_module: GraphModule) -> PassResult:
         modified = False
         for node in graph_module.graph.nodes:
-            if is_op(node, *_RESHAPES) and (args := _unshuffle_arguments(node)):
+            if is_op(node, Kind.RESHAPE) and (args := _unshuffle_arguments(node)):
                 Builder(node).fuse(aten.pixel_unshuffle.default, *args)
                 modified = True
         if modified:
@@ -38,7 +37,7 @@ def _unshuffle_arguments(last: Node) -> tuple[Node, int] | None:
     if not is_op(permute, aten.permute, aten.permute_copy):
         return None
     split, order = permute.all_input_nodes[0], arguments(permute)["dims"]
-    if not is_op(split, *_RESHAPES) or [dim % 6 for dim in order] != _BLOCKS_TO_CHANNELS:
+    if not is_op(split, Kind.RESHAPE) or [dim % 6 for dim in order] != _BLOCKS_TO_CHANNELS:
         return None
     image = split.all_input_nodes[0]
     n, c, h, block, w, block_width = split.meta["val"].shape

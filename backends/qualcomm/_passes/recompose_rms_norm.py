@@ -13,17 +13,11 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu.exir.graph.aliases import stored_values, written_by
 from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import CASTS, same_shape
+from etnpu.exir.graph.kinds import Kind, is_op
+from etnpu.exir.graph.op import same_shape
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
-
-_DEQUANTIZE = (
-    torch.ops.quantized_decomposed.dequantize_per_tensor,
-    torch.ops.quantized_decomposed.dequantize_per_channel,
-)
-_CASTS = (aten.to, aten.type_as, *CASTS)
 
 
 class RecomposeRmsNorm(PassBase):
@@ -79,7 +73,7 @@ class _Match:
     def _is_gain(self, node: Any) -> bool:
         return (
             isinstance(node, Node)
-            and self.stored.is_weight(node.all_input_nodes[0] if is_op(node, *_DEQUANTIZE) else node)
+            and self.stored.is_weight(node.all_input_nodes[0] if is_op(node, Kind.DEQUANTIZE) else node)
             and node.meta["val"].dim() == 1
             and node.meta["val"].dtype == self.result.dtype
             and same_shape(node.meta["val"].shape, self.result.shape[-1:])
@@ -123,7 +117,7 @@ class _Match:
 
     def _uncast(self, node: Any) -> Any:
         """Looks through casts that keep at least the result's precision."""
-        while is_op(node, *_CASTS) and self._is_exact(node) and self._is_exact(node.args[0]):
+        while is_op(node, Kind.CAST) and self._is_exact(node) and self._is_exact(node.args[0]):
             node = node.args[0]
         return node
 

@@ -12,8 +12,7 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import CASTS
+from etnpu.exir.graph.kinds import Kind, is_op
 
 _aten = exir_ops.edge.aten
 
@@ -59,4 +58,4 @@ def _is_output(node: Node) -> bool:
 
 
 def _is_cast_to_int32(node: Node) -> bool:
-    return is_op(node, *CASTS) and node.meta["val"].dtype == torch.int32
+    return is_op(node, Kind.CAST) and node.meta["val"].dtype == torch.int32

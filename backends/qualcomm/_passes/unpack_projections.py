@@ -17,7 +17,6 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu.backends.qualcomm._passes.propagate_view_copy_permute_pass import PropagateHtpViewCopyPermutePass
 from etnpu.backends.qualcomm.cost.model import FAST_RANK
 from etnpu.backends.qualcomm.utils.target import Target
-from etnpu.backends.transforms.layout.crossings import set_value
 from etnpu.backends.transforms.layout.program_constants import ProgramConstants
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import MATMULS
 from etnpu.backends.transforms.strided.emit_movement import read_view
@@ -26,7 +25,7 @@ from etnpu.backends.transforms.strided_plan.strided_view import View, merge_dims
 from etnpu.exir.graph.builder import Builder, erase_unused
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import shape_of
+from etnpu.exir.graph.op import set_value, shape_of
 from etnpu.exir.speed.fake_values import new_empty
 
 aten = torch.ops.aten
@@ -83,8 +82,7 @@ class UnpackProjections(PassBase):
             if notes := weight.meta.get(QCOM_QUANT_ATTRS):
                 own = {key: notes[key][rows] for key in (QCOM_SCALES, QCOM_ZERO_POINTS) if notes.get(key) is not None}
                 weight.meta[QCOM_QUANT_ATTRS] = {**notes, **own}
-        with layer.graph.inserting_before(layer):
-            narrow = layer.graph.node_copy(layer, lambda operand: weights.get(operand, operand))
+        narrow = Builder(layer).copy(layer, weights)
         set_value(narrow, new_empty(layer.meta["val"], (*shape_of(layer)[:-1], len(rows))))
         build, sources = Builder(part), part.all_input_nodes
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-import torch
 from executorch.backends.qualcomm.partition.common_defs import constant_operator
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
 from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE
@@ -15,13 +14,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.partitioner import Partition
 
+from etnpu._compat.private.qualcomm import without_orphaned_dequantizes
 from etnpu.backends.qualcomm.partition.cpu_rules import DYNAMIC
 from etnpu.backends.qualcomm.partition.support import ExplainedSupport
 from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
-from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import CASTS
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
@@ -33,11 +32,7 @@ _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and
 _NOT_WORTH_A_DELEGATE = Reason(Cause.BOUNDARY, "it only moves or converts a value for ops with dynamic sizes")
 _NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
 
-aten = torch.ops.aten
-_ONLY_MOVES = (
-    *(*CASTS, aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy, aten.expand_copy),
-    *(aten.slice_copy, aten.select_copy, torch.ops.quantized_decomposed.dequantize_per_tensor),
-)
+_ONLY_MOVES = Kind.CAST | Kind.RESHAPE | Kind.PERMUTE | Kind.EXPAND | Kind.SLICE | Kind.DEQUANTIZE
 
 
 def partition(partitioner: Any, edge_program: ExportedProgram) -> PartitionResult:
@@ -68,7 +63,7 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
     if partitioner.backend == QnnExecuTorchBackendType.kHtpBackend:
         groups = find_runnable_partitions(edge_program.graph, is_supported, is_weight)
         if any(cpu_reason(node) == DYNAMIC for node in edge_program.graph.nodes):
-            idle = [nodes for nodes in groups if all(is_op(node, *_ONLY_MOVES) for node in nodes)]
+            idle = [nodes for nodes in groups if all(is_op(node, _ONLY_MOVES) for node in nodes)]
             groups = [nodes for nodes in groups if nodes not in idle]
             for node in itertools.chain(*idle):
                 supported.remove(node)
@@ -79,7 +74,7 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)
     partitions = [Partition(i, _without_exported_constants(nodes)) for i, nodes in enumerate(groups)]
-    partitions = partitioner._drop_orphaned_parameter_dequants(partitions, edge_program)
+    partitions = without_orphaned_dequantizes(partitioner, partitions, edge_program)
     validate_partitions(edge_program.graph, [partition.nodes for partition in partitions])
 
     grouped = {node for nodes in groups for node in nodes}

@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.qualcomm._passes.ops.conv import LAYERS
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.stored import Stored
 
@@ -22,7 +22,6 @@ aten = torch.ops.aten
 
 # Q clamps in float32, where int32's own limit rounds up to 2**31 and then wraps to the negative end.
 LARGEST_CODE = 2**31 - 2**12
-_SELECTING = aten.gather, aten.index, aten.index_select, aten.embedding, aten.topk, aten.slice, aten.select, aten.narrow
 
 
 def audit_annotations(module: GraphModule, *, is_v68: bool = False) -> None:
@@ -37,7 +36,7 @@ def audit_annotations(module: GraphModule, *, is_v68: bool = False) -> None:
     for node in module.graph.find_nodes(op="placeholder"):
         _keep_zero_tests_in_float(node, stored)
     for node in annotated:
-        if node.target is operator.getitem or is_op(node, *_SELECTING):
+        if node.target is operator.getitem or is_op(node, Kind.LOOKUP | Kind.SLICE, aten.topk):
             _cover_source(node, covered)
         elif is_op(node, *LAYERS):
             _floor_channel_scales(node, stored)

@@ -13,6 +13,7 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from etnpu._compat.private.torch import is_erased
 from etnpu.backends.qualcomm._passes.ops.cast import MEETS_FLOAT
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.qualcomm._passes.ops.registry import rules_for
@@ -95,7 +96,7 @@ def rewrite_blocks(model: GraphModule) -> None:
         if not is_layer(Op(node)):
             set_format(node, _OF_BITS[16])
     for weight in weights:
-        if not weight._erased:
+        if not is_erased(weight):
             drop_if_unused(weight)
     model.recompile()
 

@@ -12,6 +12,15 @@ from typing import Any
 from executorch.backends.qualcomm.serialization.qc_schema import HtpArch
 from torch.fx import GraphModule
 
+from etnpu._compat.private.qualcomm import (
+    annotators_of,
+    replace_infinities,
+    set_annotators,
+    set_quant_config,
+    set_replace_infinities,
+    strategies_of,
+    trains_by_default,
+)
 from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
@@ -30,7 +39,7 @@ def discarding_any_op(stock: Callable[..., None]) -> Callable[..., None]:
         ops = list(ops)
         others = {op for op in ops if isinstance(op, OpOverload) and op not in quantizer.supported_ops}
         stock(quantizer, [op for op in ops if op not in others])
-        quantizer._other_discarded_ops = others | getattr(quantizer, "_other_discarded_ops", set())
+        quantizer.etnpu_discarded_ops = others | getattr(quantizer, "etnpu_discarded_ops", set())
 
     return add_discard_ops
 
@@ -41,8 +50,8 @@ def deciding_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Grap
     @functools.wraps(stock)
     def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
         refuse_what_cannot_run(model)
-        discarded = (quantizer.supported_ops - quantizer.quant_ops) | getattr(quantizer, "_other_discarded_ops", set())
-        quantizer._treatments = Treatments(quantizer, model, discarded)
+        discarded = (quantizer.supported_ops - quantizer.quant_ops) | getattr(quantizer, "etnpu_discarded_ops", set())
+        quantizer.etnpu_treatments = Treatments(quantizer, model, discarded)
         with Target(quantizer.backend, is_trained=_trains(quantizer)).attached(model):
             return stock(quantizer, model)
 
@@ -57,15 +66,15 @@ def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Gra
         def replace_inf(module: GraphModule) -> None:
             audit_annotations(module, is_v68=quantizer.soc_info.htp_info.htp_arch == HtpArch.V68)
             prepare_masks(module)
-            quantizer._replace_inf(module)
+            replace_infinities(quantizer, module)
 
         twin = copy.copy(quantizer)
-        twin._replace_inf = replace_inf
+        set_replace_infinities(twin, replace_inf)
         # A recipe chooses by module too, and so may choose an op that has no annotator.
-        twin._rules_map = collections.defaultdict(lambda: _UNANNOTATED, quantizer._rules_map)
-        if (treatments := vars(quantizer).pop("_treatments", None)) is None:
+        set_annotators(twin, collections.defaultdict(lambda: _UNANNOTATED, annotators_of(quantizer)))
+        if (treatments := vars(quantizer).pop("etnpu_treatments", None)) is None:
             return stock(twin, model)
-        twin._get_quant_config = functools.partial(treatments.config, quantizer)
+        set_quant_config(twin, functools.partial(treatments.config, quantizer))
         if quantizer.recipe:
             treatments.tell_recipe(quantizer.recipe, model)
         model = stock(twin, model)
@@ -78,6 +87,6 @@ def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Gra
 def _trains(quantizer: Any) -> bool:
     configs = [quantizer.default_quant_config, *(config for _, config in quantizer.submodule_qconfig_list)]
     recipe = quantizer.recipe
-    if recipe is not None and (recipe._default_is_qat or any(s.is_qat for s in recipe._strategies)):
+    if recipe is not None and (trains_by_default(recipe) or any(s.is_qat for s in strategies_of(recipe))):
         return True
     return any(config.is_qat for config in configs)

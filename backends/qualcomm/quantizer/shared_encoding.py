@@ -225,11 +225,8 @@ def _covering_spec(activation: QuantizationSpec, reduce: str | None, kind: Any =
 def _observe_running_extremes(node: Node, before: Node) -> None:
     """Shows the observer the partial results. Nothing uses the new node, so `convert_pt2e` removes it."""
     scatter = Scatter.of(Op(node))
-    with node.graph.inserting_before(before):
-        probe = node.graph.call_function(
-            running_extremes, (scatter.data, scatter.dim, scatter.index, scatter.source, scatter.reduce)
-        )
-    probe.meta["val"] = scatter.data.meta["val"].new_empty(2)
+    operands = scatter.data, scatter.dim, scatter.index, scatter.source, scatter.reduce
+    probe = Builder(node, before=before).known(scatter.data.meta["val"].new_empty(2), running_extremes, *operands)
     _annotate(probe, {}, SharedQuantizationSpec(node))
 
 
@@ -238,8 +235,7 @@ def _narrow_after(node: Node, config: Any) -> Node:
 
     The op moves to a new node and `node` becomes the conversion, so that the quantizer meets no new node.
     """
-    with node.graph.inserting_before(node):
-        wide = node.graph.node_copy(node)
+    wide = Builder(node).copy(node)
     old = node.meta[Q_ANNOTATION_KEY]
 
     def moved(spec: Any) -> Any:

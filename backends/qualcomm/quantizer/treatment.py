@@ -13,6 +13,15 @@ from typing import Any
 from executorch.backends.qualcomm.quantizer.quant_recipe import QuantGranularity
 from torch.fx import GraphModule, Node
 
+from etnpu._compat.private.qualcomm import (
+    default_strategy,
+    pending_annotations,
+    quant_config,
+    set_strategy_matches,
+    strategies_of,
+    strategy_matches,
+    submodule_config,
+)
 from etnpu.backends.qualcomm._passes.ops.conv import IN_BLOCKS
 from etnpu.backends.transforms.rewrite.driver import fired_rules
 from etnpu.exir.graph.op import Op
@@ -45,20 +54,20 @@ class Treatments:
         if treatment and treatment.is_discarded:
             return None
         if not treatment or not origins(node) or node.name in quantizer.block_size_map:
-            return quantizer._get_quant_config(node)
+            return quant_config(quantizer, node)
         for_origin = copy.copy(quantizer)
         for_origin.default_quant_config, for_origin.submodule_qconfig_list = treatment.config, []
         for_origin.quant_ops = quantizer.supported_ops
         for_origin.block_size_map = {node.name: treatment.block_size} if node.target is treatment.op else {}
         if _is_linear_as_convolution(node):
             for_origin.block_size_map = {node.name: treatment.block_size and (*treatment.block_size, 1, 1)}
-        return with_own_blocks(for_origin._get_quant_config(node))
+        return with_own_blocks(quant_config(for_origin, node))
 
     def tell_recipe(self, recipe: Any, model: GraphModule) -> None:
         for node in model.graph.nodes:
             if node.op == "call_function" and origins(node) and (treatment := self._of(node)):
                 strategy = copy.copy(treatment.strategy)
-                strategy._matches = bool
+                set_strategy_matches(strategy, bool)
                 if node.target not in strategy.quant_config.op_axis_dict:
                     strategy.granularity = QuantGranularity.PER_TENSOR
                 elif _is_linear_as_convolution(node):
@@ -66,7 +75,7 @@ class Treatments:
                     strategy.extra_kwargs = {**given, "block_size": (*given["block_size"], 1, 1)}
                 elif node.target is not treatment.op:
                     strategy.granularity = min(strategy.granularity, QuantGranularity.PER_CHANNEL)
-                recipe._pending_annotate_nodes[node] = (
+                pending_annotations(recipe)[node] = (
                     with_own_blocks(strategy.get_quant_config(node)),
                     treatment.strategy,
                 )
@@ -83,14 +92,12 @@ class Treatments:
         block_size, strategy = quantizer.block_size_map.get(node.name), None
         if recipe := quantizer.recipe:
             # Of equal priorities, the latest wins.
-            matching = (each for each in reversed(recipe._strategies) if each._matches(node))
-            strategy = max(matching, key=lambda each: each.priority, default=recipe._default_strategy)
+            matching = (each for each in reversed(strategies_of(recipe)) if strategy_matches(each, node))
+            strategy = max(matching, key=lambda each: each.priority, default=default_strategy(recipe))
         if strategy.granularity == QuantGranularity.PER_BLOCK if strategy else block_size:
             set_note(node, IN_BLOCKS, True)
         set_note(node, _TREATMENT, len(self._all))
-        self._all.append(
-            Treatment(node.target, is_discarded, quantizer._get_submodule_qconfig(node), block_size, strategy)
-        )
+        self._all.append(Treatment(node.target, is_discarded, submodule_config(quantizer, node), block_size, strategy))
 
 
 def with_own_blocks(config: Any) -> Any:

@@ -19,6 +19,7 @@ from etnpu._compat.private.exir import WRAPPER_HOPS
 from etnpu._compat.private.torch import OpOverload, tree_leaves
 from etnpu.exir.graph.aliases import Aliases, written_by
 from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import is_static
 
 aten = torch.ops.aten
@@ -29,7 +30,6 @@ _SHAPE_OPERAND = {
     **dict.fromkeys((aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty), 0),
     **dict.fromkeys((aten.expand_as, aten.view_as, aten.reshape_as, aten.type_as), 1),
 }
-_QUANTIZE = {"quantized_decomposed::quantize_per_tensor", "quantized_decomposed::quantize_per_channel"}
 _LARGEST_INTERMEDIATE = 1 << 30
 
 
@@ -130,7 +130,7 @@ def _can_evaluate(node: Node, sources: Collection[Node]) -> bool:
         return True
     if not isinstance(node.target, OpOverload):
         return False
-    if node.target._schema.name in _QUANTIZE:  # Leaves integers and a dequantize, as `convert_pt2e` does for weights.
+    if is_op(node, Kind.QUANTIZE):  # Leaves integers and a dequantize, as `convert_pt2e` does for weights.
         return node.args[0] not in sources
     # Other namespaces hold dequantize, and custom ops, which may have effects or state.
     return node.target.namespace in ("aten", "prims") and not _is_random(node) and node.target != aten._print.default

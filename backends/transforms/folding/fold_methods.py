@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from etnpu._compat.private.torch import set_constants, set_state_dict
 from etnpu.backends.transforms.folding.constant_analysis import Constants, find_constants, written_groups
 from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
@@ -113,8 +114,8 @@ def _remove_inputs(program: ExportedProgram, unused: list[Node]) -> None:
     signature = program.graph_signature
     signature.input_specs = [spec for spec in signature.input_specs if spec.arg.name not in names]
     remaining = {spec.target for spec in signature.input_specs}
-    program._state_dict = {name: t for name, t in program.state_dict.items() if name in remaining}
-    program._constants = {name: t for name, t in program.constants.items() if name in remaining}
+    set_state_dict(program, {name: t for name, t in program.state_dict.items() if name in remaining})
+    set_constants(program, {name: t for name, t in program.constants.items() if name in remaining})
     for node in unused:
         program.graph.erase_node(node)
     program.graph_module.recompile()

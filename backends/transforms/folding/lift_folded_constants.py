@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule
 
 from etnpu.backends.transforms.folding.fold_constants import FOLDED
+from etnpu.exir.graph.builder import Builder
 
 
 class LiftFoldedConstants(ExportPass):
@@ -45,9 +46,7 @@ def lift_folded_constants(program: ExportedProgram) -> bool:
         while (name := f"folded_{digest}_{seen[digest]}") in program.state_dict:
             seen[digest] += 1
         program.state_dict[name] = tensor
-        with graph.inserting_before(anchor):
-            lifted = graph.placeholder(f"b_{name}")
-        lifted.meta["val"] = node.meta["val"]
+        lifted = Builder(anchor).input(f"b_{name}", node.meta["val"])
         specs.append(InputSpec(InputKind.BUFFER, TensorArgument(lifted.name), name, persistent=True))
         node.replace_all_uses_with(lifted)
     for node in folded:

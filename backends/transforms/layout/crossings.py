@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (defines the dim order ops)
 from torch.fx import Node
 
-from etnpu._compat.private.torch import OpOverload
+from etnpu._compat.private.exir import EdgeOpOverload
 from etnpu.backends.transforms.layout.dim_maps import Shape
 from etnpu.backends.transforms.layout.op_frame import Frame, Kind
-from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph import kinds
+from etnpu.exir.graph.arguments import arguments, with_arguments
+from etnpu.exir.graph.kinds import aten_op, is_op
+from etnpu.exir.graph.op import set_value
 from etnpu.exir.speed.fake_values import new_empty
 
 Arguments = dict[str, Any]
@@ -103,15 +105,9 @@ _REDUCTION = _reduction(Kind.REDUCE)
 _POSITION = _reduction(Kind.EXACT)  # The result counts along the dim, so the dim cannot change.
 _ARG = Crossing(lambda args, frame: None if args["dim"] is None else _POSITION.read(args, frame), _write_dim)
 
-# Ops that PyTorch tags as pointwise need no row.
+# Pointwise ops need no row.
 CROSSINGS: dict[Any, Crossing] = {
     aten.alias_copy.default: POINTWISE,
-    aten.elu.default: POINTWISE,
-    aten.floor_divide.default: POINTWISE,
-    aten.hardsigmoid.default: POINTWISE,
-    aten.hardswish.default: POINTWISE,
-    aten.hardtanh.default: POINTWISE,
-    aten.leaky_relu.default: POINTWISE,
     aten._to_copy.default: _COPY,
     aten.clone.default: _COPY,
     aten.full_like.default: _COPY,
@@ -149,10 +145,8 @@ CROSSINGS: dict[Any, Crossing] = {
 
 
 def crossing_of(node: Node) -> Crossing | None:
-    op = getattr(node.target, "_op", None)  # An edge op wraps an ATen op.
-    if not isinstance(op, OpOverload):
-        return None
-    return CROSSINGS.get(op, POINTWISE if torch.Tag.pointwise in op.tags else None)
+    pointwise = POINTWISE if is_op(node, kinds.Kind.POINTWISE) else None
+    return CROSSINGS.get(aten_op(node), pointwise) if isinstance(node.target, EdgeOpOverload) else None
 
 
 def static_shape(value: Any) -> Shape | None:
@@ -186,18 +180,8 @@ def read_frame(node: Node, crossing: Crossing) -> Frame | None:
 
 def write_frame(node: Node, crossing: Crossing, old: Frame, new: Frame) -> None:
     """Gives the node the arguments and the fake value of the new frame."""
-    args = arguments(node)
-    if changes := crossing.write(args, old, new):
-        # Backends read arguments by position, so those that can be are passed that way.
-        names = [a.name for a in node.target._schema.arguments if not a.kwarg_only]  # type: ignore[union-attr]
-        given = [i + 1 for i, name in enumerate(names) if name in changes or name in node.kwargs]
-        node.args = tuple({**args, **changes}[name] for name in names[: max([len(node.args), *given])])
-        node.kwargs = {name: value for name, value in {**node.kwargs, **changes}.items() if name not in names}
+    if changes := crossing.write(arguments(node), old, new):
+        node.args, node.kwargs = with_arguments(node, changes)
     values = [new_empty(value, new.port_shape(new.operands + i)) for i, value in enumerate(results_of(node))]
     whole = node.meta["val"]
     set_value(node, type(whole)(values) if isinstance(whole, tuple | list) else values[0])
-
-
-def set_value(node: Node, value: Any) -> None:
-    # Some passes give several nodes one dict, so it is never edited in place.
-    node.meta = {**{key: item for key, item in node.meta.items() if key != "tensor_meta"}, "val": value}

@@ -11,8 +11,9 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from torch.fx import GraphModule, Node
 
 from etnpu._compat.private.exir import exir_ops
-from etnpu._compat.private.torch import tree_leaves
-from etnpu.backends.transforms.layout.crossings import set_value
+from etnpu._compat.private.torch import set_signature, tree_leaves
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.op import set_value
 from etnpu.exir.graph.stored import Stored
 
 _GENERATORS = (exir_ops.edge.aten.full.default, exir_ops.edge.aten.arange.start_step)
@@ -45,25 +46,19 @@ class ProgramConstants:
 
     def add(self, tensor: torch.Tensor, like: Node, reader: Node) -> Node:
         """A constant with the metadata of `like`, which `finish` removes if it has no other reader."""
-        graph, name = self._module.graph, f"{like.name}_folded"
-        is_lifted = self._program is not None and like.op != "get_attr"
-        # Backends put ops between placeholders, so only the very top is sure to come before every reader.
-        with graph.inserting_before(next(iter(graph.nodes)) if is_lifted else reader):
-            node = graph.create_node("placeholder" if is_lifted else "get_attr", name, name=name)
-        node.meta = like.meta
-        set_value(node, like.meta["val"].new_empty(tensor.shape))
-        tensor, target = tensor.contiguous(), node.name
-        if is_lifted and self._program:
+        tensor, value = tensor.contiguous(), like.meta["val"].new_empty(tensor.shape)
+        if self._program is not None and like.op != "get_attr":
+            # Backends put ops between placeholders, so only the very top is sure to come before every reader.
+            node = Builder(next(iter(self._module.graph.nodes))).input(f"{like.name}_folded", value)
+            target = node.name
             while target in self._program.constants or target in self._program.state_dict:
                 target += "_"
-            node.target = node.name
             self._program.constants[target] = self._tensors[node] = tensor
             self._specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), target)
         else:
-            while hasattr(self._module, target):
-                target += "_"
-            self._module.register_buffer(target, tensor)
-            node.target = target
+            node = Builder(like, before=reader).constant(tensor, "folded")
+        node.meta = like.meta
+        set_value(node, value)
         self._replaced.add(like)
         return node
 
@@ -79,7 +74,7 @@ class ProgramConstants:
             results = zip(
                 self._program.graph_signature.output_specs, tree_leaves(graph.output_node().args), strict=True
             )
-            self._program._graph_signature = ExportGraphSignature(inputs, [_naming(*pair) for pair in results])
+            set_signature(self._program, ExportGraphSignature(inputs, [_naming(*pair) for pair in results]))
 
 
 def _naming(spec: OutputSpec, result: object) -> OutputSpec:

@@ -10,7 +10,7 @@ import torch
 from executorch.exir.sym_util import eval_upper_bound
 
 from etnpu.backends.transforms.precision.formats import Format
-from etnpu.backends.transforms.precision.scale_rules import REARRANGING, kind
+from etnpu.exir.graph.kinds import Kind, names_of
 from etnpu.exir.graph.op import Op
 
 Rates = tuple[float, float, float]  # For 8-bit activations, 16-bit activations and floats.
@@ -18,11 +18,11 @@ Rates = tuple[float, float, float]  # For 8-bit activations, 16-bit activations 
 _PER_OP = 100
 _PER_TABLE_BYTE = 0.02  # A table costs no cycles. This price makes the smaller file win where the noise allows.
 _FAMILIES = {
-    **dict.fromkeys(("matmul", "bmm", "mm"), "matmul"),
+    **dict.fromkeys(names_of(Kind.MATMUL), "matmul"),
     **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "instance_norm"), "norm"),
-    **dict.fromkeys(("softmax", "_softmax", "_safe_softmax", "log_softmax"), "softmax"),
+    **dict.fromkeys((*names_of(Kind.SOFTMAX), "log_softmax"), "softmax"),
     **dict.fromkeys(("add", "sub", "mul", "where", "relu", "hardtanh", "clamp"), "arithmetic"),
-    **dict.fromkeys((*REARRANGING, "embedding", "index_select", "cat", "getitem"), "movement"),
+    **dict.fromkeys((*names_of(Kind.MOVE), "embedding", "index_select", "cat", "getitem"), "movement"),
 }
 
 
@@ -34,7 +34,7 @@ class CostModel:
     per_converted_element: float
 
     def of_op(self, op: Op, chosen: Format) -> float:
-        column, name, elements = (8, 16, None).index(chosen.activation_bits), kind(op), _elements(op)
+        column, name, elements = (8, 16, None).index(chosen.activation_bits), op.base_name, _elements(op)
         is_layer = name == "linear" or name.startswith("conv")
         family = "layer" if is_layer else _FAMILIES.get(name, "other")
         cycles = _PER_OP + elements * self.per_element[family][column]

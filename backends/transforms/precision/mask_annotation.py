@@ -11,7 +11,6 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
 from networkx.utils import UnionFind
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FixedQParamsObserver, HistogramObserver
@@ -19,13 +18,14 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
 from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores, MaskMinMaxObserver
-from etnpu.backends.transforms.precision.masks import MOVES, RESHAPES, carriers, mask_gains, softmax_inputs
+from etnpu.backends.transforms.precision.masks import KEEP_ORDER, MOVES, carriers, mask_gains, softmax_inputs
+from etnpu.exir.graph.encoding import FP16_MAX
+from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op, same_shape, shape_of
 from etnpu.exir.graph.provenance import get_note
 from etnpu.exir.graph.stored import Stored
 
 FINITE_MASK = 6e4  # Just under the values that stock replaces.
-_FP16_MAX = torch.finfo(torch.float16).max
 _ARMS_NOTE, _ARMS_INFINITY = "_arm_annotation_info", -256.0
 _ARMS_OBSERVERS = {**MASK_OBSERVERS, HistogramObserver: MaskMinMaxObserver}  # A histogram is its default.
 
@@ -35,7 +35,7 @@ def prepare_masks(module: GraphModule) -> None:
     observed, stored = observe_masks(module), Stored(module)
     for node in module.graph.find_nodes(op="get_attr"):
         tensor = stored.tensor(node)
-        if tensor is not None and tensor.is_floating_point() and (tensor.abs() >= _FP16_MAX).any():
+        if tensor is not None and tensor.is_floating_point() and (tensor.abs() >= FP16_MAX).any():
             own = tensor.detach().clamp(-FINITE_MASK, FINITE_MASK) if node in observed else tensor.detach().clone()
             stored.replace(node, own)
 
@@ -96,10 +96,10 @@ def _is_read_quantized(node: Node) -> bool:
     return any(Q_ANNOTATION_KEY in user.meta for user in node.users)
 
 
-def _input_behind(node: Node, inputs: Collection[Node], through: Collection[str]) -> Node | None:
+def _input_behind(node: Node, inputs: Collection[Node], through: Collection[Any]) -> Node | None:
     """The softmax's input that `node` becomes with nothing more added to it."""
     while node not in inputs:
-        if len(node.users) != 1 or Op(user := next(iter(node.users))).name not in through:
+        if len(node.users) != 1 or not is_op(user := next(iter(node.users)), *through):
             return None
         node = user
     return node
@@ -107,7 +107,7 @@ def _input_behind(node: Node, inputs: Collection[Node], through: Collection[str]
 
 def _has_rows(node: Node, inputs: Mapping[Node, int]) -> bool:
     """Whether only a softmax reads `node`, along its last dim."""
-    scores = _input_behind(node, inputs, RESHAPES)
+    scores = _input_behind(node, inputs, KEEP_ORDER)
     if scores is None or inputs[scores] not in (-1, len(shape_of(scores)) - 1):
         return False
     is_private = len(scores.users) == 1 + any(user in inputs for user in scores.users)

@@ -5,28 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
-from etnpu.backends.transforms.precision.scale_rules import kind
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, is_float_tensor, is_tensor
 from etnpu.exir.graph.stored import Stored
 
+aten = torch.ops.aten
+
 HUGE = 1e3  # A magnitude from which a value may be a mask.
 
-_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax")
 _SUMS = {"add", "sub", "rsub", "neg"}
 _CHOICES = {"where", "masked_fill", "maximum", "max", "clamp", "clamp_min"}
-RESHAPES = {"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"}
-RESHAPES |= {"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"}
-MOVES = RESHAPES | {"permute", "transpose", "expand", "repeat", "slice", "select", "narrow", "index", "index_select"}
-MOVES |= {"pad", "triu", "tril"}
+KEEP_ORDER = Kind.RESHAPE | Kind.COPY | Kind.CAST, aten.dropout, aten.dropout_
+MOVES = *KEEP_ORDER, Kind.MOVE | Kind.PAD, aten.index, aten.index_select, aten.triu, aten.tril, aten.triu_, aten.tril_
 
 
 def softmax_inputs(module: GraphModule) -> dict[Node, int]:
     """Each with the softmax's dim. A softmax that is written out has two: before and after it subtracts the peak."""
     found: dict[Node, int] = {}
     for op in map(Op, module.graph.nodes):
-        if op.name in _SOFTMAXES:
+        if op.is_(Kind.SOFTMAX):
             found[op["self"]] = op["dim"]
         elif op.name == "exp" and (shifted := op.source).name == "sub" and is_tensor(shifted["other"]):
             peak = shifted.operand("other")
@@ -48,8 +48,8 @@ def mask_gains(module: GraphModule, stored: Stored | None = None) -> dict[Node, 
 
 def carriers(op: Op) -> Iterator[tuple[Node, float]]:
     """The operands whose huge values make the result huge, each with the factor that scales it."""
-    name = kind(op)
-    if name in _SUMS | _CHOICES | MOVES:
+    name = op.base_name
+    if name in _SUMS | _CHOICES or op.is_(*MOVES):
         yield from ((operand, 1.0) for operand in op.node.all_input_nodes if is_float_tensor(operand))
     elif name in ("mul", "div"):
         for tensor, scalar in (op.args[:2], op.args[1::-1]) if name == "mul" else (op.args[:2],):

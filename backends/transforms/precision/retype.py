@@ -14,11 +14,12 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from etnpu._compat.private.torch import detect_fake_mode, tree_leaves
+from etnpu._compat.private.torch import detect_fake_mode, schema_of, tree_leaves
 from etnpu.backends.transforms.precision.masks import mask_gains
-from etnpu.backends.transforms.precision.scale_rules import kind
 from etnpu.exir.graph.aliases import Aliases, recompute, stored_values, written_by
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import FP16_MAX
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, dtype_of, is_tensor
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
@@ -26,11 +27,9 @@ from etnpu.exir.state.buffers import note_conversion
 
 aten = torch.ops.aten
 
-FP16_MAX = torch.finfo(torch.float16).max
 SENTINEL = 1e30  # Such as `finfo.min`. It stands for an infinity, and any huge value serves.
 _FEW_BITS_LEFT = 2.0**-20
 _VALUE_TYPES = ("Tensor", "number", "Optional[number]", "float", "Optional[float]")
-_CASTS = ("to", "_to_copy", "type_as")
 
 
 def retype_bfloat16(module: GraphModule, dtype: torch.dtype, program: ExportedProgram | None = None) -> bool:
@@ -65,7 +64,7 @@ class _Retyping:
             pin_to_cpu(node, Reason(Cause.BOUNDARY, "converts the method's input or output, which stays bfloat16"))
 
     def _converts_at_an_end(self, node: Node) -> bool:
-        if kind(Op(node)) not in _CASTS or _is_bfloat16(node) == _is_bfloat16(source := node.all_input_nodes[0]):
+        if not is_op(node, Kind.CAST) or _is_bfloat16(node) == _is_bfloat16(source := node.all_input_nodes[0]):
             return False
         return all(user.op == "output" for user in node.users) if _is_bfloat16(node) else self.stored.is_input(source)
 
@@ -83,7 +82,7 @@ class _Retyping:
             weight = self._weight_behind(node)
             tensor = None if weight is None or weight in self.masks else self.stored.tensor(weight)
             if weight is not None and tensor is not None and tensor.is_floating_point():
-                is_factor = kind(op) in ("mul", "div", "matmul") or (op.aten and op.get("weight") is node)
+                is_factor = op.base_name in ("mul", "div", "matmul") or (op.aten and op.get("weight") is node)
                 peak = finite_peak(tensor)
                 if peak > FP16_MAX or (is_factor and 0 < peak < _FEW_BITS_LEFT):
                     yield f"the weight '{self.stored.name(weight)}', which peaks at {peak:.3g}"
@@ -92,7 +91,7 @@ class _Retyping:
                 yield f"the constant {value:.3g}"
 
     def _weight_behind(self, node: Node) -> Node | None:
-        if kind(Op(node)) in _CASTS:
+        if is_op(node, Kind.CAST):
             return self._weight_behind(node.all_input_nodes[0])
         return node if self.stored.is_weight(node) else None
 
@@ -114,7 +113,7 @@ class _Retyping:
     def _wanted(self, node: Node) -> torch.dtype:
         """The type that an op computes in, where it had bfloat16."""
         op = Op(node)
-        is_last_cast = kind(op) in _CASTS and all(user.op == "output" for user in node.users)
+        is_last_cast = op.is_(Kind.CAST) and all(user.op == "output" for user in node.users)
         if needs_bfloat16(op) or (is_last_cast and node in self.had and op.source.node not in self.had):
             return torch.bfloat16
         return torch.float32 if is_pinned(node) and not written_by(node) else self.dtype
@@ -124,7 +123,7 @@ class _Retyping:
         if op.is_(aten._assert_tensor_metadata):
             self.graph.erase_node(node)
             return
-        as_they_are = node.all_input_nodes[:1] if kind(op) in (*_CASTS, "getitem") else ()
+        as_they_are = node.all_input_nodes[:1] if op.is_(Kind.CAST) or op.base_name == "getitem" else ()
         for operand in node.all_input_nodes:
             if operand in self.had and operand not in as_they_are:
                 self._give(node, operand, wanted)
@@ -132,7 +131,7 @@ class _Retyping:
             huge = [n for n in _numbers(op) if wanted == torch.float16 and node in self.had and abs(n) > FP16_MAX]
             change = functools.partial(_changed, dtype=wanted, huge=huge)
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), change)
-            if kind(op) in ("to", "type_as") and self.aliases.writes(node) + self.aliases.writes(op.source.node):
+            if op.base_name in ("to", "type_as") and self.aliases.writes(node) + self.aliases.writes(op.source.node):
                 self._keep_copying(op)
             node.meta["val"] = recompute(node)
             node.meta.pop("tensor_meta", None)
@@ -185,13 +184,13 @@ def _is_bfloat16(node: Node) -> bool:
 
 def needs_bfloat16(op: Op) -> bool:
     """An op that reads bits, or whose code is not ours to retype: a custom op, or control flow."""
-    is_foreign = op.node.op == "call_function" and not kind(op)
-    return is_foreign or op.is_(aten.view.dtype) or op.name.startswith(("quantize", "dequantize"))
+    is_foreign = op.node.op == "call_function" and not op.base_name
+    return is_foreign or op.is_(aten.view.dtype, Kind.CONVERSION)
 
 
 def _numbers(op: Op) -> list[float]:
     """Those that the op computes with, as opposed to sizes and positions."""
-    schema = op.aten._schema.arguments if op.aten else ()
+    schema = schema_of(op.aten).arguments if op.aten else ()
     values = (op[each.name] for each in schema if str(each.type) in _VALUE_TYPES)
     return [value for value in values if isinstance(value, int | float)]
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.exir.graph.encoding import FOLDED
+from etnpu.exir.graph.kinds import Kind, names_of
 from etnpu.exir.graph.op import Op, is_static, is_tensor, shape_of
 
 Place = tuple[str, int | None]  # An argument's name, and a position if it is a list.
@@ -26,24 +27,20 @@ _FAR = 1e6
 
 _POINTWISE = {
     **dict.fromkeys(("add", "sub", "rsub", "maximum", "minimum", "where"), ("self", "other")),
-    **dict.fromkeys(("relu", "leaky_relu", "prelu", "abs", "neg", "clone", "contiguous", "alias", "detach"), ("self",)),
-    **dict.fromkeys(("to", "_to_copy", "type_as", "triu", "tril", "lift_fresh_copy"), ("self",)),
+    **dict.fromkeys(("relu", "leaky_relu", "prelu", "abs", "neg", "triu", "tril"), ("self",)),
+    **dict.fromkeys(names_of(Kind.COPY | Kind.CAST), ("self",)),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), ("self", "min", "max")),
     "hardtanh": ("self", "min_val", "max_val"),
     "masked_fill": ("self", "value"),
     "dropout": ("input",),
 }
-REARRANGING = {
-    *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "t"),
-    *("expand", "expand_as", "repeat", "slice", "select", "narrow", "flip", "roll", "pixel_shuffle", "pixel_unshuffle"),
-}
 # These mix elements, so they take one scale for all. Those of `_SPATIAL` keep channels apart.
-_MIXING = {"sum", "mean", "amax", "amin", "cumsum", "index", "index_select", "gather", "cat", "concat", "stack", "pad"}
-_MIXING |= {"constant_pad_nd", "split", "split_with_sizes", "chunk", "unbind"}
+_MIXING = {"sum", "mean", "amax", "amin", "cumsum", *names_of(Kind.LOOKUP | Kind.JOIN | Kind.PAD | Kind.SPLIT)}
+_MIXING -= {"embedding"}
 _SPATIAL = {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)}
 _SPATIAL |= {"upsample_nearest2d", "upsample_bilinear2d"}
 _POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "var": 2.0, "std": 1.0}
-_PRODUCTS = {"mul", "div", "matmul", "mm", "bmm"}
+_PRODUCTS = {"mul", "div", *names_of(Kind.MATMUL)}
 _NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm"}
 _CONVOLUTIONS = {"conv1d", "conv2d", "conv3d"}
 _WEIGHTED = {"linear", "convolution", *_CONVOLUTIONS, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"}
@@ -56,11 +53,6 @@ _READ_NO_VALUES = {
     "new_zeros",
     "new_ones",
 }
-
-
-def kind(op: Op) -> str:
-    """The op's name, the same for its in-place form. A `getitem` is a `select` among results."""
-    return op.name.removesuffix("_") or ("getitem" if getattr(op.node.target, "__name__", "") == "getitem" else "")
 
 
 def is_layer(op: Op) -> bool:
@@ -95,7 +87,7 @@ def operands(op: Op) -> Iterator[tuple[Place, Any]]:
 
 def natural_scale(op: Op, scale_of: ScaleOf) -> Tensor:
     """The scale that the result takes from its operands, unless the op can absorb theirs."""
-    name = kind(op)
+    name = op.base_name
     if name in _PRODUCTS:
         left, right = op.args[:2]
         if _is_fixed(op, left) or _is_fixed(op, right):
@@ -105,7 +97,7 @@ def natural_scale(op: Op, scale_of: ScaleOf) -> Tensor:
         return scale_of(op["value"])
     if power := _power(op):
         return scale_of(op["self"]) * power
-    if name in REARRANGING:
+    if op.is_(Kind.MOVE):
         moved = _moved(op, scale_of(op["self"]))
         return UNSCALED if moved is None else moved
     carried = (scale_of(value) for _, value in _carried(op))
@@ -114,7 +106,7 @@ def natural_scale(op: Op, scale_of: ScaleOf) -> Tensor:
 
 def needs(op: Op, result: Tensor, scale_of: ScaleOf) -> Needs | None:
     """The scales of the operands that give `result`, as near as can be to those that they have. None if none do."""
-    name = kind(op)
+    name = op.base_name
     found: Needs | None
     if name in _READ_NO_VALUES:
         found = None if is_scaled(result) else {place: scale_of(value) for place, value in operands(op)}
@@ -133,7 +125,7 @@ def needs(op: Op, result: Tensor, scale_of: ScaleOf) -> Needs | None:
         found = _of_attention(op, result, scale_of)
     elif power := _power(op):
         found = _named(self=result / power) if not result.dim() else None
-    elif name in REARRANGING and (before := _moved_back(op, result)) is not None:
+    elif op.is_(Kind.MOVE) and (before := _moved_back(op, result)) is not None:
         found = _named(self=before, other=scale_of(op.get("other")))
     elif (carried := list(_carried(op))) and _keeps_apart(op, result):
         found = {place: result for place, _ in carried}
@@ -167,7 +159,7 @@ def _can_take(op: Op, place: Place, value: Any, scale: Tensor | None) -> bool:
     if scale is None or value is None or not is_scaled(scale):
         return True
     if isinstance(value, Node):
-        is_a_number = place[0] == "value" and kind(op) == "masked_fill"
+        is_a_number = place[0] == "value" and op.base_name == "masked_fill"
         return not (is_a_number and scale.dim()) and value.meta.get("val") is not None and _is_float(Op(value))
     return not scale.dim() or value == 0 or math.isinf(value)
 
@@ -179,7 +171,7 @@ def _is_float(op: Op) -> bool:
 
 def _carried(op: Op) -> Iterator[tuple[Place, Any]]:
     """The operands of an op that is linear in all of them together, or at least positively homogeneous."""
-    name = kind(op)
+    name = op.base_name
     is_mixing = name in _MIXING or name in _SPATIAL or (name == "linalg_vector_norm" and op["ord"] != 0)
     if name == "getitem":
         names: tuple[str, ...] = ("0",) if Op(op.node.all_input_nodes[0]).name in _MIXING else ()
@@ -191,15 +183,15 @@ def _carried(op: Op) -> Iterator[tuple[Place, Any]]:
 
 def _keeps_apart(op: Op, scale: Tensor) -> bool:
     """Whether no two elements with different scales meet in the op."""
-    name = kind(op)
+    name = op.base_name
     if name in _SPATIAL:
         return all(size == 1 for size in scale.shape[-int(name[-2]) :])
     return name in _POINTWISE or not scale.dim()
 
 
 def _power(op: Op) -> float | None:
-    if kind(op) != "pow":
-        return _POWERS.get(kind(op))
+    if op.base_name != "pow":
+        return _POWERS.get(op.base_name)
     exponent = op["exponent"]
     if isinstance(exponent, Node):
         exponent = op.operand("exponent").constant
@@ -246,15 +238,15 @@ def _of_norm(op: Op, result: Tensor, given: Tensor) -> Needs | None:
 
 def _of_product(op: Op, result: Tensor, scale_of: ScaleOf) -> Needs | None:
     (first, left), (second, right) = list(operands(op))[:2]
-    sign = -1 if kind(op) == "div" else 1
+    sign = -1 if op.base_name == "div" else 1
     has_left, has_right = scale_of(left), scale_of(right)
-    if kind(op) not in ("mul", "div"):
+    if op.base_name not in ("mul", "div"):
         if not _follows_columns(result, right):
             return None
         has_left, has_right = _uniform(has_left), _uniform(has_right)
     by_left = {first: result - sign * has_right, second: has_right}
     by_right = {first: has_left, second: sign * (result - has_left)}
-    if kind(op) not in ("mul", "div") and result.dim():
+    if op.base_name not in ("mul", "div") and result.dim():
         return by_right
     if left is right and sign == 1:
         return {first: result / 2, second: result / 2}
@@ -279,7 +271,7 @@ def _effort(op: Op, value: Any, scale: Tensor, scale_of: ScaleOf) -> float:
         return 2 * _FAR
     source, steps = Op(value, op.stored), 0
     while not (source.is_weight or is_layer(source) or source.name in _NORMS):
-        is_carrier = kind(source) in REARRANGING or kind(source) in _PRODUCTS or any(_carried(source))
+        is_carrier = source.is_(Kind.MOVE) or source.base_name in _PRODUCTS or any(_carried(source))
         if len(source.node.users) > 1 or not is_carrier:
             return _FAR
         source, steps = source.source, steps + 1

@@ -16,10 +16,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from etnpu._compat.private.torch import OpOverload
+from etnpu._compat.private.torch import OpOverload, is_erased, rename, schema_of
 from etnpu.exir.graph.aliases import Aliases, input_sharing_memory, restrides, written_by
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.provenance import describe, inherit
+from etnpu.exir.graph.provenance import describe
 
 aten = torch.ops.aten
 
@@ -86,17 +86,14 @@ class _Functionalizer:
                     node.replace_input_with(x, self._read(x, node))
         for owner, value in self.latest.items():
             if owner.op in ("placeholder", "get_attr"):
-                with graph.inserting_before(graph.output_node()):
-                    write_back = graph.call_function(aten.copy_.default, (owner, value))
-                inherit(write_back, value)
-                write_back.meta["val"] = owner.meta["val"]
+                Builder(value, before=graph.output_node()).known(owner.meta["val"], aten.copy_.default, owner, value)
         stale = {view for owner in self.owners for view in self.aliases.views(owner)}
         stale.update(replaced, self.reads.values())
         for node in reversed(graph.nodes):
             if node in stale and not node.users:
                 graph.erase_node(node)
         for (view, _), read in self.reads.items():
-            if view._erased and not read._erased and view.name not in self.renamed:
+            if is_erased(view) and not is_erased(read) and view.name not in self.renamed:
                 self.renamed.add(view.name)
                 read.name = view.name
 
@@ -117,8 +114,7 @@ class _Functionalizer:
             return self._read(base, user)
         if (view, latest) not in self.reads:
             sources = {x: self._read(x, user) for x in view.all_input_nodes}
-            with view.graph.inserting_before(user):
-                self.reads[view, latest] = view.graph.node_copy(view, sources.__getitem__)
+            self.reads[view, latest] = Builder(user).copy(view, sources)
         return self.reads[view, latest]
 
     def _write(self, node: Node, targets: list[Node]) -> None:
@@ -134,7 +130,7 @@ class _Functionalizer:
             before = self.latest.get(owner, owner)
             after = build(aten.alias.default, before)  # The meta kernel refuses some views that eager can fill.
             after.target, after.args = aten.as_strided_scatter.default, (before, result, *_geometry(target, after))
-            after._rename(node.name + "_write")  # An error about the write names this node.
+            rename(after, node.name + "_write")  # An error about the write names this node.
             after.meta[FILLS_WITH_ONE_VALUE] = node.target in _FILLS
             after.meta["val"] = _like(owner.meta["val"])
             self.latest[owner] = after
@@ -172,8 +168,8 @@ class _Functionalizer:
 
 def _keywords_for(functional: Any, write: Any, positional: int, given: dict[str, Any]) -> dict[str, Any]:
     """Without the `out` tensor, and with the defaults that only the write has, as `bernoulli_` has for `p`."""
-    values = {argument.name: argument.default_value for argument in write._schema.arguments} | given
-    rest = functional._schema.arguments[positional:]
+    values = {argument.name: argument.default_value for argument in schema_of(write).arguments} | given
+    rest = schema_of(functional).arguments[positional:]
     return {each.name: values[each.name] for each in rest if each.name in given or not each.has_default_value()}
 
 
@@ -195,16 +191,18 @@ def out_of_place(op: Any) -> Any:
     """`add.Tensor` for `add_.Tensor` and for `add.out`, or None."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in overload._schema.arguments if not argument.is_out]
+        return [
+            (argument.name, str(argument.type)) for argument in schema_of(overload).arguments if not argument.is_out
+        ]
 
-    if not isinstance(op, OpOverload) or len(op._schema.returns) != 1:
+    if not isinstance(op, OpOverload) or len(schema_of(op).returns) != 1:
         return None
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    found = (x for x in overloads if signature(x) == signature(op) and not x._schema.is_mutable)
-    return next(found, None) if op._schema.is_mutable else None
+    found = (x for x in overloads if signature(x) == signature(op) and not schema_of(x).is_mutable)
+    return next(found, None) if schema_of(op).is_mutable else None
 
 
 def has_functional_form(write: Node) -> bool:

@@ -9,13 +9,11 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.strided_plan.strided_view import View
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, is_static, shape_of
 
 aten = torch.ops.aten
 
-_COPIES = (aten.alias_copy, aten.clone, torch.ops.dim_order_ops._clone_dim_order)
-_SAME_ORDER = (aten.view_copy.default, aten.unsqueeze_copy, aten.squeeze_copy, *_COPIES)
 _SPLITS = (aten.split_with_sizes_copy, aten.split_with_sizes)
 
 
@@ -29,7 +27,7 @@ def moved_from(node: Node) -> tuple[Node, View] | None:
     if not all(is_static(value) and value.numel() for value in values) or values[0].dtype != values[1].dtype:
         return None
     op, whole, size = Op(call), View.contiguous(shape_of(source)), tuple(shape_of(node))
-    if is_op(call, *_SAME_ORDER):
+    if is_op(call, Kind.RESHAPE | Kind.COPY):
         return source, View.contiguous(size)
     if is_op(call, aten.permute_copy):
         return source, View(size, tuple(whole.stride[dim] for dim in op["dims"]))
@@ -38,7 +36,7 @@ def moved_from(node: Node) -> tuple[Node, View] | None:
         return source, View(size, (*[0] * (len(size) - len(kept)), *kept))
     if not is_op(call, aten.slice_copy, aten.select_copy, *_SPLITS):
         return None
-    dim, strides = op["dim"] % len(whole.size), list(whole.stride)
+    dim, strides = op.dims[0], list(whole.stride)
     if is_op(call, aten.select_copy):
         start = op["index"] % whole.size[dim]
         del strides[dim]

@@ -14,11 +14,12 @@ from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.scores import decibels
 from etnpu._range.probe import Probe
 from etnpu._runner import Inputs
-from etnpu.backends.transforms.precision.retype import FP16_MAX, SENTINEL
+from etnpu.backends.transforms.precision.retype import SENTINEL
 from etnpu.backends.transforms.precision.scale_rules import is_layer
 from etnpu.backends.transforms.precision.scaling import Scaler, Scaling
 from etnpu.exir.backend.backend import Backend
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import FP16_MAX
 from etnpu.exir.graph.op import Op, dtype_of
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu

@@ -14,9 +14,10 @@ from etnpu._compat.private.torch import tree_map_only
 from etnpu._quantize.scores import sqnr
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
-from etnpu.backends.transforms.precision.retype import FP16_MAX, SENTINEL, finite_peak, needs_bfloat16
+from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, needs_bfloat16
 from etnpu.backends.transforms.precision.scale_rules import implied_value
 from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.encoding import FP16_MAX
 from etnpu.exir.graph.op import Op
 
 FP16_STEP = 2.0**-24  # Between the smallest numbers.

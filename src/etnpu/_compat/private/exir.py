@@ -1,12 +1,13 @@
 """The private names of exir."""
 
-from operator import attrgetter
-from typing import Any
-
 from executorch.exir._program_utils import _get_updated_graph_signature as get_updated_graph_signature
 from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload, EdgeOpOverloadPacket
-from executorch.exir.lowered_backend_module import _unsafe_adjust_original_program as unsafe_adjust_original_program
+from executorch.exir.lowered_backend_module import (
+    _fixup_output_node as fix_output_node,
+    _stable_topological_sort_in_place as sort_in_place,
+    _unsafe_adjust_original_program as unsafe_adjust_original_program,
+)
 from executorch.exir.passes.constant_prop_pass import (
     _WRAPPER_HOPS as WRAPPER_HOPS,
     _hop_written_operands as hop_written_operands,
@@ -17,9 +18,11 @@ from executorch.exir.program._program import (
 )
 from executorch.exir.tracer import _default_decomposition_table as default_decomposition_table
 
-edge_to_aten = attrgetter("_op")
-programs_of = attrgetter("_edge_programs")
+from etnpu._compat.private.access import getter, setter
 
-
-def set_programs(edge: Any, programs: dict[str, Any]) -> None:
-    edge._edge_programs = programs
+edge_to_aten = getter("_op")
+programs_of = getter("_edge_programs")
+set_programs = setter("_edge_programs")
+checks_dialect = getter("_check_ir_validity")
+set_original_program = setter("_original_exported_program")
+skips_dim_order = getter("_skip_dim_order")

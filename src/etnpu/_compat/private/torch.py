@@ -1,6 +1,7 @@
 """The private names of torch."""
 
-from operator import attrgetter, methodcaller
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch._C import (
     DispatchKey,
@@ -46,8 +47,31 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
-schema_of = attrgetter("_schema")
-overload_name = attrgetter("_overloadname")
-can_decompose = methodcaller("_can_decompose")
-is_erased = attrgetter("_erased")
-times_written = attrgetter("_version")
+from etnpu._compat.private.access import getter, method, setter
+
+
+def renaming_outputs(program: Any) -> AbstractContextManager[None]:
+    """For a block, the program's signature follows each output that is replaced."""
+    return program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook())
+
+
+names_in_use = getter("_graph_namespace._used_names")
+call_with_key = method("_op_dk")
+schema_of = getter("_schema")
+overload_name = getter("_overloadname")
+can_decompose = method("_can_decompose")
+is_erased = getter("_erased")
+times_written = getter("_version")
+set_state_dict = setter("_state_dict")
+set_constants = setter("_constants")
+rename = method("_rename")
+set_graph_module = setter("_graph_module")
+set_signature = setter("_graph_signature")
+set_call_graph = setter("_module_call_graph")
+has_symbolic_sizes = getter("_has_symbolic_sizes_strides")
+set_out_spec = setter("_out_spec")
+codegen_of = getter("_codegen")
+set_in_spec = setter("_in_spec")
+recompile_submodules = method("_recompile_submodules")
+storage_id = getter("_cdata")
+target_name = method("_target_to_str")
