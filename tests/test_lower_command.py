@@ -25,7 +25,7 @@ import etnpu
 from etnpu._cli import lower, work
 from etnpu._cli.main import main
 from etnpu._lower.methods import is_in_training_mode
-from etnpu._lower.progress import shown_stages
+from etnpu._progress import shown_stages
 from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 from etnpu.exir.tests.toy import Net
 

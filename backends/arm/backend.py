@@ -21,8 +21,8 @@ from etnpu.backends.arm.tosa.prepare import prepare
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
-from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.backend.lowering import Lower, Lowering
+from etnpu.exir.backend.refusals import with_retries
 from etnpu.exir.speed.speedups import SPEEDUPS
 
 _REFERENCE_MODEL = "etnpu.backends.arm.tosa.reference_model"  # Lowering works without the package that it needs.

@@ -26,8 +26,8 @@ from etnpu.backends.qualcomm.utils.target import HTP
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
-from etnpu.exir.backend.compile_retries import with_retries
 from etnpu.exir.backend.lowering import Lower, Lowering
+from etnpu.exir.backend.refusals import with_retries
 from etnpu.exir.backend.runtime import LoadedPte
 from etnpu.exir.graph.encoding import Encoding
 

@@ -20,7 +20,7 @@ from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.exir import options
 from etnpu.exir.backend.apart import Crash, apart
 from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.backend.compile_retries import CompileError, Compiler, Refusal
+from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal
 
 Compile = Callable[..., bytes]
 

@@ -23,8 +23,8 @@ from torch.fx import Node
 
 from etnpu.backends.arm.tosa.partitioner import TAG, is_inseparable
 from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.backend.compile_retries import CompileError, Compiler, Refusal
 from etnpu.exir.backend.lowering import Lower
+from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract

@@ -10,7 +10,7 @@ from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.exir.backend import compile_retries
+from etnpu.exir.backend import refusals
 from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
@@ -66,7 +66,7 @@ def test_ops_that_fail_only_together_lose_the_later_one(refuse):
 
 
 def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(refuse, monkeypatch):
-    monkeypatch.setattr(compile_retries, "MAX_FAULTS", 2)
+    monkeypatch.setattr(refusals, "MAX_FAULTS", 2)
     compiles = refuse(lambda ops: True)
     with pytest.warns(UserWarning, match="planted refusal"):
         edge = check(

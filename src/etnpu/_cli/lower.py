@@ -19,8 +19,8 @@ from etnpu._cli.flags import with_flags
 from etnpu._cli.outcome import Outcome
 from etnpu._cli.worker import in_worker, stopped_by_signals
 from etnpu._files import check_readable, check_writable, replacing
-from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
+from etnpu._progress import Announce
 from etnpu._quantize.plan import Plan
 
 

@@ -11,9 +11,9 @@ from etnpu._cli.outcome import Outcome
 from etnpu._cli.shapes import examples_for
 from etnpu._errors import CheckError
 from etnpu._lower.pipeline import lower_with
-from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
 from etnpu._lower.surroundings import our_warnings
+from etnpu._progress import Announce
 from etnpu._report.result import Report
 
 _HINT = "--report FILE.html gives each CPU op's source line and reason, and what to do about it."

@@ -20,7 +20,7 @@ from typing import NoReturn
 from etnpu._cli.errors import CommandError, Exit
 from etnpu._cli.outcome import Outcome
 from etnpu._errors import CompilerCrashError, InputError, brief, is_lack_of_memory
-from etnpu._lower.progress import Announce, shown_stages
+from etnpu._progress import Announce, shown_stages
 from etnpu.exir.backend.apart import Crash, Tell, in_child
 
 _STOPS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]

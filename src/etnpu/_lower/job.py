@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 
 from etnpu._inputs import Sample
-from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
 from etnpu._lower.skips import Skips
+from etnpu._progress import Announce
 from etnpu._verify.eager import Model
 from etnpu.exir.backend.backend import Chip
 

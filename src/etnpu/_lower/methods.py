@@ -16,9 +16,9 @@ from etnpu._errors import InputError, brief
 from etnpu._inputs import Call, Sample, flat_inputs
 from etnpu._lower.constants import with_written_constants_as_buffers
 from etnpu._lower.job import Method
-from etnpu._lower.progress import Announce
 from etnpu._lower.settings import Settings
 from etnpu._lower.shared_state import with_state_written_by_all
+from etnpu._progress import Announce
 from etnpu._samples.samples import samples_for
 from etnpu._state import cloned, keeping
 from etnpu._verify.eager import Model

@@ -20,12 +20,12 @@ from etnpu._lower.mending import Mender
 from etnpu._lower.methods import methods_of
 from etnpu._lower.preparation import prepare
 from etnpu._lower.prepared import Prepared
-from etnpu._lower.progress import Announce, shown_stages
 from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import Settings
 from etnpu._lower.skips import Skips
 from etnpu._lower.surroundings import left_as_it_was, our_warnings_only, quiet
 from etnpu._lower.targets import find_target
+from etnpu._progress import Announce, shown_stages
 from etnpu._report.collect import report
 from etnpu._report.result import Report
 from etnpu._report.summary import not_fully_delegated, nothing_delegated, summarize

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from etnpu._errors import InputError, suggestion
-from etnpu._lower.progress import Announce
+from etnpu._progress import Announce
 from etnpu._quantize import side_branch, smoothing, tables
 from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe, rename
 from etnpu._quantize.plan import Plan
