@@ -19,6 +19,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from conformance.modes import Mode
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
+from etnpu.exir.options import Options
 from etnpu.exir.passes.repair import repair
 from etnpu.exir.state.placement import keep_out_of_delegates
 
@@ -103,7 +104,7 @@ class Cpu:
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
         edge = exir.to_edge(torch.export.export(module, fresh(calls[0])), compile_config=config)
         repair(edge.exported_program(), (), config)
-        mend_cpu_ops(edge.exported_program())
+        mend_cpu_ops(edge.exported_program(), Options())
         keep_out_of_delegates(edge.exported_program())  # State then starts as it does beside a delegate.
         return edge
 

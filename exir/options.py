@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +15,15 @@ class Options:
     estimate: bool = False
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
-    outlives_crashes: bool = False  # Whether a backend's checks of single ops run in a child process.
     disabled_speedups: frozenset[str] = frozenset()
     disabled_rules: frozenset[str] = frozenset()  # Each is gone with its fallback, as if it had never been written.
+
+
+class HasOptions(Protocol):
+    """A backend's `Target`, as shared passes see it."""
+
+    @property
+    def options(self) -> Options: ...
 
 
 _in_force = Options()

@@ -237,9 +237,18 @@ def test_a_closed_pipe_does_not_lose_the_output(command, monkeypatch):
     assert Path("out.pte").read_bytes() == Path("lowered.pte").read_bytes()
 
 
-def test_a_crash_in_the_compiler_is_outlived(command, monkeypatch):
-    monkeypatch.setattr(QnnBackend, "_build_op_wrappers", lambda *_, **__: ctypes.string_at(0))
-    assert "crashed (Segmentation fault) while compiling for SM8650" in command("model.pt2", 1).err
+def test_a_compiler_that_always_crashes_is_an_error(command, monkeypatch):
+    monkeypatch.setattr(QnnBackend, "_get_compile_func", staticmethod(lambda _: lambda *_: ctypes.string_at(0)))
+    assert "crashed (Segmentation fault), and no one op is to blame" in command("model.pt2", 1).err
+
+
+def test_a_compiler_that_runs_out_of_memory_leaves_the_old_file(command, monkeypatch):
+    """HTP says so in its log alone, and refuses the graph."""
+    refuse = lambda *_: os.write(2, b"[ERROR] Exception during graph prepare stage 1. std::bad_alloc") and b""
+    monkeypatch.setattr(QnnBackend, "_get_compile_func", staticmethod(lambda _: refuse))
+    Path("out.pte").write_bytes(b"good")
+    assert "not enough memory" in command("model.pt2", 1).err
+    assert Path("out.pte").read_bytes() == b"good"
 
 
 @pytest.mark.parametrize(

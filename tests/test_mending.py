@@ -1,5 +1,6 @@
 """`etnpu.lower` with faults planted in builders, rewrites, compilers and the emulator."""
 
+import functools
 import runpy
 import signal
 
@@ -11,8 +12,8 @@ from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from torch import nn
 
 import etnpu
-from etnpu._lower import pipeline
 from etnpu.backends.qualcomm._passes.ops import RULES
+from etnpu.exir.backend import faults
 from etnpu.exir.backend.runtime import LoadedPte
 from etnpu.exir.tests.toy import Fn, Net
 
@@ -35,15 +36,15 @@ def wrong_tanh(monkeypatch):
 
 
 def die():
-    signal.raise_signal(signal.SIGKILL)  # pytest would print the traceback of a segfault.
+    signal.raise_signal(signal.SIGSEGV)
 
 
 def has_tanh(program):
     return any("tanh" in node.name and node.op == "call_function" for node in program.graph.nodes)
 
 
-def check_mended(result, model, x, ops):
-    wrong = [op.op for op in result.report.cpu_ops if op.cause == "wrong_result"]
+def check_mended(result, model, x, ops, cause="wrong_result"):
+    wrong = [op.op for op in result.report.cpu_ops if op.cause == cause]
     assert wrong == ops and result.report.delegates
     (got,) = LoadedPte(result.buffer).run(result.edge.exported_program(), [x])
     torch.testing.assert_close(got, model(x), atol=0.02, rtol=0)
@@ -72,30 +73,69 @@ def test_a_reproduction_holds_no_weight(monkeypatch, tmp_path, x):
     assert not any(f"{value:.6f}"[:-3] in script for value in model.secret.abs().flatten().tolist())
 
 
-@pytest.mark.parametrize("place", ["check", "compiler", "emulator"])
-def test_an_op_that_kills_its_process_goes_to_the_cpu(model, x, monkeypatch, place):
-    build, run = QnnBackend._build_op_wrappers, LoadedPte.run
+def plant_in_the_compiler(monkeypatch, fault):
+    stock = QnnBackend._get_compile_func
+
+    def compile_graphs(manager, names, graphs):
+        has_it = any(op.GetOpConfig()["typeName"] == "Tanh" for ops in graphs for op in ops)
+        return fault() if has_it else stock(manager)(names, graphs)
+
+    monkeypatch.setattr(QnnBackend, "_get_compile_func", staticmethod(lambda m: functools.partial(compile_graphs, m)))
+
+
+def plant(monkeypatch, place, fault):
+    run = LoadedPte.run
 
     class Fatal(builders["aten.tanh.default"]):
         def define_node(self, *_):
-            die()
-
-    def fatal_build(program, *args, **kwargs):
-        return die() if has_tanh(program) else build(program, *args, **kwargs)
+            fault()
 
     def fatal_run(self, program, *args):
         delegated = [each.original_module for each in program.graph_module.children()] or [program]
-        return die() if any(map(has_tanh, delegated)) else run(self, program, *args)
+        return fault() if any(map(has_tanh, delegated)) else run(self, program, *args)
 
     if place == "check":
         monkeypatch.setitem(builders, "aten.tanh.default", Fatal)
     elif place == "compiler":
-        monkeypatch.setattr(QnnBackend, "_build_op_wrappers", staticmethod(fatal_build))
+        plant_in_the_compiler(monkeypatch, fault)
     else:
         monkeypatch.setattr(LoadedPte, "run", fatal_run)
-    with pytest.warns(UserWarning, match="crashes.*Killed"):
-        result = etnpu.lower(model, x, soc=SOC)
-    check_mended(result, model, x, ["aten.tanh.default"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("place", "options"),
+    [("check", {"verify": False}), ("compiler", {"verify": False, "estimate": True}), ("emulator", {})],
+)
+def test_an_op_that_kills_its_process_goes_to_the_cpu(model, x, monkeypatch, place, options):
+    plant(monkeypatch, place, die)
+    with pytest.warns(UserWarning, match="crashe.*Segmentation fault"):
+        result = etnpu.lower(model, x, soc=SOC, **options)
+    check_mended(result, model, x, ["aten.tanh.default"] * 2, "crash")
+
+
+@pytest.mark.filterwarnings("ignore:HTP failed", "ignore:.*lowers the op at fault alone")
+def test_a_script_reproduces_a_crash_of_the_compiler(model, x, monkeypatch, tmp_path):
+    plant(monkeypatch, "compiler", die)
+    assert "aten_tanh_default" in etnpu.lower(model, x, soc=SOC, reproductions=tmp_path).mended[0]
+    with pytest.raises(etnpu.CheckError, match="Crashes the backend"):
+        runpy.run_path(str(tmp_path / "aten_tanh_default.py"))
+
+
+@pytest.mark.parametrize("place", ["check", "compiler", "emulator"])
+def test_lack_of_memory_is_no_ops_fault(model, x, monkeypatch, place):
+    plant(monkeypatch, place, lambda: signal.raise_signal(signal.SIGKILL))
+    with pytest.raises(MemoryError):
+        etnpu.lower(model, x, soc=SOC)
+
+
+def test_an_op_that_crashes_vela_goes_to_the_cpu(model, x, monkeypatch):
+    from executorch.backends.arm.ethosu import backend
+
+    compile_tosa = backend.vela_compile
+    monkeypatch.setattr(backend, "vela_compile", lambda t, *a, **k: die() if b"tanh" in t else compile_tosa(t, *a, **k))
+    with pytest.warns(UserWarning, match="tanh.*crashed"):
+        result = etnpu.lower(model, x, soc="ethos-u85-256", quantize="8a8w", calibration=[x], verify=False)
+    assert [op.op for op in result.report.cpu_ops if op.cause == "crash"] == ["aten.tanh.default"] * 2
 
 
 def test_a_wrong_rewrite_is_turned_off_for_its_nodes(monkeypatch, x):
@@ -117,7 +157,7 @@ def test_quantization_error_is_not_mended(x):
 
 @pytest.mark.filterwarnings("ignore:On SM8650")
 def test_the_rounds_are_bounded(monkeypatch, x):
-    monkeypatch.setattr(pipeline, "MAX_ROUNDS", 2)
+    monkeypatch.setattr(faults, "MAX_ROUNDS", 2)
     for op in ("tanh", "sin"):
         monkeypatch.setitem(builders, f"aten.{op}.default", builders["aten.neg.default"])
     with pytest.raises(etnpu.CheckError, match="lowered 2 times, and is still wrong"):

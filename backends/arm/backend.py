@@ -14,10 +14,12 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from etnpu._compat.private.exir import programs_of, set_programs
 from etnpu.backends.arm import chip
 from etnpu.backends.arm._passes.aten_pipeline import rewritten_program
 from etnpu.backends.arm.tosa.compile_failures import naming_refusals
 from etnpu.backends.arm.tosa.prepare import prepare
+from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
@@ -37,17 +39,19 @@ class ArmBackend(Backend):
 
     @contextlib.contextmanager
     def lowering(self, call: Lowering, methods: Mapping[str, Any]) -> Iterator[Lowering]:
-        call = with_folded_weights(call, methods)
-        copies = {method: rewritten_program(call.programs[method], each.tosa_spec) for method, each in methods.items()}
+        call = with_folded_weights(call, methods, Target().options)
+        copies = {
+            method: rewritten_program(call.programs[method], Target(each.tosa_spec)) for method, each in methods.items()
+        }
         yield dataclasses.replace(call, programs={**call.programs, **copies})
 
     def partitioning(self, to_backend: Lower, methods: Mapping[str, Any]) -> Lower:
         """No official hook runs between decomposition, which shares DQs, and the partitioner."""
 
         def prepared_first(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
-            prepared = {m: prepare(edge.exported_program(m), each.tosa_spec) for m, each in methods.items()}
+            prepared = {m: prepare(edge.exported_program(m), Target(each.tosa_spec)) for m, each in methods.items()}
             edge = copy.copy(edge)
-            edge._edge_programs = edge._edge_programs | prepared
+            set_programs(edge, programs_of(edge) | prepared)
             return with_retries(naming_refusals(to_backend, methods))(edge, partitioner)
 
         return prepared_first
@@ -56,7 +60,7 @@ class ArmBackend(Backend):
         return []
 
     def finish(self, program: ExportedProgram) -> None:
-        mend_cpu_ops(program)
+        mend_cpu_ops(program, Target().options)
 
     def fuse_floats(self, module: GraphModule) -> None:
         """Its floats keep their type."""

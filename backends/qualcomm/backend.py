@@ -18,14 +18,16 @@ from torch.fx import GraphModule, Node
 from etnpu.backends.qualcomm import emulator, lowering
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm.chip import QualcommChip
+from etnpu.backends.qualcomm.cost.estimate import estimate_delegate
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
 from etnpu.backends.qualcomm.utils import sdk
 from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
-from etnpu.backends.qualcomm.utils.target import HTP
+from etnpu.backends.qualcomm.utils.target import HTP, Target
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
+from etnpu.exir.backend.estimate import Estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.backend.refusals import with_retries
 from etnpu.exir.backend.runtime import LoadedPte
@@ -41,7 +43,9 @@ class QualcommBackend(Backend):
 
     @contextlib.contextmanager
     def lowering(self, call: Lowering, methods: Mapping[str, QnnPartitioner]) -> Iterator[Lowering]:
-        call = with_folded_weights(call, [method for method, each in methods.items() if each.backend == HTP])
+        call = with_folded_weights(
+            call, [method for method, each in methods.items() if each.backend == HTP], Target().options
+        )
         call = lowering.without_dialect_check(lowering.with_qnn_passes(call, methods))
         with lowering.compiler_session({method: each.compiler_specs_snapshot for method, each in methods.items()}):
             yield call
@@ -58,7 +62,7 @@ class QualcommBackend(Backend):
 
     def finish(self, program: ExportedProgram) -> None:
         make_boundaries_contiguous(program)
-        mend_cpu_ops(program)
+        mend_cpu_ops(program, Target().options)
 
     def fuse_floats(self, module: GraphModule) -> None:
         RecomposeRmsNorm()(module)
@@ -69,6 +73,13 @@ class QualcommBackend(Backend):
 
     def chip(self, name: str, memory: Memory | None = None) -> Chip:
         return QualcommChip(name)
+
+    def compiler_version(self) -> str:
+        return sdk.version()
+
+    def estimate(self, delegate: LoweredBackendModule) -> Estimate | None:
+        sdk.ensure_sdk()  # Without `install()`, ExecuTorch would download an SDK.
+        return estimate_delegate(delegate)
 
     def load_runner(self) -> None:
         sdk.ensure_sdk()

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
-import signal
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +11,12 @@ from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from torch.export import ExportedProgram
 
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
-from etnpu.backends.qualcomm.cost.profile import is_listening
+from etnpu.backends.qualcomm.cost.profile import apart_but_heard
 from etnpu.backends.qualcomm.utils import vendor_log
-from etnpu.backends.qualcomm.utils.target import Target
-from etnpu.exir import options
-from etnpu.exir.backend.apart import Crash, apart
-from etnpu.exir.backend.blame import is_our_bug
-from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal
+from etnpu.backends.qualcomm.utils.target import Target, trial
+from etnpu.exir.backend import output
+from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal, failure_of
+from etnpu.exir.graph.reasons import Reason
 
 Compile = Callable[..., bytes]
 
@@ -41,14 +37,13 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
             names = {m: [n.name for n in p.graph.nodes if n.op == "call_function"] for m, (p,) in group.items()}
             with contextlib.ExitStack() as stack:
                 for method, (program,) in group.items():
-                    stack.enter_context(Target.of(specs[method][0]).attached(program.graph_module))
-                compiled, message = _attempt(functools.partial(with_estimates(stock), group, specs))
-            if compiled is None:
-                refusals += [
-                    Refusal(method, names[method], specs[method][0], message, HTP_COMPILER) for method in group
-                ]
-            else:
-                for method in group:
+                    stack.enter_context((target := Target.of(specs[method][0])).attached(program.graph_module))
+                compile_group = with_estimates(stock) if target.options.estimate else stock
+                compiled = _attempt(functools.partial(compile_group, group, specs))
+            for method in group:
+                if isinstance(compiled, Reason):
+                    refusals.append(Refusal(method, names[method], specs[method][0], compiled, HTP_COMPILER))
+                else:
                     results[method] += compiled[method]
         if refusals:
             raise CompileError(_explained(refusals[0]), refusals)
@@ -58,21 +53,8 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
 
 
 def outliving_crashes(stock: Callable[[Any], Compile]) -> Callable[[Any], Compile]:
-    """Extends `QnnBackend._get_compile_func`. The native compile runs in a child, so that a crash is a refusal."""
-
-    def for_manager(manager: Any) -> Compile:
-        compile_graphs = stock(manager)
-
-        if options.current().outlives_crashes or is_listening():
-            return compile_graphs  # `etnpu.lower` is in a child already, and a profile would not come back from one.
-        return lambda *graphs: apart(functools.partial(_quietly, compile_graphs, *graphs))
-
-    return for_manager
-
-
-def _quietly(compile_graphs: Compile, *graphs: Any) -> bytes:
-    faulthandler.disable()  # It would print a fatal error for each crash that is outlived.
-    return bytes(compile_graphs(*graphs))
+    """Extends `QnnBackend._get_compile_func` and its like for several SoCs, so that a crash is a refusal."""
+    return lambda managers: functools.partial(apart_but_heard, stock(managers))
 
 
 def for_its_target(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,39 +70,30 @@ def for_its_target(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _explained(first: Refusal) -> str:
     return (
         f"QNN failed to compile the partition of '{first.method}' from node '{first.node_names[0]}' to "
-        f"'{first.node_names[-1]}': {first.message}. Lower with QnnPartitioner to leave the op at fault on the "
+        f"'{first.node_names[-1]}': {first.reason.detail}. Lower with QnnPartitioner to leave the op at fault on the "
         "CPU, or name it in skip_node_id_set."
     )
 
 
-def _failure(program: ExportedProgram, compile_specs: list[Any]) -> str:
-    """HTP's message, or nothing if the program compiles. The vendor's log of a mere trial is dropped."""
+def _failure(program: ExportedProgram, compile_specs: list[Any]) -> Reason | None:
     try:
-        with vendor_log.capture(), options.changed(estimate=False):
+        with trial():
             QnnBackend.preprocess_multimethod({"forward": [program]}, {"forward": [compile_specs]})
     except CompileError as error:
-        return error.refusals[0].message
-    return ""
+        return error.refusals[0].reason
+    return None
 
 
 HTP_COMPILER = Compiler("HTP", _failure)
 
 
-def _attempt(compile_graphs: Callable[[], Any]) -> tuple[Any, str]:
-    """The result, or None and the reason for the failure."""
-    log = vendor_log.VendorLog()
+def _attempt(compile_graphs: Callable[[], Any]) -> Any:
+    """The result, or the `Reason` for the failure."""
+    log = output.Output()
     try:
-        with vendor_log.capture() as log:
-            return compile_graphs(), ""
-    except Crash as crash:
-        if crash.exit_code == -signal.SIGKILL:  # The system's doing, for lack of memory.
-            raise
-        return None, f"the compiler crashed ({crash})"
-    except (MemoryError, OSError, Warning):  # not the graph's fault
-        raise
+        with output.captured() as log:
+            return compile_graphs()
     except Exception as error:
-        if is_our_bug(error):
-            raise
-        return None, log.first_errors() or f"{type(error).__name__}: {error}"
+        return failure_of(error, vendor_log.first_errors(log.text))
     finally:
-        sys.stderr.write(log.text)
+        output.show(log.text)

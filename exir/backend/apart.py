@@ -1,21 +1,24 @@
 """Runs native code in a forked child, so that its crash is an exception here. Importing this does not load torch.
 
 The child sees everything that this process has registered or patched. Nothing but its result comes back.
+Running out of memory is no crash of the code that it befalls, and is a MemoryError.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import io
 import os
 import pickle
+import re
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NoReturn, TypeVar
+
+from etnpu.exir.backend import output
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,14 +38,8 @@ class Crash(ChildProcessError):
 
 
 def apart(work: Callable[[], Result]) -> Result:
-    """What `work` returns, raises and warns of."""
-
-    def recording(tell: Tell) -> Result:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda text, kind, file, line, *_: tell((str(text), kind, file, line))
-            return work()
-
-    return in_child(recording, lambda warning: warnings.warn_explicit(*warning)) if hasattr(os, "fork") else work()
+    """What `work` returns, raises, prints and warns of."""
+    return _relayed(lambda _tell: work(), lambda _news: None)
 
 
 def each_apart(ask: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Crash]:
@@ -55,17 +52,38 @@ def each_apart(ask: Callable[[Item], Result], items: Sequence[Item]) -> list[Res
 
     while len(answers) < len(items):
         try:
-            in_child(ask_the_rest, answers.append)
+            _relayed(ask_the_rest, answers.append)
         except Crash as crash:
             answers.append(crash)
     return answers[: len(items)]
+
+
+def _relayed(work: Callable[[Tell], Result], listen: Tell) -> Result:
+    def recording(tell: Tell) -> Result:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, kind, file, line, *_: tell((True, (str(text), kind, file, line)))
+            return work(lambda news: tell((False, news)))
+
+    def hear(message: tuple[bool, Any]) -> None:
+        (warned.append if message[0] else listen)(message[1])
+
+    printed, warned = output.Output(), list[Any]()
+    try:
+        with output.captured() as printed:
+            return in_child(recording, hear)
+    finally:
+        output.show(printed.text)
+        if re.search("std::bad_alloc|Cannot allocate memory", printed.text):  # Native code may go on to blame an op.
+            raise MemoryError("The vendor's compiler or emulator ran out of memory.")
+        for warning in warned:
+            warnings.warn_explicit(*warning)
 
 
 def in_child(work: Callable[[Tell], Result], listen: Tell) -> Result:
     """`listen` gets, as they come, the values that `work` tells. The child never outlives this call or this process."""
     if not hasattr(os, "fork"):
         return work(listen)
-    _flush()
+    output.flush()
     parent, (reading, writing) = os.getpid(), os.pipe()
     with open(reading, "rb") as receiver, open(writing, "wb") as sender:
         if not (child := os.fork()):
@@ -79,6 +97,8 @@ def in_child(work: Callable[[Tell], Result], listen: Tell) -> Result:
             raise
         finally:
             exit_code = _wait_for(child)
+    if message is None and exit_code == -signal.SIGKILL:
+        raise MemoryError("The system killed a child process (SIGKILL), as it does when memory runs out.")
     if message is None:
         raise Crash(exit_code)
     if message[0] == _ERROR:
@@ -121,7 +141,7 @@ def _serve(work: Callable[[Tell], Any], sender: BinaryIO, parent: int) -> NoRetu
             error.add_note(f"In the child process:\n{''.join(traceback.format_tb(error.__traceback__))}")
             send(_ERROR, _packed(error))
         finally:
-            _flush()
+            output.flush()
     finally:
         os._exit(1)  # Only read where nothing was sent, as after Vela's sys.exit().
 
@@ -133,6 +153,7 @@ def _become_child_of(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+    output.start_child()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if callable(signal.getsignal(number)):
@@ -140,12 +161,6 @@ def _become_child_of(parent: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A search for the op at fault crashes many times.
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
         torch.set_num_threads(1)  # OpenMP would wait for ever for the parent's threads.
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()
 
 
 def _packed(error: BaseException) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etnpu._compat.private.torch import OpOverload
+from etnpu.exir.backend.estimate import Estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.graph.encoding import Encoding
 
@@ -77,6 +78,14 @@ class Backend(Protocol):
 
     def chip(self, name: str, memory: Memory | None = None) -> Chip:
         """Raises ValueError for a `memory` that its compiler does not know."""
+
+    def compiler_version(self) -> str | None:
+        """For the report, where a runtime must match it."""
+        return None
+
+    def estimate(self, delegate: LoweredBackendModule) -> Estimate | None:
+        """The one that lowering kept, or else that of one more compile."""
+        return None
 
     def load_runner(self) -> None:
         """Makes this process able to run its delegates."""

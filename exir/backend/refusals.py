@@ -1,16 +1,13 @@
-"""Finds the op for which a backend's compiler refuses a graph, leaves it on the CPU, and lowers again.
+"""Finds the op for which a backend's compiler refuses a graph or crashes, leaves it on the CPU, and lowers again.
 
-A backend checks ops one by one, and can still refuse them later. The op at fault is the last one of the shortest
-prefix of the partition that does not compile, which bisection finds in a logarithmic number of compiles.
+A backend checks ops one by one, and can still fail on them later.
 """
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,20 +15,21 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.exir import programs_of
+from etnpu._errors import CompilerCrashError, is_lack_of_memory
+from etnpu.exir.backend.apart import Crash
+from etnpu.exir.backend.blame import is_our_bug
+from etnpu.exir.backend.faults import MAX_FAULTS, Exile, culprits, current_exiles, retrying
 from etnpu.exir.backend.resplit import find_regions
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.provenance import describe
-from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
+from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.partition import tuple_producer
 
 Unit = tuple[Node, ...]
-
-# After this many faults in one partition, or this many lowerings, all of what still fails goes to the CPU.
-MAX_FAULTS = 8
-MAX_ROUNDS = 4
 
 
 def _passes_a_tuple(source: Node, user: Node) -> bool:
@@ -40,10 +38,8 @@ def _passes_a_tuple(source: Node, user: Node) -> bool:
 
 @dataclass(frozen=True)
 class Compiler:
-    """It must pickle, since a refusal can come from a child process."""
-
     name: str
-    failure: Callable[[ExportedProgram, list[Any]], str]  # Its message for a program and specs, or nothing.
+    failure: Callable[[ExportedProgram, list[Any]], Reason | None]  # on a program and specs
     # Whether an edge, given as source and user, cannot be cut.
     is_inseparable: Callable[[Node, Node], bool] = _passes_a_tuple
 
@@ -53,7 +49,7 @@ class Refusal:
     method: str
     node_names: list[str]
     compile_specs: list[Any]
-    message: str
+    reason: Reason
     compiler: Compiler
 
 
@@ -63,81 +59,82 @@ class CompileError(RuntimeError):
         self.refusals = refusals
 
 
+def failure_of(error: Exception, said: str = "") -> Reason:
+    """What a compiler's `error` says of the graph. Raises it if it is not the graph's fault."""
+    if isinstance(error, Crash):
+        return Reason(Cause.CRASH, f"the compiler crashed ({error})")
+    if isinstance(error, OSError | Warning) or is_lack_of_memory(error) or is_our_bug(error):
+        raise error
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    text = str(cause).partition("While executing")[0].strip()
+    return Reason(Cause.COMPILE_FAILED, said or f"{type(cause).__name__}: {text}")
+
+
 def with_retries(stock: Callable[..., EdgeProgramManager]) -> Callable[..., EdgeProgramManager]:
     """Extends `EdgeProgramManager.to_backend`."""
 
     @functools.wraps(stock)
     def to_backend(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
-        pinned: dict[Node, dict[str, Any]] = {}
-        try:
-            for rounds_left in reversed(range(MAX_ROUNDS)):
-                try:
-                    return stock(edge, partitioner)
-                except CompileError as error:
-                    refusals = error.refusals
-                for nodes, message in _blame(edge, refusals, give_up=not rounds_left):
-                    pinned = {**{node: dict(node.meta) for node in nodes}, **pinned}
-                    _leave_on_cpu(nodes, message, refusals[0].compiler)
-            return stock(edge, partitioner)
-        finally:
-            for node, meta in pinned.items():  # `to_backend` leaves its caller's programs as they were.
-                node.meta = meta
+        exiles, programs = current_exiles(), programs_of(edge)
+
+        def attempt() -> EdgeProgramManager:
+            with exiles.pinned(programs):
+                return stock(edge, partitioner)
+
+        def mend(error: CompileError, gives_up: bool) -> bool:
+            searches = [_Search(programs[refusal.method], refusal) for refusal in error.refusals]
+            found = [] if gives_up else [(each.method, exile) for each in searches for exile in each.exiles()]
+            added = [exiles.add(*pair) for pair in found or [(each.method, each.whole()) for each in searches]]
+            return any(added)
+
+        return retrying(attempt, CompileError, mend)
 
     return to_backend
 
 
-def _blame(edge: EdgeProgramManager, refusals: list[Refusal], give_up: bool) -> list[tuple[list[Node], str]]:
-    searches = {method: _Search(edge.exported_program(method)) for method in {r.method for r in refusals}}
-    faults = [] if give_up else [fault for r in refusals for fault in searches[r.method].faults(r)]
-    return faults or [(searches[r.method].nodes_of(r), r.message) for r in refusals]
-
-
-def _leave_on_cpu(nodes: list[Node], message: str, compiler: Compiler) -> None:
-    for node in nodes:
-        pin_to_cpu(node, Reason(Cause.COMPILE_FAILED, message))
-    others = f" and {len(nodes) - 1} more ops" if len(nodes) > 1 else ""
-    what = f"{describe(nodes[0])}{others}"
-    warnings.warn(f"{compiler.name} failed to compile {what}, now left on the CPU: {message}", stacklevel=1)
-
-
 class _Search:
-    """Compiles parts of one method's partitions. An op goes with the nodes that cannot be cut from it."""
+    """Compiles parts of one partition. An op goes with the nodes that cannot be cut from it."""
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self._program = program
+    def __init__(self, program: ExportedProgram, refusal: Refusal) -> None:
+        self.method, self._program, self._refusal = refusal.method, program, refusal
         self._is_weight = Stored.of(program).is_weight
-        self._nodes = {node.name: node for node in program.graph.nodes}
         self._order = {node: i for i, node in enumerate(program.graph.nodes)}
+        names = set(refusal.node_names)
+        self._nodes = [node for node in program.graph.nodes if node.name in names]
 
-    def nodes_of(self, refusal: Refusal) -> list[Node]:
-        return self._in_order(self._nodes[n] for n in refusal.node_names if n in self._nodes)
-
-    def faults(self, refusal: Refusal) -> Iterator[tuple[list[Node], str]]:
-        """The ops at fault, each kind with the compiler's message."""
+    def exiles(self) -> list[Exile]:
+        compiler = self._refusal.compiler
         constants: set[Node] = set()  # A constant that a CPU op made is an input like any other.
-        for node in self.nodes_of(refusal):
+        for node in self._nodes:
             if all(n in constants or self._is_weight(n) for n in node.all_input_nodes):
                 constants.add(node)
-        regions = find_regions(
-            (n for n in self.nodes_of(refusal) if n not in constants), refusal.compiler.is_inseparable
-        )
-        rest = sorted((tuple(self._in_order(each)) for each in regions), key=lambda unit: self._order[_ops(unit)[0]])
+        regions = find_regions((n for n in self._nodes if n not in constants), compiler.is_inseparable)
+        units = sorted((tuple(self._in_order(each)) for each in regions), key=lambda unit: self._order[_ops(unit)[0]])
 
-        @functools.cache
-        def failure(*units: Unit) -> str:
-            return refusal.compiler.failure(self._piece(units, constants), refusal.compile_specs)
+        def trial(some: tuple[Unit, ...]) -> Reason | None:
+            return compiler.failure(self._piece(some, constants), self._refusal.compile_specs)
 
-        for _ in range(MAX_FAULTS):
-            if not rest or not failure(*rest):
-                return
-            at = bisect.bisect_left(range(len(rest) - 1), True, key=lambda i: bool(failure(*rest[: i + 1])))
-            culprit, message = rest[at], failure(*rest[: at + 1])
-            # An op that fails alone fails in every layer, so its twins need no search of their own.
-            twins = [unit for unit in rest[at:] if _calls(unit) == _calls(culprit)] if failure(culprit) else [culprit]
-            yield _ops(*twins), message
-            rest = [unit for unit in rest[at:] if unit not in twins]
-        if rest and failure(*rest):
-            yield _ops(*rest), failure(*rest)
+        found = list(culprits(units, trial, lambda unit: tuple(map(call_key, _ops(unit)))))
+        blamed = {unit for each in found for unit in each.units}
+        if blamed.issuperset(units[:MAX_FAULTS]) and len({_ops(unit)[0].target for unit in blamed}) > 1:
+            return []  # The compiler takes nothing, and no one op is to blame.
+        return [self._exile(_ops(*each.units), each.failure) for each in found]
+
+    def whole(self) -> Exile:
+        """A crash that no op explains may be the machine's fault, which a file for the CPU would only hide."""
+        if self._refusal.reason.cause == Cause.CRASH:
+            raise CompilerCrashError(
+                f"While compiling '{self.method}' for {self._refusal.compiler.name}, {self._refusal.reason.detail}, "
+                "and no one op is to blame. Check that there is enough memory, and that the compiler is intact."
+            )
+        return self._exile(self._nodes, self._refusal.reason)
+
+    def _exile(self, nodes: list[Node], reason: Reason) -> Exile:
+        what = describe(nodes[0]) + f" and {len(nodes) - 1} more ops" * (len(nodes) > 1)
+        note = f"{self._refusal.compiler.name} failed to compile {what}, now left on the CPU: {reason.detail}"
+        return Exile(nodes, reason, note, self._program)
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self._order.__getitem__)
@@ -159,7 +156,3 @@ def _ops(*units: Unit) -> list[Node]:
     """Those of the nodes that do more than unpack or convert a value, if there are any."""
     nodes = list(itertools.chain(*units))
     return [n for n in nodes if not (tuple_producer(n) or is_quantize(n) or is_dequantize(n))] or nodes
-
-
-def _calls(unit: Unit) -> list[Hashable]:
-    return list(map(call_key, _ops(unit)))

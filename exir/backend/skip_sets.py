@@ -18,28 +18,15 @@ from etnpu.exir.partition import USERS_CUT
 _SUGGESTIONS = 3
 
 
-class ExplainedId(str):
-    """An entry of `skip_node_id_set` that etnpu added, with the reason that the report is to give."""
-
-    reason: Reason
-
-    @classmethod
-    def of(cls, node_id: str, reason: Reason) -> ExplainedId:
-        entry = cls(node_id)
-        entry.reason = reason
-        return entry
-
-
 class SkipSets:
     def __init__(self, node_ids: Iterable[Any] | None, ops: Iterable[Any] | None) -> None:
         self._node_ids = {str(entry) for entry in _entries(node_ids)}
-        self._explained = {str(each): each.reason for each in _entries(node_ids) if isinstance(each, ExplainedId)}
         self._spellings = {str(op if isinstance(op, str) else _label(op)): _names(op) for op in _entries(ops)}
         self._op_names = {name for names in self._spellings.values() for name in names}
 
     def reason(self, node: Node) -> Reason | None:
         if node.name in self._node_ids:
-            return self._explained.get(node.name) or Reason(Cause.SKIPPED, f"skip_node_id_set has '{node.name}'")
+            return Reason(Cause.SKIPPED, f"skip_node_id_set has '{node.name}'")
         named = next((name for name in _op_names(node) if name in self._op_names), None)
         return Reason(Cause.SKIPPED, f"skip_node_op_set has '{named}'") if named else None
 

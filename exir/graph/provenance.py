@@ -18,6 +18,7 @@ _MACHINERY = re.compile(r"<eval_with_key>|.*[/\\](executorch[/\\](backends|exir)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _PASSES_THE_CALL_ON = re.compile(r"\((\w+, )?\*args, \*\*\w+\)")
+NODE_ID = "etnpu_node_id"
 
 
 def op_name(target: Any) -> str:
@@ -65,3 +66,12 @@ def inherit(node: Node, original: Node) -> None:
     """Marks `node` as part of what replaces `original`."""
     node.meta.update({key: original.meta[key] for key in _INHERITED if key in original.meta})
     set_note(node, _ORIGINS, list(dict.fromkeys([*origins(original), op_name(original.target)])))
+
+
+def node_id(node: Node) -> str:
+    """Its name as skip sets take it, which for a piece of a repaired op is that of the op."""
+    return replaced_id(node) or node.name
+
+
+def replaced_id(node: Node) -> str | None:
+    return get_note(node, NODE_ID)

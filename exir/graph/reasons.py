@@ -23,7 +23,8 @@ class Cause(enum.StrEnum):
     REJECTED = "rejected"  # by the backend's check of one op
     COMPILE_FAILED = "compile_failed"  # by the backend's compiler, in a graph
     RANGE = "fp16_range"  # a value that it reads or gives overflows or underflows
-    WRONG_RESULT = "wrong_result"  # or a crash, seen when the model was compiled and run
+    CRASH = "crash"  # of the backend's check, its compiler or its emulator
+    WRONG_RESULT = "wrong_result"  # seen when the model was compiled and run
     BOUNDARY = "boundary"  # converts a value for a delegate or for another CPU op
 
 

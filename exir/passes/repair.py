@@ -30,13 +30,12 @@ from etnpu._compat.private.torch import (
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.op import call_key, items_of
-from etnpu.exir.graph.provenance import describe, get_note, op_name, set_note
+from etnpu.exir.graph.provenance import NODE_ID, describe, get_note, op_name, set_note
 from etnpu.exir.graph.stored import Stored, lift_constants
 from etnpu.exir.graph.subprogram import extract
 from etnpu.exir.passes.cpu_decompositions import DECOMPOSITIONS
 from etnpu.exir.passes.cpu_kernels import has_cpu_kernel
 
-NODE_ID = "etnpu_node_id"
 _COMPOSITE = (DispatchKey.CompositeImplicitAutograd, DispatchKey.CompositeExplicitAutograd)
 
 

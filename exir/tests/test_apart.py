@@ -12,7 +12,7 @@ from etnpu.exir.speed.scope import turn
 
 
 def die():
-    signal.raise_signal(signal.SIGKILL)
+    signal.raise_signal(signal.SIGABRT)
 
 
 def test_results_errors_and_warnings_come_back():
@@ -32,7 +32,7 @@ def test_results_errors_and_warnings_come_back():
 
 def test_a_fatal_item_costs_only_its_own_answer():
     answers = each_apart(lambda n: n or die(), [1, 0, 2, 0])
-    assert [str(each) if isinstance(each, Crash) else each for each in answers] == [1, "Killed", 2, "Killed"]
+    assert [str(each) if isinstance(each, Crash) else each for each in answers] == [1, "Aborted", 2, "Aborted"]
 
 
 def test_a_child_dies_with_a_parent_that_is_killed():
@@ -62,3 +62,11 @@ def test_a_child_forked_while_another_thread_lowers_gets_its_turn():
         assert apart(lambda: turn().acquire(timeout=20))
     finally:
         done.set()
+
+
+@pytest.mark.parametrize(
+    "exhaust", [lambda: signal.raise_signal(signal.SIGKILL), lambda: os.write(2, b"what(): std::bad_alloc") and die()]
+)
+def test_lack_of_memory_is_no_crash(exhaust):
+    with pytest.raises(MemoryError):
+        each_apart(lambda _: exhaust(), [1])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from etnpu._errors import CheckError, CompilerCrashError, InputError
     from etnpu._install import install, installed, uninstall
-    from etnpu._lower.pipeline import lower
+    from etnpu._lower.entry import lower
     from etnpu._report.collect import report
     from etnpu._verify.check import verify
 
@@ -30,7 +30,7 @@ _HOMES = {
     "CheckError": "etnpu._errors",
     "CompilerCrashError": "etnpu._errors",
     "InputError": "etnpu._errors",
-    "lower": "etnpu._lower.pipeline",
+    "lower": "etnpu._lower.entry",
     "install": "etnpu._install",
     "installed": "etnpu._install",
     "uninstall": "etnpu._install",

@@ -6,6 +6,7 @@ A text names an option of `etnpu.lower` in backticks, which the command line tur
 from __future__ import annotations
 
 import difflib
+import math
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -30,7 +31,7 @@ class CheckError(RuntimeError):
 
 
 class CompilerCrashError(RuntimeError):
-    """The vendor's compiler ended its process, and no check was asked for that would find the op at fault."""
+    """The vendor's compiler ended its process, and no op is to blame that could be left on the CPU."""
 
 
 def brief(error: BaseException) -> str:
@@ -54,3 +55,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_case = {each.lower(): each for each in known}
     close = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0.75)
     return f" Did you mean {by_case[close[0]]}?" if close else ""
+
+
+def check_tolerance(tolerance: float | None) -> None:
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
+        raise InputError(f"tolerance must be a finite number from 0 up, not {tolerance!r}.")

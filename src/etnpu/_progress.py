@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from etnpu.exir.backend import output
+
 # Starts a stage, or with a second argument, says how far the stage has come.
 Announce = Callable[..., None]
 
@@ -16,11 +18,11 @@ Announce = Callable[..., None]
 @contextlib.contextmanager
 def shown_stages(*, verbose: bool) -> Iterator[Announce]:
     """A live list on a terminal, plain lines among the logs with `verbose`, and otherwise nothing."""
-    if verbose or not sys.stderr.isatty():
+    if verbose or not getattr(sys.stderr, "isatty", bool)():
 
         def log(stage: str, detail: str = "") -> None:
             if verbose and not detail:
-                print(f"etnpu: {stage}", file=sys.stderr, flush=True)
+                output.show(f"etnpu: {stage}\n")
 
         yield log
         return
@@ -54,7 +56,7 @@ def shown_stages(*, verbose: bool) -> Iterator[Announce]:
 
 
 def _own_stderr() -> contextlib.AbstractContextManager[TextIO]:
-    """One that still leads to the terminal while the vendors' logs are diverted."""
+    """One that still leads to the terminal while this thread's output is diverted."""
     try:
         return open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace")
     except io.UnsupportedOperation:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from etnpu._compat.private.torch import tree_map_only
+from etnpu._compat.private.torch import buffers_of, tree_map_only
 
 
 def cloned(tree: Any) -> Any:
@@ -32,7 +32,7 @@ def keeping(models: Iterable[torch.nn.Module]) -> Iterator[Callable[[], bool]]:
     """`restoring` for all the state of some models: buffers and plain attributes, written to or assigned anew."""
     modules = {id(module): module for model in models for module in model.modules()}.values()
     tables: list[tuple[dict[str, Any], dict[str, Any]]]
-    tables = [(table, dict(table)) for module in modules for table in (vars(module), module._buffers)]
+    tables = [(table, dict(table)) for module in modules for table in (vars(module), buffers_of(module))]
     tensors = {id(value): value for _, saved in tables for value in saved.values() if type(value) is torch.Tensor}
 
     def is_reassigned() -> bool:

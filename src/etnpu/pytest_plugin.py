@@ -8,6 +8,7 @@ import warnings
 import pytest
 
 import etnpu
+from etnpu._backends import backend_of_delegate
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -43,7 +44,6 @@ def _install_for(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.add_cleanup(stack.close)
 
-    from etnpu.backends.qualcomm.utils import sdk
-
-    if sdk.packaged_libraries():  # ExecuTorch's suites collect their QNN tests only where QNN_SDK_ROOT is set.
-        sdk.ensure_sdk()
+    # ExecuTorch's suites collect their QNN tests only where QNN_SDK_ROOT is set.
+    with contextlib.suppress(ImportError, RuntimeError):
+        backend_of_delegate("QnnBackend").load_runner()  # type: ignore[union-attr]

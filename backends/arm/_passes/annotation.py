@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from etnpu._compat.private.arm import stock
 from etnpu._compat.private.torch import tree_leaves, tree_map
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
+from etnpu.backends.arm.utils.target import Target
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
@@ -32,7 +33,7 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
     @functools.wraps(pipeline)
     def transform(manager: Any, graph_module: GraphModule) -> GraphModule:
         dtypes = [dtype_of(node) if is_tensor(node) else None for node in _outputs(graph_module)]
-        rewrite_aten(graph_module, manager.tosa_spec)
+        rewrite_aten(graph_module, Target(manager.tosa_spec))
         add = manager.add_pass
         manager.add_pass = lambda step: add(_mended(step))
         try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.arm._passes.ops import rules_for
+from etnpu.backends.arm.utils.target import Profile, Target
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
@@ -24,9 +24,9 @@ from etnpu.exir.graph.stored import lift_constants
 _U55_LIMITS = Limits(small_table=0)  # It has no gather.
 
 
-def rewrite_aten(module: GraphModule, spec: TosaSpecification, program: ExportedProgram | None = None) -> None:
+def rewrite_aten(module: GraphModule, target: Target, program: ExportedProgram | None = None) -> None:
     """Edits the graph of `program` in place, or without one, a graph that is about to be quantized."""
-    rules = rules_for(spec, Stage.EXPORT if program else Stage.ANNOTATION)
+    rules = rules_for(target, Stage.EXPORT if program else Stage.ANNOTATION)
     reserve_node_names(module)
     inline_regions(module)
     if program:
@@ -34,17 +34,17 @@ def rewrite_aten(module: GraphModule, spec: TosaSpecification, program: Exported
     else:
         Functionalize().call(module)
         Functionalize(lambda _: True).call(module)  # Stock folds an integer tensor as if nothing wrote to it.
-    DecomposeAsStrided(program, _U55_LIMITS if spec.is_U55_subset else None).call(module)
-    FoldConstants(program).call(module)  # A rule would turn one constant op into several.
+    DecomposeAsStrided(program, _U55_LIMITS if Profile.U55 in target.traits else None).call(module)
+    FoldConstants(program, target).call(module)  # A rule would turn one constant op into several.
     if apply_rules(module, rules, stored_values(module, program)):
-        FoldConstants(program).call(module)
+        FoldConstants(program, target).call(module)
     module.recompile()
 
 
-def rewritten_program(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:
+def rewritten_program(program: ExportedProgram, target: Target) -> ExportedProgram:
     """Always a copy, since the partitioner's own passes before decomposition edit the program that they get."""
     program = copy_without_weights(program)
     with renaming_outputs(program):
-        rewrite_aten(program.graph_module, spec, program)
+        rewrite_aten(program.graph_module, target, program)
         lift_folded_constants(program)
         return lift_constants(program)

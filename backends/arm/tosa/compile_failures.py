@@ -1,6 +1,7 @@
 """Says which partitions Arm's passes fail on, so that the op at fault can be left on the CPU.
 
-Only the way to TOSA is tried. An error of Vela or of the model converter is as often one of setup, and is raised.
+An error of Vela or of the model converter is as often one of setup, and is raised. So Vela runs in a trial only
+after it has crashed.
 """
 
 from __future__ import annotations
@@ -8,10 +9,10 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from executorch.backends.arm.ethosu import EthosUCompileSpec
+from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec
 from executorch.backends.arm.tosa.backend import TOSABackend
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
@@ -21,11 +22,14 @@ from executorch.exir.backend import backend_api
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._compat.private.arm import preprocess_to_tosa, spec_from_list
 from etnpu.backends.arm.tosa.partitioner import TAG, is_inseparable
-from etnpu.exir.backend.blame import is_our_bug
+from etnpu.exir.backend.apart import apart
 from etnpu.exir.backend.lowering import Lower
-from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal
+from etnpu.exir.backend.output import captured
+from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal, failure_of
 from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract
 
@@ -38,9 +42,9 @@ _SPECS: dict[str, Any] = {
 
 def to_tosa(program: ExportedProgram, backend_id: str, compile_specs: list[Any]) -> bytes:
     """The TOSA that a backend would make of `program`, which stays as it is."""
-    spec = TOSABackend.filter_tosa_compile_specs(_SPECS[backend_id]._from_list(compile_specs))
+    spec = TOSABackend.filter_tosa_compile_specs(spec_from_list(_SPECS[backend_id], compile_specs))
     spec.dump_intermediate_artifacts_to(None)  # The user's dumps are of the real lowering.
-    return TOSABackend._preprocess(copy.deepcopy(program), spec).processed_bytes
+    return preprocess_to_tosa(TOSABackend, copy.deepcopy(program), spec).processed_bytes
 
 
 def naming_refusals(to_backend: Lower, methods: Mapping[str, TOSAPartitioner]) -> Lower:
@@ -50,25 +54,30 @@ def naming_refusals(to_backend: Lower, methods: Mapping[str, TOSAPartitioner]) -
         try:
             return to_backend(edge, partitioner)
         except Exception as error:
-            if is_our_bug(error) or not (found := [r for m in methods for r in _refusals(edge, m, methods[m])]):
+            has_crashed = failure_of(error).cause == Cause.CRASH
+            if not (found := [r for m in methods for r in _refusals(edge, m, methods[m], has_crashed)]):
                 raise
-            raise CompileError(f"Arm's backend failed on '{found[0].method}': {found[0].message}", found) from error
+            raise CompileError(
+                f"Arm's backend failed on '{found[0].method}': {found[0].reason.detail}", found
+            ) from error
 
     return lower
 
 
-def _refusals(edge: EdgeProgramManager, method: str, partitioner: TOSAPartitioner) -> Iterator[Refusal]:
+def _refusals(
+    edge: EdgeProgramManager, method: str, partitioner: TOSAPartitioner, with_vela: bool
+) -> Iterator[Refusal]:
     program, (backend_id, specs) = edge.exported_program(method), partitioner.delegation_spec
     if backend_id not in _SPECS:
         return
-    failure = functools.partial(_failure, backend_id)
+    failure = functools.partial(_failure, backend_id, with_vela)
     compiler = Compiler("Arm's backend", failure, functools.partial(is_inseparable, partitioner))
     for nodes in _partitions(program, partitioner):
         if not any(node.op == "get_attr" for node in nodes):  # Control flow cannot be compiled apart from its program.
             members = set(nodes)
             outputs = [node for node in nodes if not members.issuperset(node.users)]
-            if message := failure(extract(program, nodes, outputs, Stored.of(program).is_weight), specs):
-                yield Refusal(method, [node.name for node in nodes], specs, message, compiler)
+            if reason := failure(extract(program, nodes, outputs, Stored.of(program).is_weight), specs):
+                yield Refusal(method, [node.name for node in nodes], specs, reason, compiler)
 
 
 def _partitions(program: ExportedProgram, partitioner: TOSAPartitioner) -> list[list[Node]]:
@@ -80,14 +89,18 @@ def _partitions(program: ExportedProgram, partitioner: TOSAPartitioner) -> list[
     return list(partitions.values())
 
 
-def _failure(backend_id: str, program: ExportedProgram, compile_specs: list[Any]) -> str:
+def _failure(backend_id: str, with_vela: bool, program: ExportedProgram, compile_specs: list[Any]) -> Reason | None:
     try:
-        to_tosa(program, backend_id, compile_specs)
-    except (MemoryError, OSError, Warning):  # not the graph's fault
-        raise
+        with captured():
+            if with_vela:
+                EthosUBackend.preprocess(copy.deepcopy(program), compile_specs)
+            else:
+                to_tosa(program, backend_id, compile_specs)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        return f"{type(cause).__name__}: {str(cause).partition('While executing')[0].strip()}"
-    return ""
+        return failure_of(error)
+    return None
+
+
+def outliving_crashes(run_vela: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends `EthosUBackend._compile_tosa_flatbuffer`. Vela has a native core."""
+    return lambda *arguments: apart(lambda: run_vela(*arguments))

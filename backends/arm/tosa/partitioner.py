@@ -35,6 +35,7 @@ from etnpu._compat.private.arm import (
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm.tosa import rejections
 from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle_before_cpu
+from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import refusal
 from etnpu.exir.backend.resplit import find_regions, resplit
 from etnpu.exir.graph.op import Op
@@ -127,7 +128,7 @@ class _Planner:
     def _supported(self) -> set[Node]:
         support = create_operator_support(self.partitioner, self.program, self.reporter)
         submodules = dict(self.module.named_modules())
-        rules = rules_for(self.partitioner.tosa_spec)
+        rules = rules_for(Target(self.partitioner.tosa_spec))
         members: set[Node] = set()
         for node in self.module.graph.nodes:
             if producer := tuple_producer(node):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from executorch.backends.arm.tosa.specification import TosaSpecification
 from executorch.exir.graph_module import get_cond_while_submodules
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -13,6 +12,7 @@ from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize, users_to_separate
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.unfuse_activations import needs_unfusing, unfuse_activations
+from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import apply_rules, fixes
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.exir.graph.copies import copy_without_weights
@@ -20,9 +20,9 @@ from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.stored import lift_constants
 
 
-def prepare(program: ExportedProgram, spec: TosaSpecification) -> ExportedProgram:
+def prepare(program: ExportedProgram, target: Target) -> ExportedProgram:
     """The program to partition. The one that is passed in stays as it is."""
-    rules = rules_for(spec, Stage.EDGE)
+    rules = rules_for(target, Stage.EDGE)
     nodes = (node for module in _modules(program.graph_module) for node in module.graph.nodes)
     if not any(users_to_separate(node) or needs_unfusing(node) or any(fixes(Op(node), rules)) for node in nodes):
         return program

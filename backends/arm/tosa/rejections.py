@@ -11,6 +11,7 @@ from executorch.exir.backend.utils import WhyNoPartitionReporter
 from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Graph, Node
 
+from etnpu._compat.private.exir import rejections_of
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned, record_reason
 from etnpu.exir.partition import tuple_producer
 
@@ -43,7 +44,7 @@ def record_reasons(
             if cpu_reason(node):  # from an earlier partitioner
                 record_reason(node, None)
         elif op.target is not executorch_call_delegate:
-            record_reason(node, refused.get(op) or reason_for(op, reporter._rejected_nodes.get(op)))
+            record_reason(node, refused.get(op) or reason_for(op, rejections_of(reporter).get(op)))
 
 
 def reason_for(node: Node, message: str | None) -> Reason:

@@ -7,18 +7,18 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.precision.retype import retype_bfloat16
-from etnpu.exir import options
 
 
 class Bfloat16AsFloat16(PassBase):
     dtype = torch.float16
 
-    def __init__(self, edge_program: ExportedProgram | None = None) -> None:
-        self.edge_program = edge_program
+    def __init__(self, target: Target, edge_program: ExportedProgram | None = None) -> None:
+        self.target, self.edge_program = target, edge_program
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        is_on = options.current().bfloat16_as_float16
+        is_on = self.target.options.bfloat16_as_float16
         return PassResult(graph_module, is_on and retype_bfloat16(graph_module, self.dtype, self.edge_program))
 
 

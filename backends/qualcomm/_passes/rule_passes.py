@@ -64,7 +64,7 @@ class FoldWeights(FoldConstants):
     """Before a quantizer, which would otherwise quantize each step of a weight's preparation."""
 
     def __init__(self, target: Target) -> None:
-        super().__init__(parameters=Trait.FINAL_WEIGHTS in target.traits)
+        super().__init__(target=target, parameters=Trait.FINAL_WEIGHTS in target.traits)
 
 
 @functools.cache

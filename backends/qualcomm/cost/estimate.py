@@ -8,7 +8,6 @@ from typing import Any
 
 from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
-from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import HtpArch, QcomChipset, QnnExecuTorchBackendType
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option, option_to_flatbuffer
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
@@ -16,10 +15,11 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.lowered_backend_module import LoweredBackendModule, get_lowered_backend_modules
 from torch.export import ExportedProgram
 
+from etnpu._compat.private.exir import set_delegate_info
+from etnpu._compat.private.qualcomm import SOC_INFO
 from etnpu.backends.qualcomm.cost.blame import culprits
 from etnpu.backends.qualcomm.cost.profile import Profile, listening
-from etnpu.backends.qualcomm.utils import vendor_log
-from etnpu.exir import options
+from etnpu.backends.qualcomm.utils.target import trial
 from etnpu.exir.backend.estimate import Estimate, kept_estimate
 from etnpu.exir.graph.copies import copy_without_weights
 
@@ -43,10 +43,10 @@ def estimate_delegate(delegate: LoweredBackendModule, *, blame: bool = True) -> 
 
 def nearest_estimated_soc(soc: QcomChipset) -> QcomChipset:
     """By architecture, and then by on-chip memory. V68 lacks ops of all later ones, so it stands in for itself only."""
-    wanted = qc_schema._soc_info_table[soc].htp_info
+    wanted = SOC_INFO[soc].htp_info
 
     def distance(other: QcomChipset) -> tuple[Any, ...]:
-        found = qc_schema._soc_info_table[other].htp_info
+        found = SOC_INFO[other].htp_info
         lacks_ops = (found.htp_arch == HtpArch.V68) != (wanted.htp_arch == HtpArch.V68)
         spills_more = found.vtcm_size_in_mb < wanted.vtcm_size_in_mb
         return other != soc, lacks_ops, abs(found.htp_arch - wanted.htp_arch), spills_more, found.vtcm_size_in_mb
@@ -55,18 +55,16 @@ def nearest_estimated_soc(soc: QcomChipset) -> QcomChipset:
 
 
 def with_estimates(compile_group: Preprocess) -> Preprocess:
-    """Extends the compile of one partition of each method. Under the option, each result keeps its estimate."""
+    """Extends the compile of one partition of each method. Each result keeps its estimate."""
 
     def preprocess(programs: dict[str, list[ExportedProgram]], specs: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        if not options.current().estimate:
-            return compile_group(programs, specs)
         originals = {method: copy_without_weights(program) for method, (program,) in programs.items()}
         with listening() as profiles:
             results = compile_group(programs, specs)
         # A compile for several SoCs has more graphs than methods.
         heard = dict(zip(programs, profiles)) if len(profiles) == len(programs) else {}
         for method, (result,) in results.items():
-            result._delegate_info_meta = _estimate(originals[method], specs[method][0], heard.get(method))
+            set_delegate_info(result, _estimate(originals[method], specs[method][0], heard.get(method)))
         return results
 
     return preprocess
@@ -85,7 +83,7 @@ def _estimate(
         return None
     soc = QcomChipset(given.soc_info.soc_model)
     stand_in = nearest_estimated_soc(soc)
-    wanted = dataclasses.replace(given, soc_info=qc_schema._soc_info_table[stand_in], online_prepare=False, saver=False)
+    wanted = dataclasses.replace(given, soc_info=SOC_INFO[stand_in], online_prepare=False, saver=False)
     trial_specs = [CompileSpec(specs[0].key, option_to_flatbuffer(wanted))]
 
     def compile_alone(part: ExportedProgram) -> Profile | None:
@@ -96,7 +94,7 @@ def _estimate(
                 return None
         return profiles[-1] if profiles else None
 
-    with options.changed(estimate=False), vendor_log.capture(), QnnManagerContext({"forward": trial_specs}):
+    with trial(), QnnManagerContext({"forward": trial_specs}):
         profile = (profile if stand_in == soc else None) or compile_alone(program)
         if profile is None:
             return None

@@ -9,11 +9,12 @@ import collections
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
+from etnpu.exir.backend.apart import apart
 
 _API_MAJOR = 2  # Within it, the table only grows at its end.
 _CONTEXT_CREATE, _GRAPH_FINALIZE = 9, 19
@@ -24,6 +25,7 @@ _DDR_TRAFFIC = (2011, 2012, 2013, 2016)  # Reading inputs and weights, fills, sp
 
 _Pointer = ctypes.c_void_p
 _lock = threading.RLock()
+_taps: list[_Tap] = []
 
 
 class Profile(NamedTuple):
@@ -64,19 +66,27 @@ def listening() -> Iterator[list[Profile | None]]:
             _CONTEXT_CREATE: _signature(4)(tap.create_context),
             _GRAPH_FINALIZE: _signature(3)(tap.finalize_graph),
         }
+        _taps.append(tap)
         try:
             for index, wrapper in wrappers.items():
                 table[index] = ctypes.cast(wrapper, _Pointer).value
             yield tap.profiles
         finally:
+            _taps.pop()
             for index in wrappers:
                 table[index] = tap.functions[index]
 
 
-def is_listening() -> bool:
-    """Whether `listening`, or another profiler in this process, has wrapped the function that finalizes a graph."""
+def apart_but_heard(compile_graphs: Callable[..., Any], *graphs: Any) -> bytes:
+    """Compiles in a child, and brings back what `listening` heard there. Another profiler hears only this process."""
     table = _function_table()
-    return table is not None and b"libQnn" not in _mapping(table[_GRAPH_FINALIZE])[-1]
+    finalize = _taps[0].functions[_GRAPH_FINALIZE] if _taps else table and table[_GRAPH_FINALIZE]
+    if finalize and b"libQnn" not in _mapping(finalize)[-1]:
+        return compile_graphs(*graphs)
+    binary, heard = apart(lambda: (bytes(compile_graphs(*graphs)), [tap.profiles for tap in _taps]))
+    for tap, profiles in zip(_taps, heard):
+        tap.profiles[:] = profiles
+    return binary
 
 
 class _Tap:

@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from etnpu._compat.private.exir import EdgeOpOverload
+from etnpu._compat.private.qualcomm import unsupported_dtypes_are_quantized
 from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.op import Op, is_static, tensors_of
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, is_pinned
@@ -58,4 +59,4 @@ def _has_unfit_size(node: Node) -> Reason | None:
 def _has_unsupported_dtype(node: Node) -> bool:
     # QNN's edge passes fold Q and DQ into metadata. Until then, those ops are the only sign of an encoding.
     is_edge = isinstance(node.target, EdgeOpOverload)
-    return stock.has_unsupported_dtype(node) and (is_edge or not stock._unsupported_dtypes_are_quantized(node))
+    return stock.has_unsupported_dtype(node) and (is_edge or not unsupported_dtypes_are_quantized(node))

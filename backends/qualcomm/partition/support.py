@@ -13,6 +13,7 @@ from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE, QCOM_
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._errors import is_lack_of_memory
 from etnpu.backends.qualcomm._passes.ops import rules_for
 from etnpu.backends.qualcomm.partition.cpu_rules import must_stay_on_cpu
 from etnpu.backends.qualcomm.utils import vendor_log
@@ -20,6 +21,7 @@ from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import refusal
 from etnpu.exir.backend.apart import Crash, each_apart
 from etnpu.exir.backend.blame import is_our_bug
+from etnpu.exir.backend.output import captured
 from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import describe
@@ -38,9 +40,7 @@ class ExplainedSupport(QnnOperatorSupport):
         self.qnn_managers = self._listeners
 
     def verdicts(self, nodes: list[Node]) -> dict[Node, Reason | None]:
-        """`why_not` of each. QNN's check is native code, which `etnpu.lower` does not trust with its process."""
-        if not self.target.options.outlives_crashes:
-            return {node: self.why_not(node) for node in nodes}
+        """`why_not` of each. QNN's check is native code, which is not trusted with this process."""
         answers = each_apart(self.why_not, nodes)
         return {node: _fatal(node, each) if isinstance(each, Crash) else each for node, each in zip(nodes, answers)}
 
@@ -72,7 +72,7 @@ class ExplainedSupport(QnnOperatorSupport):
                 warnings.simplefilter("always")
                 supported = self.is_node_supported(None, node)
         except Exception as error:
-            if is_our_bug(error):
+            if is_our_bug(error) or is_lack_of_memory(error):
                 raise
             logger.debug("The builder for %s raised", node.name, exc_info=True)
             self.nodes_to_wrappers.clear()
@@ -87,7 +87,7 @@ class ExplainedSupport(QnnOperatorSupport):
 
 def _fatal(node: Node, crash: Crash) -> Reason:
     warnings.warn(f"QNN crashes ({crash}) when it checks {describe(node)}. It now runs on the CPU.", stacklevel=1)
-    return Reason(Cause.WRONG_RESULT, f"it crashes QNN's check of single ops ({crash})")
+    return Reason(Cause.CRASH, f"it crashes QNN's check of single ops ({crash})")
 
 
 def _follows_its_consumer(node: Node) -> bool:
@@ -104,10 +104,10 @@ class _Listener:
         self.refusal = ""
 
     def IsNodeSupportedByBackend(self, ops: list[Any]) -> bool:
-        with vendor_log.capture() as log:
+        with captured() as log:
             supported = self._manager.IsNodeSupportedByBackend(ops)
         if log.text:
             logger.debug("%s", log.text.rstrip())
         if not supported:
-            self.refusal = log.first_errors()
+            self.refusal = vendor_log.first_errors(log.text)
         return supported

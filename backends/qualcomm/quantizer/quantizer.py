@@ -49,7 +49,7 @@ def deciding_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Grap
 
     @functools.wraps(stock)
     def transform_for_annotation(quantizer: Any, model: GraphModule) -> GraphModule:
-        refuse_what_cannot_run(model)
+        refuse_what_cannot_run(model, Target().options)
         discarded = (quantizer.supported_ops - quantizer.quant_ops) | getattr(quantizer, "etnpu_discarded_ops", set())
         quantizer.etnpu_treatments = Treatments(quantizer, model, discarded)
         with Target(quantizer.backend, is_trained=_trains(quantizer)).attached(model):

@@ -10,7 +10,7 @@ from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.exir.backend import refusals
+from etnpu.exir.backend import faults, refusals
 from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, cpu_nodes, cpu_ops, delegates
 
@@ -66,7 +66,8 @@ def test_ops_that_fail_only_together_lose_the_later_one(refuse):
 
 
 def test_a_compiler_that_refuses_everything_costs_a_bounded_number_of_compiles(refuse, monkeypatch):
-    monkeypatch.setattr(refusals, "MAX_FAULTS", 2)
+    for module in (faults, refusals):
+        monkeypatch.setattr(module, "MAX_FAULTS", 2)
     compiles = refuse(lambda ops: True)
     with pytest.warns(UserWarning, match="planted refusal"):
         edge = check(
@@ -96,4 +97,4 @@ def test_an_op_that_kills_the_compiler_is_left_on_the_cpu():
         pytest.warns(UserWarning, match=r"(?s)\.py:\d+.*compiler crashed"),
     ):
         edge = check(*example, whole=False)
-    assert len(cpu_ops(edge)) == 1
+    assert [cpu_reason(node).cause for node in cpu_nodes(edge)] == [Cause.CRASH]

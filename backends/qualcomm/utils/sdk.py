@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch  # noqa: F401  (the QNN libraries segfault when they are loaded before torch)
 
-from etnpu.backends.qualcomm.utils import vendor_log
+from etnpu.exir.backend.output import captured
 
 MEASURED_VERSION = "2.51"  # What the rules say of HTP was found with this one.
 ROOT_VARIABLE = "QNN_SDK_ROOT"
@@ -101,7 +101,7 @@ def _folders() -> Iterator[Path]:
 def _load(libraries: Path) -> None:
     for name in (*_LIBRARIES, *_FOR_SOME_OPTIONS):
         try:
-            with vendor_log.capture():  # HTP's prints a line of no use.
+            with captured():  # HTP's prints a line of no use.
                 ctypes.CDLL(str(libraries / name))
         except OSError as error:
             if name in _LIBRARIES and (libraries / name).exists():

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
-from executorch.backends.qualcomm.serialization import qc_schema
 from executorch.backends.qualcomm.serialization.qc_schema import HtpArch, QcomChipset, QnnExecuTorchBackendType
 from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from torch.fx import GraphModule
 
+from etnpu._compat.private.qualcomm import SOC_INFO
 from etnpu.backends.qualcomm.utils import sdk
 from etnpu.exir import options as install_options
+from etnpu.exir.backend.output import captured
 from etnpu.exir.options import Options
 
 HTP = QnnExecuTorchBackendType.kHtpBackend
@@ -70,7 +71,7 @@ class Target:
     def traits(self) -> frozenset[Trait]:
         if self.backend != HTP:
             return frozenset({Trait.QNN})
-        architectures = {qc_schema._soc_info_table[soc].htp_info.htp_arch for soc in self.socs}
+        architectures = {SOC_INFO[soc].htp_info.htp_arch for soc in self.socs}
         lacks_fp16 = any(soc.name in _WITHOUT_FP16 for soc in self.socs)
         has = {
             Trait.FINAL_WEIGHTS: not self.is_trained,
@@ -95,3 +96,10 @@ class Target:
     @classmethod
     def attached_to(cls, module: GraphModule, backend: QnnExecuTorchBackendType = HTP) -> Target:
         return module.meta.get(_KEY) or cls(backend)
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """Surrounds a compile that only answers a question. It is not estimated, and the vendor's log of it is dropped."""
+    with install_options.changed(estimate=False), captured():
+        yield

@@ -11,38 +11,39 @@ from torch.export.graph_signature import TensorArgument
 from torch.fx import GraphModule
 
 from etnpu._compat.private.exir import exir_ops
+from etnpu._compat.private.torch import renaming_outputs
 from etnpu.backends.transforms.cpu.rules import CPU, RULES
 from etnpu.backends.transforms.rewrite.driver import apply_rules, refusal
 from etnpu.backends.transforms.utils import reserve_node_names
-from etnpu.exir import options
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op, is_tensor
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.stored import lift_constants
+from etnpu.exir.options import Options
 from etnpu.exir.passes.repair import NoKernelError
 
 aten = torch.ops.aten
 
 
-def mend_cpu_ops(program: ExportedProgram) -> None:
+def mend_cpu_ops(program: ExportedProgram, options: Options) -> None:
     """Edits `program`, nested graphs included. Raises NoKernelError for a form that has no fix."""
-    rules = RULES.rules_for({CPU}, options.current())
+    rules = RULES.rules_for({CPU}, options)
     for module in [each for each in program.graph_module.modules() if isinstance(each, GraphModule)]:
         reserve_node_names(module)
-        with program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook()):
+        with renaming_outputs(program):
             if apply_rules(module, rules, also_pinned=True):
                 module.recompile()
-        refuse_what_cannot_run(module)
+        refuse_what_cannot_run(module, options)
         _warn_of_dropout(module)
     lift_constants(program)
     _copy_what_is_overwritten(program)
 
 
-def refuse_what_cannot_run(module: GraphModule) -> None:
+def refuse_what_cannot_run(module: GraphModule, options: Options) -> None:
     """Also for a quantizer, whose calibration would fail on such a form with no word of why."""
     for node in module.graph.nodes:
-        if reason := refusal(Op(node), RULES.rules_for({CPU}, options.current())):
+        if reason := refusal(Op(node), RULES.rules_for({CPU}, options)):
             raise NoKernelError(f"No backend took {describe(node)}, and {reason.detail}.")
 
 

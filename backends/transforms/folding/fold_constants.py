@@ -26,11 +26,11 @@ from etnpu.backends.transforms.folding.constant_analysis import (
     size_in_bytes,
     value_inputs,
 )
-from etnpu.exir import options
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import is_static
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.stored import Stored
+from etnpu.exir.options import HasOptions
 
 logger = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -57,12 +57,15 @@ class FoldConstants(ExportPass):
     Only a caller knows whether `parameters` may be folded too: they may be trained, or used by another method.
     """
 
-    def __init__(self, edge_program: ExportedProgram | None = None, *, parameters: bool = False) -> None:
+    def __init__(
+        self, edge_program: ExportedProgram | None = None, target: HasOptions | None = None, *, parameters: bool = False
+    ) -> None:
         super().__init__()
+        self.is_on = target is None or target.options.fold_constants
         self.edge_program, self.parameters = edge_program, parameters
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        if not options.current().fold_constants:
+        if not self.is_on:
             return PassResult(graph_module, False)
         lifted = {}
         if self.edge_program is not None:

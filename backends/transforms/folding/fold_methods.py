@@ -20,18 +20,18 @@ from etnpu._compat.private.torch import set_constants, set_state_dict
 from etnpu.backends.transforms.folding.constant_analysis import Constants, find_constants, written_groups
 from etnpu.backends.transforms.folding.fold_constants import fold_constants, plain_tensors
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
-from etnpu.exir import options
 from etnpu.exir.backend.lowering import Lowering
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.stored import Stored
+from etnpu.exir.options import Options
 
 
-def with_folded_weights(call: Lowering, methods: Collection[str]) -> Lowering:
+def with_folded_weights(call: Lowering, methods: Collection[str], options: Options) -> Lowering:
     """Only here are all methods in view, of which one may write to a buffer that another reads."""
     passes = {method: call.passes_of(method) for method in call.programs}
     # A pass manager hides its passes, which may hold the program and look weights up in it.
     chosen = [m for m in methods if isinstance(passes[m], Sequence)]
-    folded = fold_methods(call.programs, chosen) if chosen and options.current().fold_constants else {}
+    folded = fold_methods(call.programs, chosen) if chosen and options.fold_constants else {}
     if not folded:
         return call
     for method, program in folded.items():

@@ -6,6 +6,8 @@ import argparse
 import math
 import re
 
+from etnpu._compat.private.standard import actions_of
+
 _OPTION = re.compile(r"""`(\w+)(?:=["']?([^`"']+)["']?)?`""")
 
 
@@ -62,6 +64,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
         ("--skip-node", "skip_nodes", "ID", "leave these nodes on the CPU, by the ids that the report gives"),
     ):
         add(flag, dest=dest, nargs="+", action="extend", metavar=name, help=about)
+    add("--disable-rule", dest="disabled_rules", nargs="+", action="extend", metavar="NAME", help="turn these off")
     add("--no-fold-constants", dest="fold_constants", action="store_false", help="compute constants at run time")
     add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
@@ -75,7 +78,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
 def with_flags(text: str) -> str:
     """Turns the options that a text names in backticks into flags: `quantize="8a8w"` into --quantize 8a8w."""
     add_lower_options(parser := argparse.ArgumentParser())
-    flags = {action.dest: action for action in parser._actions if action.option_strings}
+    flags = {action.dest: action for action in actions_of(parser) if action.option_strings}
 
     def flag(found: re.Match[str]) -> str:
         name, value = found.groups()

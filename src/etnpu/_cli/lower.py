@@ -31,8 +31,8 @@ def lower(options: Namespace) -> None:
         raise CommandError("--save-plan has no effect without --quantize.")
     check_tools(settings.soc)
     _check_files(options)
-    if settings.plan is not None:
-        Plan.load(settings.plan)
+    if options.plan is not None:
+        Plan.load(options.plan)
     with stopped_by_signals(), tempfile.TemporaryDirectory(prefix="etnpu-", ignore_cleanup_errors=True) as folder:
         outcome = in_worker(partial(_work, options, settings, Path(folder)), Path(folder), verbose=settings.verbose)
         for warning in outcome.warnings:

@@ -10,7 +10,6 @@ import contextlib
 import faulthandler
 import os
 import signal
-import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from etnpu._cli.outcome import Outcome
 from etnpu._errors import CompilerCrashError, InputError, brief, is_lack_of_memory
 from etnpu._progress import Announce, shown_stages
 from etnpu.exir.backend.apart import Crash, Tell, in_child
+from etnpu.exir.backend.output import send_all_to
 
 _STOPS = [signal.Signals[name] for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -57,9 +57,9 @@ def in_worker(work: Callable[[Announce], Outcome], folder: Path, *, verbose: boo
 
         try:
             outcome = in_child(lambda tell: _serve(work, tell, folder, verbose), listen)
+        except MemoryError:
+            raise CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED) from None
         except Crash as crash:
-            if crash.exit_code == -signal.SIGKILL:
-                raise CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED) from None
             raise CommandError(f"Native code crashed ({crash}) {during}.{logs}", Exit.FAILED) from None
     if isinstance(outcome, str):
         raise CommandError(f"Failed {during}: {outcome.rstrip('.')}.{logs}", Exit.FAILED)
@@ -70,11 +70,8 @@ def _serve(work: Callable[[Announce], Outcome], tell: Tell, folder: Path, verbos
     """An unforeseen error comes back as text, since reading its class could import torch."""
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     # Standard output is kept for the summary.
-    log = 2 if verbose else os.open(os.devnull, os.O_WRONLY)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
-    faulthandler.enable(sys.stderr)
+    send_all_to(2 if verbose else os.open(os.devnull, os.O_WRONLY))
+    faulthandler.enable(2)
     try:
         return work(lambda *stage: tell(stage))
     except InputError as error:

@@ -17,7 +17,8 @@ from torch.fx import Node
 
 from etnpu._backends import backend_of_delegate
 from etnpu._compat.executorch_1_6.compilers import compile_again
-from etnpu._errors import CheckError, CompilerCrashError, InputError, brief, suggestion
+from etnpu._compat.private.exir import constant_methods_of, set_constant_methods, set_programs
+from etnpu._errors import CheckError, InputError, brief, suggestion
 from etnpu._inputs import describe_input, flat_inputs
 from etnpu._lower.compilation import Compiled
 from etnpu._lower.job import Job
@@ -26,8 +27,7 @@ from etnpu._report.records import Boundary
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_lowered
 from etnpu._verify.result import percent
-from etnpu.exir import options
-from etnpu.exir.backend.apart import Crash, apart
+from etnpu.exir.backend.apart import Crash
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.stored import user_inputs, user_results
 from etnpu.exir.passes.boundaries import TO_NHWC, BoundaryEditor
@@ -72,8 +72,8 @@ def with_boundaries(job: Job, plain: Compiled, tolerance: float | None) -> Compi
     scaled = [each for each in itertools.chain(*changed.values()) if each.scale is not None]
     if job.settings.quantized_io and not scaled:
         raise InputError("`quantized_io` has no effect, since no input or output is quantized. Add `quantize`.")
-    edge._edge_programs = {**edge._edge_programs, **{name: editor.finish() for name, editor in editors.items()}}
-    edge._config_methods = {**(edge._config_methods or {}), **dict(_constant_methods(scaled))}
+    set_programs(edge, {name: editor.finish() for name, editor in editors.items()})
+    set_constant_methods(edge, {**(constant_methods_of(edge) or {}), **dict(_constant_methods(scaled))})
     for name, editor in editors.items():
         editor.program.graph_module.meta[BOUNDARIES] = tuple(changed[name])
     if any(editor.has_edited_a_delegate for editor in editors.values()):
@@ -121,12 +121,11 @@ def _constant_methods(scaled: Sequence[Boundary]) -> Iterator[tuple[str, Any]]:
 def _compile(job: Job, editors: dict[str, BoundaryEditor]) -> None:
     way_out = "Lower it without `nhwc_inputs` and `quantized_io`."
     try:
-        with options.changed(outlives_crashes=True):
-            compile_again({name: editor.delegates for name, editor in editors.items()}, apart)
-    except Crash as crash:
-        raise CompilerCrashError(f"Native code crashed ({crash}) on the new inputs and outputs. {way_out}") from None
-    except RuntimeError as error:
-        raise InputError(f"{job.chip.name} refuses the new inputs and outputs: {brief(error)} {way_out}") from error
+        compile_again({name: editor.delegates for name, editor in editors.items()})
+    except (RuntimeError, Crash) as error:
+        raise InputError(
+            f"The compiler for {job.chip.name} fails on the new inputs and outputs: {brief(error)} {way_out}"
+        ) from error
 
 
 def _check(job: Job, plain: Compiled, result: Compiled, changed: dict[str, list[Boundary]], tolerance: float) -> None:

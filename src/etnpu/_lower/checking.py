@@ -17,17 +17,16 @@ _MOST_SAMPLES_FOR_RANGES = 64
 
 
 def check_lowered(job: Job, prepared: Prepared, compiled: Compiled) -> Finding:
-    job.announce("Finding the op that crashes the compiler" if compiled.crash else "Verifying")
+    job.announce("Verifying")
     methods = job.methods.items()
     return check(
-        compiled.edge if compiled.crash else compiled.serialized,
+        compiled.serialized,
         Eager({name: method.reference for name, method in methods}, {name: method.program for name, method in methods}),
         _calls({name: method.samples for name, method in methods}, job.settings.max_checked_samples),
         quantized=prepared.quantized,
         tolerance=prepared.tolerance if job.settings.tolerance is None else job.settings.tolerance,
         fitted=prepared.programs,
         for_ranges=lambda: _calls({name: method.calibration for name, method in methods}, _MOST_SAMPLES_FOR_RANGES),
-        crash=compiled.crash,
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
+from etnpu._compat.private.torch import root_of
 from etnpu.exir.graph.aliases import Aliases
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.stored import Stored
@@ -34,7 +35,7 @@ def with_written_constants_as_buffers(program: ExportedProgram) -> ExportedProgr
             del specs[node], program.constants[spec.target]
     ordered = sorted(specs, key=lambda n: _ORDER.index(specs[n].kind) if specs[n].kind in _ORDER else len(_ORDER))
     for node in reversed(ordered):
-        graph._root.append(node)
+        root_of(graph).append(node)
     program.graph_signature.input_specs = [specs[node] for node in ordered]
     program.graph_module.recompile()
     return program

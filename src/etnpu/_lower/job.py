@@ -42,6 +42,10 @@ class Job:
     announce: Announce
 
     @property
+    def shares_weights(self) -> bool:
+        return self.settings.share_weights and self.chip.shares_weights and len(self.methods) > 1
+
+    @property
     def target(self) -> str:
         """For the summary."""
         return f"{self.chip.name} ({self.chip.memory})" if self.chip.memory else self.chip.name

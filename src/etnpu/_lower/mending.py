@@ -2,63 +2,76 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections import defaultdict
 
 from torch.fx import Node
 
 from etnpu._lower.job import Job
-from etnpu._lower.reproduction import save_reproduction
-from etnpu._report.collect import describe_op
+from etnpu._lower.preparation import prepare
+from etnpu._lower.prepared import Prepared
+from etnpu._report.result import Report
 from etnpu._verify import advice
 from etnpu._verify.backend_fault import Fault
 from etnpu._verify.diagnosis import Finding
 from etnpu._verify.drift import Drift
 from etnpu._verify.result import percent
 from etnpu.backends.transforms.rewrite.driver import fired_rules, without_rules
-from etnpu.exir.backend.skip_sets import ExplainedId
+from etnpu.exir.backend.faults import Exile, Exiles
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.op import call_key
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
 
 
+class WrongResult(Exception):
+    def __init__(self, finding: Finding, prepared: Prepared, report: Report) -> None:
+        self.finding, self.prepared, self.report = finding, prepared, report
+
+
 class Mender:
-    """Holds what the next round lowers: the float `programs`, and by method, the nodes `left_on_cpu`."""
+    """Holds what the next round lowers: the float `programs`, and the `exiles` among their edge nodes."""
 
     def __init__(self, job: Job) -> None:
-        self.job = job
+        self.job, self.rounds = job, 1
         self.programs = {name: method.program for name, method in job.methods.items()}
-        self.left_on_cpu: dict[str, set[str]] = defaultdict(set)
-        self.done: list[str] = []
+        self._rewrites: list[str] = []
         self._turned_off: set[tuple[str, str, str]] = set()
 
-    def keep_evidence(self, finding: Finding) -> None:
-        if finding.fault and (folder := self.job.settings.reproductions) is not None:
-            path = save_reproduction(finding.fault, finding.values, self.job, folder)
-            warnings.warn(f"{path} lowers the op at fault alone, with none of the model's weights.", stacklevel=1)
+    @functools.cached_property
+    def prepared(self) -> Prepared:
+        return prepare(self.job, self.programs)
 
-    def mend(self, finding: Finding) -> bool:
+    @functools.cached_property
+    def exiles(self) -> Exiles:
+        return Exiles() if self.prepared.compiled is None else self.prepared.compiled.exiles
+
+    @property
+    def done(self) -> list[str]:
+        return [*self._rewrites, *(exile.note for exile in self.exiles)]
+
+    def mend(self, wrong: WrongResult, _is_last_chance: bool) -> bool:
         """Whether the next round will differ. Quantization error is left alone: the CPU would make it too."""
-        method = finding.verification.method or "forward"
-        if finding.fault and finding.finder:
-            return self._leave_on_cpu(method, [finding.fault, *finding.finder.failing_alike(finding.fault)])
-        if finding.drift and finding.verification.cause == "rewrite":
-            return self._undo_rewrite(method, finding.drift)
-        return False
-
-    def _leave_on_cpu(self, method: str, faults: list[Fault]) -> bool:
-        ids = {
-            ExplainedId.of(describe_op(node).node_id, Reason(Cause.WRONG_RESULT, f"it {advice.what_it_does(fault)}"))
-            for fault in faults
-            for node in fault.ops
-        }
-        if ids <= self.left_on_cpu[method]:
+        finding, method = wrong.finding, wrong.finding.verification.method or "forward"
+        if not self.job.settings.mend:
             return False
-        self.left_on_cpu[method] |= ids
-        what = advice.what_it_does(faults[0])
-        self._note(f"On {self.job.chip.name}, {describe(faults[0].ops[0])} {what}. It now runs on the CPU", len(faults))
-        return True
+        if finding.fault and finding.finder:
+            differs = self.exiles.add(
+                method, self._exile([finding.fault, *finding.finder.failing_alike(finding.fault)])
+            )
+        else:
+            is_rewrite = finding.verification.cause == "rewrite"
+            differs = is_rewrite and finding.drift is not None and self._undo_rewrite(method, finding.drift)
+        self.rounds += differs
+        return differs
+
+    def _exile(self, faults: list[Fault]) -> Exile:
+        first, what = faults[0], advice.what_it_does(faults[0])
+        reason = Reason(Cause.CRASH if first.crash else Cause.WRONG_RESULT, f"it {what}")
+        note = _counted(
+            f"On {self.job.chip.name}, {describe(first.ops[0])} {what}. It now runs on the CPU", len(faults)
+        )
+        return Exile([node for fault in faults for node in fault.ops], reason, note)
 
     def _undo_rewrite(self, method: str, drift: Drift) -> bool:
         """First without the rules that rewrote the op, and if that does not help, without the NPU."""
@@ -82,11 +95,16 @@ class Mender:
         else:
             return False
         self.programs = {**self.programs, method: program}
+        del self.prepared, self.exiles  # The edge nodes get other names.
         return True
 
     def _note(self, text: str, calls: int) -> None:
-        others = f", with {calls - 1} more such call{'s' * (calls > 2)}" if calls > 1 else ""
-        self.done.append(f"{text}{others}.")
+        self._rewrites.append(_counted(text, calls))
+        warnings.warn(self._rewrites[-1], stacklevel=1)
+
+
+def _counted(text: str, calls: int) -> str:
+    return text + (f", with {calls - 1} more such call{'s' * (calls > 2)}." if calls > 1 else ".")
 
 
 def _is_same_call(node: Node, other: Node) -> bool:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
 from etnpu._files import replacing
 from etnpu._lower.job import Job
-from etnpu._verify import advice, graphs
-from etnpu._verify.backend_fault import Fault
-from etnpu._verify.precision import activation_bits
+from etnpu._report.bit_widths import activation_bits
+from etnpu._verify import graphs
 from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.subprogram import read_by
 
@@ -45,7 +45,7 @@ class Model(torch.nn.Module):
 inputs = [
 {inputs}
 ]
-print(etnpu.lower(Model().eval(), inputs, soc={soc!r}{quantization}, mend=False).verification)
+print(etnpu.lower(Model().eval(), inputs, soc={soc!r}{quantization}, mend=False, require_full_delegation=True))
 '''
 
 
@@ -54,42 +54,46 @@ class _Code(str):
         return self
 
 
-def save_reproduction(fault: Fault, values: Mapping[Node, Any], job: Job, folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder, f"{fault.ops[0].name}.py")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_text(_script(fault, values, job), encoding="utf-8")
-    return path
+def save_reproduction(
+    job: Job, program: ExportedProgram, ops: Sequence[Node], does: str, values: Mapping[Node, Any]
+) -> None:
+    """If the user asked for them. `ops` are of `program`. An operand that `values` lacks ranges from 0 to 1."""
+    if job.settings.reproductions is not None:
+        path = Path(job.settings.reproductions, f"{ops[0].name}.py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            draft.write_text(_script(job, program, ops, does, values), encoding="utf-8")
+        warnings.warn(f"{path} lowers the op at fault alone, with none of the model's weights.", stacklevel=1)
 
 
-def _script(fault: Fault, values: Mapping[Node, Any], job: Job) -> str:
-    names = {node: f"y{index}" for index, node in enumerate(fault.ops)}
-    changing = set(graphs.runtime_inputs(fault.inside.original_module)) if fault.inside else set()
+def _script(job: Job, program: ExportedProgram, ops: Sequence[Node], does: str, values: Mapping[Node, Any]) -> str:
+    names = {node: f"y{index}" for index, node in enumerate(ops)}
+    changing = set(graphs.runtime_inputs(program))
     weights: dict[str, str] = {}
     inputs: dict[str, str] = {}
-    for node in read_by(fault.ops):
-        if (producer := graphs.producer(node)) in fault.ops:
+    for node in read_by(ops):
+        if (producer := graphs.producer(node)) in ops:
             names[node] = f"{names[producer]}[{node.args[1]}]"
         elif changing.isdisjoint(graphs.needed_for([node], lambda _: False)):
             names[node] = f"self.w{len(weights)}"
-            weights[f"w{len(weights)}"] = _random_like(values[node])
+            weights[f"w{len(weights)}"] = _random_like(node.meta["val"], values.get(node))
         else:
             names[node] = f"x{len(inputs)}"
-            inputs[names[node]] = _random_like(values[node])
+            inputs[names[node]] = _random_like(node.meta["val"], values.get(node))
 
-    last = fault.ops[-1]
+    last = ops[-1]
     used = sorted({user.args[1] for user in last.users if graphs.producer(user) is last and user is not last})  # type: ignore[type-var]
     result = ", ".join(f"{names[last]}[{index}]" for index in used) or names[last]
-    body = [*(f"{names[node]} = {_call(node, names)}" for node in fault.ops), f"return {result}"]
+    body = [*(f"{names[node]} = {_call(node, names)}" for node in ops), f"return {result}"]
     return _SCRIPT.format(
         soc=job.chip.name,
-        op=aten_op(fault.ops[0]) or fault.ops[0].name,
-        does=advice.what_it_does(fault),
+        op=aten_op(ops[0]) or ops[0].name,
+        does=does,
         weights="\n".join(f"        self.register_buffer({name!r}, {value})" for name, value in weights.items()),
         parameters=", ".join(["self", *inputs]),
         body="\n".join(f"        {line}" for line in body),
         inputs="\n".join(f"    {value}," for value in inputs.values()),
-        quantization=_quantization(fault, job),
+        quantization=_quantization(job, ops),
     )
 
 
@@ -99,8 +103,9 @@ def _call(node: Node, names: Mapping[Node, str]) -> str:
     return f"torch.ops.{aten_op(node) or node.target}({', '.join([*map(repr, args), *named])})"
 
 
-def _random_like(value: torch.Tensor) -> str:
-    shape = list(value.shape)
+def _random_like(fake: torch.Tensor, value: torch.Tensor | None) -> str:
+    shape = list(fake.shape)
+    value = torch.empty(0, dtype=fake.dtype) if value is None else value
     finite = value[value.isfinite()].double()
     low, high = (float(f"{float(end):.2g}") for end in finite.aminmax()) if finite.numel() else (0.0, 1.0)
     if value.is_floating_point():
@@ -110,8 +115,10 @@ def _random_like(value: torch.Tensor) -> str:
     return f"torch.randint({low}, {high + 1}, {shape}).to({value.dtype})"
 
 
-def _quantization(fault: Fault, job: Job) -> str:
-    if not (bits := fault.inside and activation_bits(fault.inside.original_module, fault.inside)):
+def _quantization(job: Job, ops: Sequence[Node]) -> str:
+    if not (bits := next(filter(None, map(activation_bits, ops)), None)):
         return ""
     scheme = str(job.settings.quantize).lower()
-    return f", quantize={scheme if scheme in job.chip.schemes else f'{bits}a8w'!r}, calibration=[inputs]"
+    return (
+        f", quantize={scheme if scheme in job.chip.schemes else f'{8 if bits <= 8 else 16}a8w'!r}, calibration=[inputs]"
+    )

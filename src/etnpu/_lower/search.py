@@ -24,6 +24,7 @@ from etnpu._report.result import Report
 from etnpu._runner import Inputs, Runner
 from etnpu._verify.execution import run_lowered, runner_name
 from etnpu.exir.backend.apart import Crash
+from etnpu.exir.backend.faults import Exiles
 
 DEFAULT_MIN_SQNR = 25.0
 _MOST_LIMITS = 5
@@ -44,7 +45,7 @@ def search(job: Job, programs: Programs) -> Prepared:
     others = [each for each in trials if each is not trial]
     others += [_Trial(job, programs, goal, found) for found in trial.found.safer()]
     safer = iter(sorted(others, key=lambda each: each.found.cycles))
-    while (outputs := trial.run()) is not None and not goal.is_met(outputs):
+    while not goal.is_met(outputs := trial.run()):
         if (another := next(safer, None)) is None:
             runner = runner_name([trial.compiled.edge.exported_program(name)])
             raise _shortfall(job, f"On {runner} the most accurate has {goal.reached(outputs)}", trial.analysis)
@@ -67,7 +68,7 @@ class _Trial:
 
     @functools.cached_property
     def compiled(self) -> Compiled:
-        return compile_programs(self.job, self.prepared.programs, {})
+        return compile_programs(self.job, self.prepared.programs, Exiles())
 
     @property
     def analysis(self) -> Quantization:
@@ -76,12 +77,9 @@ class _Trial:
     @functools.cached_property
     def cycles(self) -> float:
         program = self.compiled.edge.exported_program(*self.programs)
-        return (None if self.compiled.crash else self.job.chip.estimated_cycles(program)) or math.inf
+        return self.job.chip.estimated_cycles(program) or math.inf
 
-    def run(self) -> Outputs | None:
-        """None after a crash of the compiler, which the pipeline deals with."""
-        if self.compiled.crash:
-            return None
+    def run(self) -> Outputs:
         self.job.announce("Confirming the accuracy")
         calls = [(name, sample) for name in self.programs for sample in self.goal.samples]
         try:
@@ -92,9 +90,7 @@ class _Trial:
                 "Name a scheme in `quantize`, and `verify=True` finds the op at fault."
             ) from None
 
-    def verdict(self, outputs: Outputs | None) -> str:
-        if outputs is None:
-            return ""
+    def verdict(self, outputs: Outputs) -> str:
         runner = runner_name([self.compiled.edge.exported_program(*self.programs)])
         samples = wording.count(len(outputs), "unseen sample")
         return f"On {runner} and {samples}, it has {self.goal.reached(outputs)}."

@@ -5,24 +5,25 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from numbers import Real
 from typing import Any
 
-from etnpu._errors import InputError, suggestion
+from etnpu._errors import InputError, check_tolerance
 from etnpu._quantize.plan import BLOCK_SIZES, Plan, is_block_size
 
 AUTO = "auto"
+Samples = Iterable[Any] | str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """A field that is named as a parameter of `etnpu.install` is passed on to it."""
+    """`etnpu.lower` documents these. One that is named as a parameter of `etnpu.install` is passed on to it."""
 
     soc: str
     quantize: str | None = None
-    calibration: Any = None
-    evaluation: Any = None
+    calibration: Samples | None = None
+    evaluation: Samples | None = None
     skip_ops: Collection[Any] = ()
     skip_nodes: Collection[str] = ()
     require_full_delegation: bool = False
@@ -34,9 +35,9 @@ class Settings:
     metric: Callable[[list[Any], list[Any]], float] | None = None
     min_metric: float | None = None
     block_size: int | None = None
-    keep_float: Collection[str] = ()
-    keep_16bit: Collection[str] = ()
-    plan: Any = None  # A path, or the `plan` of an earlier result.
+    keep_float: Collection[Any] = ()
+    keep_16bit: Collection[Any] = ()
+    plan: Plan | str | os.PathLike[str] | None = None
     bfloat16_as_float16: bool = True
 
     verify: bool = True
@@ -52,17 +53,12 @@ class Settings:
     fold_constants: bool | None = None
     estimate: bool | None = None
     max_delegate_ops: int | None = None
+    disabled_rules: Collection[str] | None = None
     verbose: bool = False
 
     @classmethod
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
-
-    @classmethod
-    def of(cls, **options: Any) -> Settings:
-        if unknown := [name for name in options if name not in cls.names()]:
-            raise TypeError(f"etnpu.lower has no option '{unknown[0]}'.{suggestion(unknown[0], cls.names())}")
-        return cls(**options)
 
     @property
     def scheme(self) -> str | None:
@@ -137,8 +133,3 @@ def _name_of(chosen: Any, option: str) -> str:
     if isinstance(chosen, str) or type(chosen).__name__ in ("OpOverload", "OpOverloadPacket"):
         return str(chosen)
     raise InputError(f"`{option}` takes modules' paths and classes, and ops, not a {type(chosen).__name__}.")
-
-
-def check_tolerance(tolerance: float | None) -> None:
-    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
-        raise InputError(f"tolerance must be a finite number from 0 up, not {tolerance!r}.")

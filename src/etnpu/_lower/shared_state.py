@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from etnpu._lower.job import Job, Programs
 from etnpu._state import cloned
 from etnpu.exir.graph.aliases import Aliases
+from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.state.buffers import identity_of
@@ -71,9 +72,10 @@ def _writing(program: ExportedProgram, tensors: Collection[Hashable]) -> Exporte
     if not readers(program):
         return program
     program = copy_without_weights(program)
-    with program.graph.inserting_before(program.graph.output_node()):
-        for node in readers(program):
-            program.graph.call_function(torch.ops.aten.copy_.default, (node, node)).meta["val"] = node.meta["val"]
+    for node in readers(program):
+        Builder(node, before=program.graph.output_node()).known(
+            node.meta["val"], torch.ops.aten.copy_.default, node, node
+        )
     program.graph_module.recompile()
     return program
 

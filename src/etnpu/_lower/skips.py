@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from etnpu._compat.private.torch import OpOverloadPacket, dispatch_get_all_op_names
+from etnpu._compat.private.torch import OpOverloadPacket, dispatch_get_all_op_names, overload_name
 from etnpu._errors import InputError, suggestion
 from etnpu._report.result import Report
 from etnpu.exir.graph.provenance import op_name
@@ -63,7 +63,7 @@ def _overloads(given: str) -> set[str]:
             for packet in packets
             if isinstance(packet, OpOverloadPacket)
             for op in packet.op_overloads()
-            if overload in ("", op._overloadname.lower())
+            if overload in ("", overload_name(op).lower())
         }
         if found:
             return found

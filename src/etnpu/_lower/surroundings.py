@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import sys
+import threading
 import warnings
-from collections.abc import Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
-import etnpu
-from etnpu.backends.qualcomm.utils import sdk, vendor_log
+from etnpu._compat.seam import Seam, applied
+from etnpu.exir.backend import output
 
-_OUR_FOLDER = os.path.dirname(etnpu.__file__) + os.sep
+_OUR_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_SDK_ROOT = "QNN_SDK_ROOT"
 
 
 @contextlib.contextmanager
@@ -23,36 +25,52 @@ def left_as_it_was() -> Iterator[None]:
     """Importing ExecuTorch sets up the root logger, and its QNN backend turns oneDNN off on AMD's processors."""
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
-    sdk_root, uses_onednn = os.environ.get(sdk.ROOT_VARIABLE), torch.backends.mkldnn.enabled
+    sdk_root, uses_onednn = os.environ.get(_SDK_ROOT), torch.backends.mkldnn.enabled
+    was_alone, random_state = threading.active_count() == 1, torch.get_rng_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
         root.setLevel(level)
-        root.handlers[:] = handlers
+        if not handlers:  # `logging.basicConfig` adds one only then.
+            root.handlers[:] = [each for each in root.handlers if type(each) is not logging.StreamHandler]
         if sdk_root is None:
-            os.environ.pop(sdk.ROOT_VARIABLE, None)
+            os.environ.pop(_SDK_ROOT, None)
         if torch.backends.mkldnn.enabled != uses_onednn:
             torch.backends.mkldnn.enabled = uses_onednn
+        if was_alone:  # Threads share the generator, and another one would draw its numbers again.
+            torch.set_rng_state(random_state)
+
+
+class _InThisThread:
+    """Stands in a filter of warnings for the pattern of their texts."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def match(self, _text: str = "") -> bool:
+        return threading.get_ident() == self._thread
 
 
 @contextlib.contextmanager
 def our_warnings(verbose: bool) -> Iterator[list[Warning]]:
     """Collects etnpu's own warnings, each once. Those of other libraries are shown only with `verbose`."""
     ours: list[Warning] = []
+    here, show_as_usual = _InThisThread(), warnings.showwarning
 
-    def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any) -> None:
-        if category is UserWarning and filename.startswith(_OUR_FOLDER):
+    def show(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        if not here.match():
+            show_as_usual(message, category, filename, lineno, *rest)
+        elif category is UserWarning and filename.startswith(_OUR_FOLDER):
             if str(message) not in map(str, ours):
                 ours.append(message)
         elif verbose:
-            sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+            output.show(warnings.formatwarning(message, category, filename, lineno))
 
     with warnings.catch_warnings():
-        warnings.simplefilter("default")
+        cast(list, warnings.filters).insert(0, ("default", here, Warning, None, 0))
         # One name of the caller's stands for several entries there, and `Skips` warns in the caller's own terms.
         warnings.filterwarnings("ignore", r"skip_node_(id|op)_set has")
-        warnings.showwarning = show
+        warnings.showwarning = show  # type: ignore[assignment]
         yield ours
 
 
@@ -69,33 +87,12 @@ def our_warnings_only(verbose: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def quiet(verbose: bool) -> Iterator[None]:
-    """Native code writes to the file descriptors, which in a notebook are not where Python's streams lead."""
-    if verbose:
+def quiet() -> Iterator[None]:
+    """Drops what this thread prints and logs."""
+    here = _InThisThread()
+
+    def elsewhere(is_enabled: Callable[..., bool]) -> Callable[..., bool]:
+        return lambda logger, level: not here.match() and is_enabled(logger, level)
+
+    with output.captured(), applied([Seam("logging:Logger.isEnabledFor", elsewhere)]):
         yield
-        return
-    out, err, disabled = _Muted(sys.stdout), _Muted(sys.stderr), logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with vendor_log.capture(), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            yield
-    finally:
-        out.is_muted = err.is_muted = False
-        logging.disable(disabled)
-
-
-class _Muted:
-    """A library that is first imported in the block may keep this stream, so it works again afterwards."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self.is_muted = stream, True
-
-    def write(self, text: str) -> int:
-        return len(text) if self.is_muted else self._stream.write(text)
-
-    def flush(self) -> None:
-        if not self.is_muted:
-            self._stream.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)

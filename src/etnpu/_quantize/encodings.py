@@ -6,14 +6,13 @@ import dataclasses
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from etnpu._quantize.graph import Place
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of
+from etnpu.exir.graph.encoding import FP16_MAX
 
-_FP16_MAX = torch.finfo(torch.float16).max
 _QUANTIZED = Format("")
 _EXACT_STEPS = 2**20  # A bias has so many steps that its rounding does not count.
 
@@ -51,7 +50,7 @@ class Encodings:
 
     def of_result(self, node: Node, value: Tensor) -> Tensor:
         if self._observers is None:
-            return value.clamp(-_FP16_MAX, _FP16_MAX).half().to(value.dtype)
+            return value.clamp(-FP16_MAX, FP16_MAX).half().to(value.dtype)
         return self._round(self._observers.get((node.name, None)), value)
 
     def of_operand(self, node: Node, reader: Node, value: Tensor, *, is_rounded: bool = False) -> Tensor:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
+from etnpu._compat.private.torch import names_in_use
 from etnpu._quantize.headroom import headroom
 from etnpu._runner import Inputs, Runner
 from etnpu._state import cloned, restoring
@@ -60,7 +61,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
 def rename(node: Node, name: str) -> Node:
     """Gives a new node a name that does not depend on what else was rewritten, for plans to use."""
     node.name = name
-    node.graph._graph_namespace._used_names.add(name)
+    names_in_use(node.graph).add(name)
     return node
 
 

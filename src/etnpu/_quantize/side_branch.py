@@ -23,12 +23,12 @@ from etnpu.backends.transforms.precision.scale_rules import channel_dim, is_laye
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
 from etnpu.exir.graph.aliases import recompute
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, is_tensor
 
 SUFFIXES = SIDE, SUM = "_side", "_sum"
 _WIDTHS = (32, 64)  # NPUs compute 32 channels at a time.
 _LARGEST_SHARE = 0.25
-_POINTWISE = {"gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "elu", "silu", "mish", "softplus"}
 
 
 @dataclasses.dataclass
@@ -56,8 +56,7 @@ class SideBranch:
         second, users = self.second.node, list(self.second.node.users)
         twins: dict[Node, Node] = {}
         for node in (*self.hidden, second):
-            with node.graph.inserting_before(node):
-                twins[node] = rename(node.graph.node_copy(node, lambda n: twins.get(n, n)), node.name + SIDE)
+            twins[node] = rename(Builder(node).copy(node, twins), node.name + SIDE)
             if node is second:
                 twins[node].args = (*twins[node].args[:2], None, *twins[node].args[3:])[: len(node.args)]
             for each, kept in ((twins[node], side), (node, rest)):
@@ -109,7 +108,7 @@ def _hidden_ops(scaler: Scaler, second: Op) -> list[Node] | None:
         if is_layer(op):
             if channel_dim(op) != dim or op.get("groups", 1) != 1:
                 return None
-        elif op.name.removesuffix("_") in _POINTWISE or (op.aten and torch.Tag.pointwise in op.aten.tags):
+        elif op.is_(Kind.POINTWISE):
             waiting += op.node.all_input_nodes
         else:
             return None

@@ -45,10 +45,15 @@ _CAUSES: dict[str, tuple[str, str]] = {
         "The compiler failed on a graph with these ops, and succeeded without them. "
         "Try another precision or smaller tensors. Skipping them saves the retries.",
     ),
+    Cause.CRASH: (
+        "Crashes the backend",
+        "With these ops on the NPU, the vendor's compiler or emulator crashed. Write them another way, or try another "
+        "precision. Skipping them saves the retries.",
+    ),
     Cause.WRONG_RESULT: (
         "Wrong on the NPU",
-        "With these ops on the NPU, the model gave a wrong result or crashed the backend. Write them another way, or "
-        "try another precision. etnpu.lower can save a reproduction of each, for the backend's maintainers.",
+        "With these ops on the NPU, the model gave a wrong result. Write them another way, or try another "
+        "precision. etnpu.lower can save a reproduction of each, for the backend's maintainers.",
     ),
     Cause.NO_RUNTIME_INPUT: (
         "No runtime input",

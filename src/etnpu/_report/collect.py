@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -15,14 +14,15 @@ from executorch.exir.sym_util import eval_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from etnpu._backends import backend_of_delegate
 from etnpu._compat.private.torch import tree_leaves
-from etnpu._report.bit_widths import activation_bits, is_conversion, weight_bits
+from etnpu._report.bit_widths import activation_bits, weight_bits
 from etnpu._report.records import UNRECORDED, Boundary, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
-from etnpu.backends.qualcomm.utils import sdk
-from etnpu.exir.backend.estimate import kept_estimate
+from etnpu.exir.backend.estimate import Estimate, kept_estimate
+from etnpu.exir.graph.kinds import Kind, aten_op, is_op, kind_of
 from etnpu.exir.graph.out_variants import functional_variant
-from etnpu.exir.graph.provenance import get_note, op_name, origins, source_line
+from etnpu.exir.graph.provenance import node_id, op_name, origins, replaced_id, source_line
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason
 from etnpu.exir.graph.stored import Stored
 
@@ -49,7 +49,7 @@ def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram
 
 
 def describe_op(node: Node) -> Op:
-    return Op(_replaced_id(node) or node.name, _edge_op_name(node.target), _module_path(node), source_line(node))
+    return Op(node_id(node), _edge_op_name(node.target), _module_path(node), source_line(node))
 
 
 def _programs(edge: Any) -> dict[str, ExportedProgram]:
@@ -75,17 +75,13 @@ def _steps(module: GraphModule) -> list[tuple[str, list[Node]]]:
     """One step for each op. The nodes that repair made of one op are one step."""
     steps: dict[Any, tuple[str, list[Node]]] = {}
     for scope, node in _ops(module):
-        replaced = None if node.target is executorch_call_delegate else _replaced_id(node)
+        replaced = None if node.target is executorch_call_delegate else replaced_id(node)
         steps.setdefault((scope, replaced or node), (scope, []))[1].append(node)
     return list(steps.values())
 
 
 def _edge_op_name(target: Any) -> str:
     return op_name(functional_variant(target))
-
-
-def _replaced_id(node: Node) -> str | None:
-    return get_note(node, "etnpu_node_id")
 
 
 def _attribute(node: Any) -> Any:
@@ -95,7 +91,7 @@ def _attribute(node: Any) -> Any:
 def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) -> Delegate:
     handle, *inputs = call.all_input_nodes
     lowered = _attribute(handle)
-    stored = Stored.of(lowered.original_module)
+    stored, backend = Stored.of(lowered.original_module), backend_of_delegate(lowered.backend_id)
     return Delegate(
         name=f"{scope}{handle.target}",
         backend=lowered.backend_id,
@@ -105,20 +101,21 @@ def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) ->
         output_bytes=_bytes([call]),
         compiled_bytes=len(lowered.processed_bytes),
         ops=tuple(_delegated_op(node, stored) for _, node in _ops(lowered.original_module.graph_module)),
-        qnn_version=sdk.version() if lowered.backend_id == "QnnBackend" else None,
-        **_estimate_fields(lowered, estimate),
+        qnn_version=backend.compiler_version() if backend else None,
+        **_estimate_fields(lowered, backend.estimate(lowered) if estimate and backend else kept_estimate(lowered)),
     )
 
 
 def _delegated_op(node: Node, stored: Stored) -> Op:
     op, bits = describe_op(node), (activation_bits(node), weight_bits(node, stored))
-    return IntegerOp(op.node_id, op.op, op.module, op.source, *bits) if any(bits) and not is_conversion(node) else op
+    return (
+        IntegerOp(op.node_id, op.op, op.module, op.source, *bits)
+        if any(bits) and not is_op(node, Kind.CONVERSION)
+        else op
+    )
 
 
-def _estimate_fields(lowered: Any, may_compile: bool) -> dict[str, Any]:
-    estimate = kept_estimate(lowered)
-    if may_compile and lowered.backend_id == "QnnBackend":
-        estimate = importlib.import_module("etnpu.backends.qualcomm.cost.estimate").estimate_delegate(lowered)
+def _estimate_fields(lowered: Any, estimate: Estimate | None) -> dict[str, Any]:
     if estimate is None:
         return {}
     nodes = {node.name: node for node in lowered.original_module.graph.nodes}
@@ -139,8 +136,8 @@ def _estimate_fields(lowered: Any, may_compile: bool) -> dict[str, Any]:
 def _cpu_op(nodes: list[Node], method: str, step: int) -> CpuOp:
     first = describe_op(nodes[0])
     history = origins(nodes[0])
-    op = history[-1] if history and _replaced_id(nodes[0]) else first.op
-    reason = next(filter(None, map(cpu_reason, nodes)), None) or _evident_reason(op)
+    op = history[-1] if history and replaced_id(nodes[0]) else first.op
+    reason = next(filter(None, map(cpu_reason, nodes)), None) or _evident_reason(op, nodes[0])
     return CpuOp(
         node_id=first.node_id,
         op=op,
@@ -155,11 +152,11 @@ def _cpu_op(nodes: list[Node], method: str, step: int) -> CpuOp:
     )
 
 
-def _evident_reason(op: str) -> Reason | None:
+def _evident_reason(op: str, node: Node) -> Reason | None:
     """These nodes are added after the search as well, where nothing records a reason."""
     if op == "aten.copy_.default":
         return Reason(Cause.BOUNDARY, "stores the new value of a buffer or an input")
-    if op.startswith(("quantized_decomposed.quantize_per", "quantized_decomposed.dequantize_per")):
+    if kind_of(functional_variant(aten_op(node))) & Kind.CONVERSION:
         return Reason(Cause.BOUNDARY, "converts between float and quantized values")
     return None
 

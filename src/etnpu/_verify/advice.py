@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-
 from torch.export import ExportedProgram
 
 from etnpu._verify import graphs
@@ -45,7 +43,7 @@ def wrong_op(fault: Fault) -> str:
 
 def what_it_does(fault: Fault) -> str:
     if fault.crash:
-        return f"crashes the compiler or the emulator ({fault.crash}){' after the ops before it' * (not fault.alone)}"
+        return f"crashes the emulator ({fault.crash}){' after the ops before it' * (not fault.alone)}"
     if fault.alone:
         return f"is off by {percent(fault.error)} on the inputs that it got"
     return (
@@ -65,8 +63,7 @@ def no_op_is_wrong(fault: Fault | None, program: ExportedProgram) -> str:
 
 
 def crashed(crash: Crash) -> str:
-    likely = ", most likely for lack of memory" * (crash.exit_code == -signal.SIGKILL)
-    return f"The compiler or the emulator crashed ({crash}){likely}."
+    return f"The emulator crashed ({crash})."
 
 
 def cannot_simulate(error: Exception) -> str:

@@ -10,13 +10,11 @@ delegate that is wrong when it is compiled in one piece. The same finds an op th
 
 from __future__ import annotations
 
-import bisect
 import contextlib
-import functools
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,12 +23,15 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu._errors import is_lack_of_memory
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_part
 from etnpu._verify.simulation import State, folded_encodings, record, simulate
 from etnpu.exir.backend.apart import Crash
+from etnpu.exir.backend.faults import Culprit, culprits
 from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.kinds import Kind, is_op
 
 _OPS_IN_A_STRETCH = 64
 _ROUNDING_STEPS = 2  # by which integer arithmetic may differ from its simulation in floats
@@ -44,8 +45,8 @@ class Fault:
     ops: list[Node]  # Several where quantization leaves no value between them. The call, for a whole delegate.
     error: float
     alone: bool  # Whether the op is wrong by itself, and not only after those before it.
+    program: ExportedProgram  # The graph that `ops` are of.
     crash: Crash | None = None
-    inside: LoweredBackendModule | None = None
 
 
 class FaultFinder:
@@ -66,7 +67,7 @@ class FaultFinder:
         return inner.first_wrong_op() or inner.first_wrong_start(outer.error / 2) or replace(outer, alone=False)
 
     def fatal_op(self) -> Fault | None:
-        """The op whose compiling or running ends the process. The delegates need no compiled code for this."""
+        """The op whose compiling or running ends the process."""
         return next(filter(None, (each.first_fatal_start() for each in (*self._inner.values(), self._whole))), None)
 
     def failing_alike(self, fault: Fault) -> list[Fault]:
@@ -96,25 +97,23 @@ class _Search:
         return worst if worst and (worst.error > _SOUND_OP_ERROR or graphs.delegate_of(worst.ops[0])) else None
 
     def first_wrong_start(self, threshold: float) -> Fault | None:
-        @functools.cache
-        def error_after(last: int) -> float:
-            ran = self._run_up_to(last)
+        def error_of(ran: _Ran | Crash | None) -> float | None:
             got = ran.got.items() if isinstance(ran, _Ran) else ()
-            return max((self._error(node, value, self.values[node]) for node, value in got), default=0)
+            error = max((self._error(node, value, self.values[node]) for node, value in got), default=0)
+            return error if error > threshold else None
 
-        last = bisect.bisect_left(range(len(self.steps)), True, key=lambda at: error_after(at) > threshold)
-        return self._fault(last, error_after(last), alone=False) if last < len(self.steps) else None
+        found = self._culprit(error_of)
+        return self._fault(found.units[0], found.failure, alone=found.is_alone) if found else None
 
     def first_fatal_start(self) -> Fault | None:
-        @functools.cache
-        def crash_after(last: int) -> Crash | None:
-            return ran if isinstance(ran := self._run_up_to(last), Crash) else None
+        found = self._culprit(lambda ran: ran if isinstance(ran, Crash) else None)
+        return self._fault(found.units[0], math.inf, alone=found.is_alone, crash=found.failure) if found else None
 
-        if not self.steps or not crash_after(len(self.steps) - 1):
-            return None
-        last = bisect.bisect_left(range(len(self.steps) - 1), True, key=lambda at: bool(crash_after(at)))
-        alone = not last or any(fault.crash for fault in self._own_faults([last]))
-        return self._fault(last, math.inf, alone=alone, crash=crash_after(last))
+    def _culprit(self, failure: Callable[[_Ran | Crash | None], Any]) -> Culprit[int, Any] | None:
+        """Each twin is tried by `failing_alike`, since its values are its own."""
+        return next(
+            culprits(range(len(self.steps)), lambda some: failure(self._run_together(some)), lambda at: at), None
+        )
 
     def failing_alike(self, fault: Fault) -> Iterator[Fault]:
         targets = [node.target for node in fault.ops]
@@ -156,12 +155,12 @@ class _Search:
             if error := max(errors[node] for node in self.steps[index]):
                 yield self._fault(index, error, alone=True)
 
-    def _run_up_to(self, last: int) -> _Ran | Crash | None:
-        """Compiles all up to a step together, for the values that are still needed after it."""
-        computed = _flat(self.steps[: last + 1])
-        later = [*_flat(self.steps[last + 1 :]), self.program.graph.output_node()]
+    def _run_together(self, indices: Sequence[int]) -> _Ran | Crash | None:
+        """Compiles consecutive steps as one, for the values that are still needed after them."""
+        computed = _flat(self.steps[indices[0] : indices[-1] + 1])
+        later = [*_flat(self.steps[indices[-1] + 1 :]), self.program.graph.output_node()]
         live = graphs.needed_for(later, set(computed).__contains__)
-        return self._run([node for node in computed if node in live], self.inputs)
+        return self._run([node for node in computed if node in live], self.inputs.union(*self.steps[: indices[0]]))
 
     def _run(self, outputs: list[Node], given: set[Node]) -> _Ran | Crash | None:
         try:
@@ -170,7 +169,9 @@ class _Search:
             return _Ran(part, inputs, dict(zip(outputs, run_part(part, inputs, self.inside), strict=True)))
         except Crash as crash:
             return crash
-        except Exception:  # Backends refuse graphs with errors of every type, and the verdict stands without this part.
+        except Exception as error:  # Backends refuse with errors of every type. The verdict stands without this part.
+            if is_lack_of_memory(error):
+                raise
             logger.debug("Could not run the part that computes %s", outputs, exc_info=True)
             return None
 
@@ -182,7 +183,7 @@ class _Search:
         return relative_error(got, wanted, step=_ROUNDING_STEPS * encoding.scale if encoding else 0.0)
 
     def _fault(self, index: int, error: float, *, alone: bool, crash: Crash | None = None) -> Fault:
-        return Fault(self._ops_of(index), error, alone, crash, self.inside)
+        return Fault(self._ops_of(index), error, alone, self.program, crash)
 
     def _ops_of(self, index: int) -> list[Node]:
         value = graphs.producer(self.steps[index][0])
@@ -219,7 +220,7 @@ def _observable_values(
         value = node.meta.get("val")
         is_tensor = isinstance(value, torch.Tensor)
         # From a DQ to the next Q, a backend computes on codes, and the floats in the graph are never made.
-        on_codes = graphs.is_dequantize(node) or not unreal.isdisjoint(node.all_input_nodes)
+        on_codes = is_op(node, Kind.DEQUANTIZE) or not unreal.isdisjoint(node.all_input_nodes)
         is_output = any(user.op == "output" for user in node.users)
         if in_delegate and on_codes and not is_output and (not is_tensor or value.is_floating_point()):
             unreal.add(node)
@@ -231,10 +232,10 @@ def _observable_values(
 def _float_encoding(node: Node, inside: LoweredBackendModule | None) -> Encoding | None:
     if result := graphs.delegate_result(node):
         node, inside = result
-    return Encoding.of(node) if graphs.is_dequantize(node) else folded_encodings(inside)(node)
+    return Encoding.of(node) if is_op(node, Kind.DEQUANTIZE) else folded_encodings(inside)(node)
 
 
 def _code_encoding(node: Node) -> Encoding | None:
     if result := graphs.delegate_result(node):
         node = result[0]
-    return Encoding.of(node) if graphs.is_quantize(node) else None
+    return Encoding.of(node) if is_op(node, Kind.QUANTIZE) else None

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from etnpu._errors import check_tolerance
 from etnpu._inputs import Call, flat_inputs
-from etnpu._lower.settings import check_tolerance
 from etnpu._samples.samples import samples_for
 from etnpu._verify.diagnosis import Finding, Trial, diagnose, diagnose_crash
 from etnpu._verify.eager import Eager, Model
@@ -75,10 +75,9 @@ def check(
     quantized: Mapping[str, Model] | None = None,
     tolerance: float | None = None,
     for_ranges: Callable[[], Sequence[Call]] = tuple,
-    crash: Crash | None = None,
     fitted: Mapping[str, ExportedProgram] | None = None,
 ) -> Finding:
-    """`for_ranges` gives samples that only eager runs. `crash` is the compiler's, if it left delegates without code.
+    """`for_ranges` gives samples that only eager runs.
 
     `fitted` are the programs that were lowered, where their ranges are not the model's.
     """
@@ -91,10 +90,8 @@ def check(
     trial = Trial(programs, judge, fitted or {})
     failed = Verification(math.inf, tolerance, runner_name(programs.values()), len(judge.calls))
     try:
-        got = [] if crash else run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)])
-    except Crash as error:
-        crash = error
-    if crash:
+        got = run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)])
+    except Crash as crash:
         return diagnose_crash(failed, trial, crash)
 
     errors = judge.errors(got)

@@ -16,9 +16,10 @@ from torch.fx import Node, map_arg
 
 from etnpu._verify import graphs
 from etnpu._verify.error import peak, relative_error
+from etnpu.exir.graph.kinds import Kind, is_op
+from etnpu.exir.graph.op import Op
 
-_CASTS = {"to", "type_as", "clone", "contiguous", "alias", "detach"}
-_MOVES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "t", "slice", "select"}
+_MOVES = Kind.RESHAPE | Kind.PERMUTE | Kind.SLICE
 _INDICES = {"argmax", "argmin", "argsort"}
 _VALUES_AND_INDICES = {"topk", "sort", "max", "min", "kthvalue", "median"}
 _THRESHOLDS = {"gt", "ge", "lt", "le"}
@@ -27,7 +28,7 @@ _THRESHOLDS = {"gt", "ge", "lt", "le"}
 def behind(output: Node) -> list[Node]:
     """`output`, and the nodes before it back to the first that does more than move or cast a value."""
     chain = [output]
-    while graphs.kind(chain[-1]) in _CASTS | _MOVES:
+    while is_op(chain[-1], Kind.COPY | Kind.CAST | _MOVES):
         chain.append(chain[-1].all_input_nodes[0])
     return chain
 
@@ -41,7 +42,7 @@ class Decision:
         chain = behind(output)
         last, op = chain[-1], graphs.producer(chain[-1])
         is_second = last.target is operator.getitem and last.args[1] == 1
-        if graphs.kind(op) not in (_VALUES_AND_INDICES if is_second else _INDICES | _THRESHOLDS):
+        if Op(op).base_name not in (_VALUES_AND_INDICES if is_second else _INDICES | _THRESHOLDS):
             return None
         return cls(chain) if op.all_input_nodes[0].meta["val"].is_floating_point() else None
 
@@ -61,7 +62,7 @@ class Decision:
         if not isinstance(got, torch.Tensor) or got.shape != other.shape:
             return math.inf
         first, second = self._before_moves(got, values), self._before_moves(other, values)
-        if graphs.kind(self.op) in _THRESHOLDS:
+        if Op(self.op).base_name in _THRESHOLDS:
             sides: Any = map_arg(self.op.args[:2], values.__getitem__)
             margins = (sides[0] - sides[1]).where(first != second, 0)
             return relative_error(margins, torch.zeros_like(margins), scale=scale)
@@ -73,7 +74,7 @@ class Decision:
         result = values[self.chain[-1]].clone(memory_format=torch.contiguous_format)
         places = torch.arange(result.numel()).view(result.shape)
         for node in reversed(self.chain[:-1]):
-            if graphs.kind(node) in _MOVES:
+            if is_op(node, _MOVES):
                 places = node.target(places.contiguous(), *map_arg(node.args[1:], values.__getitem__))  # type: ignore[operator]
         result.view(-1)[places.flatten()] = output.flatten().to(result.dtype)
         return result

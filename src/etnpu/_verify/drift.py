@@ -21,6 +21,7 @@ from etnpu._report.collect import describe_op
 from etnpu._verify import graphs
 from etnpu._verify.error import relative_error
 from etnpu.backends.transforms.rewrite.driver import fired_rules
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import origins
 
 Values = dict[Node, torch.Tensor]
@@ -85,5 +86,5 @@ def _form(value: torch.Tensor) -> tuple:
 
 
 def _unlikeness(lowered: Node, source: Node) -> tuple[bool, bool]:
-    is_related = any(graphs.kind(source) in name for name in (graphs.kind(lowered), *origins(lowered)))
+    is_related = any(Op(source).base_name in name for name in (Op(lowered).base_name, *origins(lowered)))
     return graphs.is_plumbing(lowered) or bool(graphs.delegate_of(lowered)), not is_related

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-_FP16_MAX = 65504
+from etnpu.exir.graph.encoding import FP16_MAX
+
 _AS_GOOD_AS_INFINITE = 1e30  # Masks are filled with the lowest float32 as often as with -inf.
 
 
@@ -27,7 +28,7 @@ def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0
         return float(not torch.equal(got.long(), wanted.long()))
 
     got, wanted = got.double(), wanted.double()
-    saturated = (wanted.abs() >= _AS_GOOD_AS_INFINITE) & (got * wanted.sign() >= _FP16_MAX)  # HTP has no infinity.
+    saturated = (wanted.abs() >= _AS_GOOD_AS_INFINITE) & (got * wanted.sign() >= FP16_MAX)  # HTP has no infinity.
     counted = ~(saturated | (got.isnan() & wanted.isnan()))
     if not counted.any():
         return 0.0

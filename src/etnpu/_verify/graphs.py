@@ -11,16 +11,8 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram, graph_signature as gs
 from torch.fx import Node
 
-from etnpu.exir.graph.provenance import op_name
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.subprogram import extract, read_by
-
-
-def is_quantize(node: Node) -> bool:
-    return op_name(node.target).startswith("quantized_decomposed.quantize_per")
-
-
-def is_dequantize(node: Node) -> bool:
-    return op_name(node.target).startswith("quantized_decomposed.dequantize_per")
 
 
 def producer(node: Node) -> Node:
@@ -53,13 +45,7 @@ def output_nodes(program: ExportedProgram) -> list[Any]:
 
 
 def is_plumbing(node: Node) -> bool:
-    return is_quantize(node) or is_dequantize(node) or node.target is operator.getitem
-
-
-def kind(node: Node) -> str:
-    """An op's name with no namespace or overload, the same for a view and its copy, such as `softmax` or `view`."""
-    parts = op_name(node.target).split(".")
-    return parts[len(parts) // 2].strip("_").removesuffix("_copy") if node.op == "call_function" else ""
+    return is_op(node, Kind.CONVERSION) or node.target is operator.getitem
 
 
 def stored_value(program: ExportedProgram, spec: gs.InputSpec) -> Any:

@@ -15,6 +15,7 @@ from etnpu._verify.decisions import Decision, behind
 from etnpu._verify.eager import Eager
 from etnpu._verify.error import peak, relative_error
 from etnpu._verify.simulation import State, simulate
+from etnpu.exir.graph.op import Op
 
 
 class Judge:
@@ -44,7 +45,7 @@ class Judge:
         if decision := Decision.of(node):
             ours = [values for each, values in zip(self.calls, self._behind_decisions) if each.method == call.method]
             return decision.distance(got, other, self._behind_decisions[at], max(map(decision.scale, ours)))
-        if self.bits and graphs.kind(behind(node)[-1]) == "sigmoid":  # Its codes span 0 to 1, whatever the samples.
+        if self.bits and Op(behind(node)[-1]).base_name == "sigmoid":  # Its codes span 0 to 1, whatever the samples.
             return relative_error(got, other, step=2.0**-self.bits, scale=scale)
         return plain
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from etnpu._verify import graphs
 from etnpu._verify.simulation import folded_encodings
+from etnpu.exir.graph.kinds import Kind, is_op
 
 
 def is_quantized(program: ExportedProgram) -> bool:
@@ -25,7 +26,7 @@ def _widths(program: ExportedProgram, inside: LoweredBackendModule | None = None
     for delegate in (inside, *graphs.delegates(program)):
         encodings = folded_encodings(delegate)
         for node in (delegate.original_module if delegate else program).graph.nodes:
-            if graphs.is_dequantize(node):
+            if is_op(node, Kind.DEQUANTIZE):
                 yield node.args[0], 8 * node.args[0].meta["val"].element_size()
             elif encoding := encodings(node):
                 yield node, 8 if encoding.bits <= 8 else 16

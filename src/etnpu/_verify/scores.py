@@ -13,10 +13,13 @@ from torch.fx import Node
 from etnpu._inputs import Call
 from etnpu._quantize.scores import decibels, signal_and_noise
 from etnpu._verify import graphs
+from etnpu.exir.graph.kinds import Kind, is_op
+
+aten = torch.ops.aten
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
-_SCORING = {"linear", "addmm", "mm", "matmul", "bmm", "softmax", "log_softmax"}
-_AFTER_SCORING = {"view", "squeeze", "unsqueeze", "slice", "select", "clone", "alias", "to", "to_dim_order"}
+_SCORING = Kind.MATMUL | Kind.SOFTMAX, aten.linear, aten.addmm, aten._log_softmax, aten.log_softmax
+_AFTER_SCORING = Kind.RESHAPE | Kind.SLICE | Kind.COPY | Kind.CAST
 
 
 def scores(
@@ -49,8 +52,8 @@ def _is_logits(node: Any) -> bool:
     while isinstance(node, Node):
         if inner := graphs.delegate_result(node):
             node = inner[0]
-        elif graphs.is_plumbing(node) or graphs.kind(node) in _AFTER_SCORING:
+        elif graphs.is_plumbing(node) or is_op(node, _AFTER_SCORING):
             node = node.args[0]
         else:
-            return graphs.kind(node) in _SCORING
+            return is_op(node, *_SCORING)
     return False

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from etnpu._backends import backend_running
+from etnpu._compat.private.torch import times_written
 from etnpu._verify.graphs import placeholders, stored_value, user_outputs
 from etnpu.exir.graph.encoding import Encoding
 
@@ -52,10 +53,10 @@ def simulate(
             value = state.get(str(spec.target), value)
             # Passes narrow a constant's type in its placeholder alone.
             value = value.to(getattr(node.meta.get("val"), "dtype", value.dtype), copy=True)
-            copies[spec.target] = value, value._version
+            copies[spec.target] = value, times_written(value)
         arguments.append(value)
     outputs = _Simulator(program.graph_module, inside, watch, run_delegate, state)(*arguments)
-    state.update({name: value for name, (value, version) in copies.items() if name and value._version != version})
+    state.update({name: value for name, (value, version) in copies.items() if name and times_written(value) != version})
     if len(outputs) == len(specs := program.graph_signature.output_specs):
         state.update({str(s.target): y for s, y in zip(specs, outputs) if s.kind == OutputKind.BUFFER_MUTATION})
     return user_outputs(program, outputs)

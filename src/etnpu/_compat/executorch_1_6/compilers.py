@@ -1,30 +1,21 @@
-"""How `etnpu.lower` reaches a backend's compiler."""
+"""Compiles delegates again whose graphs were edited."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
-from etnpu._compat.seam import Seam
 from etnpu.exir.graph.copies import copy_without_weights
 
 
-def around_compiler(backend_id: str, extend: Callable[[Any], Any]) -> Seam:
-    """exir hands a backend all partitions in one call."""
-    return Seam(f"{_compiler(backend_id).__module__}:{backend_id}.preprocess_multimethod", extend)
-
-
-def compile_again(delegates: Mapping[str, Sequence[LoweredBackendModule]], run: Callable[[Any], Any]) -> None:
-    """Gives each method's delegates, all of one backend, the code for their graphs as those are now.
-
-    `run` gets the compile as a function, and returns its result.
-    """
+def compile_again(delegates: Mapping[str, Sequence[LoweredBackendModule]]) -> None:
+    """Gives each method's delegates, all of one backend, the code for their graphs as those are now."""
     delegates = {method: own for method, own in delegates.items() if own}
     programs = {m: [copy_without_weights(each.original_module) for each in own] for m, own in delegates.items()}
     specs = {method: [each.compile_specs for each in own] for method, own in delegates.items()}
     compiler = _compiler(next(iter(delegates.values()))[0].backend_id)
-    for method, results in run(lambda: compiler.preprocess_multimethod(programs, specs)).items():
+    for method, results in compiler.preprocess_multimethod(programs, specs).items():
         for delegate, result in zip(delegates[method], results, strict=True):
             delegate._processed_bytes = result.processed_bytes
             delegate._named_data_store_output = result.data_store_output

@@ -53,6 +53,7 @@ SEAMS: list[Seam] = [
     Seam(f"{_QNN}.qnn_preprocess:_check_io_binding", unread_inputs.reading_every_input),
     Seam(f"{_BACKEND}._build_op_wrappers", unread_inputs.with_readers),
     Seam(f"{_BACKEND}._get_compile_func", compile_failures.outliving_crashes),
+    Seam(f"{_BACKEND}._get_compile_func_fcb", compile_failures.outliving_crashes),
     Seam(f"{_BACKEND}.preprocess", compile_failures.for_its_target),
     Seam(f"{_BACKEND}.preprocess_multimethod", compile_failures.partition_by_partition),
 ]

@@ -5,6 +5,9 @@ from executorch.backends.qualcomm._passes import FuseConsecutiveTranspose, Resol
 from executorch.backends.qualcomm._passes.qnn_pass_manager import QnnPassManager, get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.builders.custom_ops import _hadamard_matrix as hadamard_matrix
 from executorch.backends.qualcomm.builders.node_visitor_manager import _node_visitor_dict as BUILDERS
+from executorch.backends.qualcomm.partition.utils import (
+    _unsupported_dtypes_are_quantized as unsupported_dtypes_are_quantized,
+)
 from executorch.backends.qualcomm.quantizer.annotators.htp_rules import _RULES as HTP_ANNOTATORS
 from executorch.backends.qualcomm.quantizer.rules import (
     _is_annotated as is_annotated,

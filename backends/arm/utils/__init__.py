@@ -1,0 +1,1 @@
+"""What Arm's passes, partitioner and compiler all need."""

@@ -1,0 +1,111 @@
+"""`etnpu.lower` as its caller sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from etnpu._errors import suggestion
+from etnpu._lower.pipeline import lower_with
+from etnpu._lower.result import LoweredModel
+from etnpu._lower.settings import Settings
+from etnpu._lower.surroundings import our_warnings_only, quiet
+from etnpu._progress import Announce, shown_stages
+from etnpu._verify.eager import Model
+from etnpu.exir.speed.scope import turn
+
+_P = ParamSpec("_P")
+_Request = TypeVar("_Request", bound=Settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments(Settings):
+    model: Model
+    inputs: tuple | list | torch.Tensor | Mapping[str, Any] | None = None
+    kwargs: Mapping[str, Any] | None = None
+
+
+def taking(
+    request: Callable[_P, _Request],
+) -> Callable[[Callable[[_Request, Announce], LoweredModel]], Callable[_P, LoweredModel]]:
+    """Makes a public function whose parameters, for `help()` and type checkers too, are the fields of `request`."""
+    signature = inspect.signature(request).replace(return_annotation="LoweredModel")
+
+    def publish(work: Callable[[_Request, Announce], LoweredModel]) -> Callable[_P, LoweredModel]:
+        @functools.wraps(work)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> LoweredModel:
+            if unknown := [name for name in kwargs if name not in signature.parameters]:
+                hint = suggestion(unknown[0], signature.parameters)
+                raise TypeError(f"etnpu.{work.__name__} has no option '{unknown[0]}'.{hint}")
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"etnpu.{work.__name__}: {error}.") from None
+            settings = request(*args, **kwargs)
+            with (
+                turn(),
+                our_warnings_only(settings.verbose),
+                shown_stages(verbose=settings.verbose) as announce,
+                contextlib.nullcontext() if settings.verbose else quiet(),
+            ):
+                return work(settings, announce)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return call
+
+    return publish
+
+
+@taking(_Arguments)
+def lower(given: _Arguments, announce: Announce) -> LoweredModel:
+    """Lowers a module or an exported program for an NPU, runs the result on the desktop, and mends what is wrong.
+
+    Args:
+        model: A module in eval mode, or an `ExportedProgram`.
+        inputs: The arguments of one call. A dict of tuples makes one method of each.
+        kwargs: That call's keyword arguments.
+        soc: The target, such as "SM8650", "ethos-u85-256" or "TOSA-1.0+INT".
+        quantize: The bits of activations and weights, such as "16a8w", or "auto" to search for the cheapest mix.
+        calibration: Samples from which value ranges are learned: any iterable, or the path of a file or a folder.
+        evaluation: Other samples, by which the result is judged.
+        skip_ops: Ops to leave on the CPU, such as "softmax" or `torch.ops.aten.add.Tensor`.
+        skip_nodes: Nodes to leave on the CPU, by their ids in the report.
+        require_full_delegation: Fail if the CPU has to compute anything.
+        nhwc_inputs: The names of the inputs to take as [N, H, W, C], or True for every image.
+        quantized_io: Take and return codes in place of floats.
+        share_weights: Let several methods share one copy of their weights.
+        min_sqnr: The decibels that the mix of "auto" must reach. The default is 25.
+        metric: A function of the result's outputs and the float model's, each a list by sample. Higher is better.
+        min_metric: The least that `metric` must return.
+        block_size: How many 4-bit weights share a scale. The default is 32.
+        keep_float: Modules, classes of modules or ops that are not quantized.
+        keep_16bit: Modules, classes of modules or ops that get 16-bit activations.
+        plan: An earlier result's `plan`, or the path of a saved one, in place of `quantize`.
+        bfloat16_as_float16: Run bfloat16 ops on HTP in fp16, and not on the CPU.
+        verify: Run the result on the desktop, and compare it with `model`.
+        tolerance: The largest error that passes. The default is 0.02, or 0.1 if quantized.
+        max_checked_samples: How many samples of each method the check runs.
+        mend: Leave a wrong op on the CPU and lower again, in place of failing.
+        reproductions: A folder that gets a script for each op at fault, with none of the model's weights.
+        system_config: Vela's system configuration, for an Ethos-U.
+        memory_mode: Vela's memory mode, for an Ethos-U.
+        vela_config: Your own .ini file of those.
+        fold_constants: False computes constants at run time.
+        estimate: Add the compiler's estimate of the cycles to the report.
+        max_delegate_ops: Cut an HTP partition of more ops than this. The default is 6,000.
+        disabled_rules: The names of rules to turn off, such as one for a fault that your device lacks.
+        verbose: Show the logs and warnings of ExecuTorch and the vendor's compiler.
+
+    Raises:
+        InputError: An option, a file or a sample cannot be used, or the model cannot be exported.
+        CheckError: The result is wrong and could not be mended, or is not as was required.
+        CompilerCrashError: The vendor's compiler crashed, and no op is to blame.
+        MemoryError: Memory ran out.
+    """
+    return lower_with(given, given.model, given.inputs, given.kwargs, announce)
