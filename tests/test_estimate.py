@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import torch
@@ -89,8 +90,10 @@ def test_a_qnn_without_estimates_lowers_as_ever(lacking, monkeypatch):
     assert report.fully_delegated and report.delegates[0].estimated_cycles is None and "estimate" not in str(report)
 
 
-def test_only_a_compile_that_someone_listens_to_stays_in_this_process():
-    assert not profile.is_listening()
+def test_only_a_compile_that_another_profiler_listens_to_stays_in_this_process(monkeypatch):
+    where = lambda: str(os.getpid()).encode()
     with profile.listening():
-        assert profile.is_listening()
-    assert not profile.is_listening()
+        assert profile.apart_but_heard(where) != where()
+        monkeypatch.setattr(profile, "_taps", [])  # As if someone else had wrapped QNN's functions.
+        assert profile.apart_but_heard(where) == where()
+        monkeypatch.undo()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import os
 import platform
 import sys
@@ -33,12 +34,30 @@ class Output:
 class _Diversion(NamedTuple):
     thread: int
     file: IO[str]
-    c_stream: int | None
+
+
+class _CStream:
+    """Has a stand-in for `stdout` or `stderr`. That is never closed, since a library may keep it."""
+
+    def __init__(self, libc: ctypes.CDLL, number: int) -> None:
+        self._number, self._descriptor = number, os.open(os.devnull, os.O_WRONLY)
+        self._variable = ctypes.c_void_p.in_dll(libc, _NAMES[number])
+        libc.fdopen.restype = ctypes.c_void_p
+        self._original, self._stand_in = self._variable.value, libc.fdopen(self._descriptor, b"w")
+        libc.setbuf(ctypes.c_void_p(self._stand_in), None)
+
+    def lead_to(self, file: IO[str] | None) -> None:
+        with contextlib.suppress(OSError):  # The process may have closed its standard streams.
+            os.dup2(file.fileno() if file else self._number, self._descriptor, inheritable=False)
+        self._variable.value = self._stand_in if file else self._original
 
 
 _diversions: list[_Diversion] = []
-_c_streams = [ctypes.c_void_p.in_dll(_LIBC, name) for name in _NAMES.values()] if _LIBC else []
-_c_originals = [stream.value for stream in _c_streams]
+
+
+@functools.cache
+def _c_streams() -> list[_CStream]:
+    return [_CStream(_LIBC, number) for number in _NAMES] if _LIBC else []
 
 
 @contextlib.contextmanager
@@ -47,7 +66,7 @@ def captured() -> Iterator[Output]:
     output = Output()
     with tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace", buffering=1) as file:
         try:
-            with _descriptors_to(file), _c_stream_to(file) as c_stream, _diverted(file, c_stream):
+            with _diverted(file), _descriptors_to(file):
                 yield output
         finally:
             file.seek(0)
@@ -82,6 +101,9 @@ def send_all_to(descriptor: int) -> None:
     """For the rest of a child's life."""
     for number in _NAMES:
         os.dup2(descriptor, number)
+    _diversions.clear()
+    for stream in _c_streams():
+        stream.lead_to(None)
     sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
 
 
@@ -106,13 +128,13 @@ class _ByThread:
 
 
 @contextlib.contextmanager
-def _diverted(file: IO[str], c_stream: int | None) -> Iterator[None]:
+def _diverted(file: IO[str]) -> Iterator[None]:
     def update(change: Callable[[_Diversion], None]) -> None:
         flush()
         with _lock:
-            change(_Diversion(threading.get_ident(), file, c_stream))
-            for stream, original in zip(_c_streams, _c_originals):
-                stream.value = _diversions[-1].c_stream if _diversions else original
+            change(_Diversion(threading.get_ident(), file))
+            for stream in _c_streams():
+                stream.lead_to(_diversions[-1].file if _diversions else None)
             for name in _NAMES.values():
                 plain = current.stream if isinstance(current := getattr(sys, name), _ByThread) else current
                 setattr(sys, name, _ByThread(plain) if _diversions and plain is not None else plain)
@@ -132,17 +154,3 @@ def _descriptors_to(file: IO[str]) -> Iterator[None]:
             stack.callback(os.dup2, original, number)
             os.dup2(file.fileno(), number)
         yield
-
-
-@contextlib.contextmanager
-def _c_stream_to(file: IO[str]) -> Iterator[int | None]:
-    if _LIBC is None:
-        yield None
-        return
-    _LIBC.fdopen.restype = ctypes.c_void_p
-    stream = ctypes.c_void_p(_LIBC.fdopen(os.dup(file.fileno()), b"a"))
-    _LIBC.setbuf(stream, None)
-    try:
-        yield stream.value
-    finally:
-        _LIBC.fclose(stream)

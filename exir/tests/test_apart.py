@@ -1,3 +1,4 @@
+import ctypes
 import os
 import select
 import signal
@@ -8,6 +9,7 @@ import warnings
 import pytest
 
 from etnpu.exir.backend.apart import Crash, apart, each_apart, in_child
+from etnpu.exir.backend.output import captured
 from etnpu.exir.speed.scope import turn
 
 
@@ -70,3 +72,13 @@ def test_a_child_forked_while_another_thread_lowers_gets_its_turn():
 def test_lack_of_memory_is_no_crash(exhaust):
     with pytest.raises(MemoryError):
         each_apart(lambda _: exhaust(), [1])
+
+
+def test_a_library_that_keeps_cs_stream_can_write_to_it_afterwards(capfd):
+    libc = ctypes.CDLL(None)
+    with captured() as printed:
+        kept = ctypes.c_void_p(ctypes.c_void_p.in_dll(libc, "stdout").value)
+        libc.puts(b"inside")
+        apart(lambda: os.write(1, b"in a child"))
+    libc.fputs(b"afterwards", kept)
+    assert (printed.text, capfd.readouterr().out) == ("inside\nin a child", "afterwards")

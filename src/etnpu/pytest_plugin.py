@@ -8,7 +8,6 @@ import warnings
 import pytest
 
 import etnpu
-from etnpu._backends import backend_of_delegate
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +32,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 
 def _install_for(config: pytest.Config) -> None:
+    from etnpu._backends import backend_of_delegate
     from etnpu._compat.seam import SeamError
 
     stack = contextlib.ExitStack()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
+from etnpu._compat.private.pt2e import without_training_folds
 from etnpu._quantize.analysis import analyse
 from etnpu._quantize.defaults import default_plan, without_harmful_tables
 from etnpu._quantize.graph import Observed
@@ -25,7 +26,8 @@ class Calibrated:
 
     def convert(self) -> GraphModule:
         """The Q/DQ model. It uses `observed` up."""
-        return convert_pt2e(self.observed.module)
+        with without_training_folds():
+            return convert_pt2e(self.observed.module)
 
 
 def by_plan(bench: Workbench, plan: Plan, unseen: Sequence[Inputs]) -> Calibrated:

@@ -1,0 +1,10 @@
+"""The private names of torchao."""
+
+from contextlib import AbstractContextManager
+
+from etnpu._compat.seam import Seam, applied, becomes
+
+
+def without_training_folds() -> AbstractContextManager[None]:
+    """`convert_pt2e` looks for what only training puts in a graph, and draws random numbers to trace its patterns."""
+    return applied([Seam("torchao.quantization.pt2e.quantize_pt2e:_fold_conv_bn_qat", becomes(lambda module: module))])
