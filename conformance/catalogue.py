@@ -30,9 +30,11 @@ def _sections() -> Iterator[str]:
 
 
 def _table(heading: str, rules: Iterable[Rule]) -> Iterator[str]:
-    yield f"\n{heading}\n\n| Rule | Ops | For | What happens | The fix needs |\n| --- | --- | --- | --- | --- |"
+    yield f"\n{heading}\n\n| Rule | Ops | For | Why | What happens | The fix needs |"
+    yield "| --- | --- | --- | --- | --- | --- |"
     for rule in rules:
-        cells = f"`{rule.name}`", _ops(rule), _targets(rule), _text(rule), "; ".join(n.label for n in rule.needs)
+        why, needs = f"{rule.why.cause}: {rule.why.symptom.value}", "; ".join(need.label for need in rule.needs)
+        cells = f"`{rule.name}`", _ops(rule), _targets(rule), why, _text(rule), needs
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 

@@ -10,8 +10,9 @@ from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
 from etnpu.backends.arm._passes.ops import RULES
-from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, run
+from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, lower, run
 from etnpu.backends.transforms.ops import SHARED
+from etnpu.backends.transforms.tests.faults import Bench, shows_its_fault
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
@@ -26,6 +27,23 @@ RUNS = [
     for mode in sample.modes
     if rule.name in OWN
 ]
+
+
+class ReferenceModel(Bench):
+    """For Ethos-U, it runs the TOSA that Vela got."""
+
+    def lower(self, sample, mode, model, inputs, off):
+        with etnpu.installed(disabled_rules=off):
+            return lower(model, inputs, mode)
+
+    def run(self, program, inputs):
+        return run(program, inputs)[0]
+
+    def tolerance(self, sample, mode):
+        return TOLERANCE.get(mode, TOLERANCE["tosa-int"])
+
+    def is_whole(self, program):
+        return (len(delegates(program)), cpu_compute_ops(program)) == (1, [])
 
 
 def check_sample(sample, mode):
@@ -59,13 +77,16 @@ def test_a_shared_rule_gives_the_quantizer_ops_that_it_knows():
     )
 
 
+@pytest.fixture(scope="module")
+def bench():
+    return ReferenceModel().warmed_up("tosa-fp", "u55")
+
+
 @pytest.mark.faults
 @pytest.mark.parametrize("name", OWN)
-def test_the_fault_is_still_there_without_the_rule(name):
-    with pytest.raises(Exception), etnpu.installed(disabled_rules=[name]):  # noqa: B017
-        for sample in RULES.rules[name].samples:
-            for mode in sample.modes:
-                check_sample(sample, mode)
+def test_the_fault_is_still_there_without_the_rule(name, bench):
+    is_shown, seen = shows_its_fault(RULES.rules[name], bench)
+    assert is_shown, seen
 
 
 @pytest.mark.parametrize("mode", ["tosa-fp", "tosa-int", "u55"])

@@ -1,14 +1,10 @@
 """Runs the registry's rules without ExecuTorch's passes or a compiler."""
 
-import contextlib
-import logging
-
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
 
 from etnpu.backends.qualcomm._passes.rule_passes import AnnotationRules, EdgeRules, ExportRules
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
-from etnpu.backends.transforms.rewrite.driver import logger
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 from etnpu.exir.graph.stored import lift_constants
 
@@ -21,17 +17,3 @@ def after_edge_rules(module, inputs, rules=None):
     edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False)).exported_program()
     (rules or EdgeRules(edge))(edge.graph_module)
     return lift_constants(edge).module(check_guards=False)
-
-
-@contextlib.contextmanager
-def firings():
-    """Yields a set, which gets the name of each rule that rewrites, refuses or hides a node."""
-    fired, handler, level = set(), logging.Handler(), logger.level
-    handler.emit = lambda record: fired.add(record.rule)
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    try:
-        yield fired
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)

@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from etnpu.backends.qualcomm.tests.integer_expressions import division, integers, masks
-from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, after_edge_rules, firings
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, after_edge_rules
 from etnpu.backends.transforms.tests import rewriting
+from etnpu.backends.transforms.tests.rewriting import firings
 from etnpu.exir.graph.op import Op, dtype_of
 
 INT32 = st.integers(-(2**31) + 1, 2**31 - 1) | st.integers(-9, 9)

@@ -12,8 +12,7 @@ from torch import nn
 import etnpu
 from etnpu.backends.qualcomm._passes.rule_passes import EncodedRules
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.backends.qualcomm.tests.rewriting import firings
-from etnpu.backends.transforms.tests.rewriting import rewritten
+from etnpu.backends.transforms.tests.rewriting import firings, rewritten
 from etnpu.exir.tests.toy import Fn, Net, cpu_ops, delegates
 
 pytestmark = pytest.mark.usefixtures("installed")

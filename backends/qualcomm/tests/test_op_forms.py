@@ -7,8 +7,8 @@ from executorch.runtime import Runtime
 from hypothesis import assume, given, settings, strategies as st
 
 from etnpu.backends.qualcomm.tests.harness import check, lower
-from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, firings
-from etnpu.backends.transforms.tests.rewriting import rewritten
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING
+from etnpu.backends.transforms.tests.rewriting import firings, rewritten
 from etnpu.exir.tests.toy import Fn, Net, param
 
 ON_HTP = {

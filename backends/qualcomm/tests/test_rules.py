@@ -1,9 +1,6 @@
 """Each rule's own samples: in PyTorch, on the emulator, and with the rule turned off."""
 
 import copy
-import multiprocessing
-import os
-import warnings
 
 import pytest
 import torch
@@ -12,13 +9,14 @@ from torch.utils._pytree import tree_leaves
 
 import etnpu
 from etnpu.backends.qualcomm._passes.ops import RULES
-from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
-from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules, firings
+from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules
+from etnpu.backends.qualcomm.tests.samples import Emulator
 from etnpu.backends.qualcomm.utils import sdk
 from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.rewrite.rule import Stage
-from etnpu.backends.transforms.tests.rewriting import rewritten
+from etnpu.backends.transforms.tests.faults import shows_its_fault
+from etnpu.backends.transforms.tests.rewriting import firings, rewritten
 from etnpu.exir.tests.toy import assert_matches
 
 SAMPLES = [
@@ -103,62 +101,17 @@ def test_a_rule_that_is_turned_off_does_not_fire(name):
         assert (name in fired) == (not off)
 
 
-def cycles(sample, mode):
-    with etnpu.installed():
-        return estimated_cycles(harness.lower(*sample.example(), mode).exported_program())
-
-
-def exit_with_whether_it_fails(rule, sample, mode):
-    if sample.options.get("is_slow"):
-        mended = cycles(sample, mode)
-        with etnpu.installed(disabled_rules=[rule.name]):
-            os._exit(cycles(sample, mode) > 1.5 * mended)
-    warnings.filterwarnings("error", "HTP failed to compile")
-
-    def fired_without(names):
-        try:
-            with etnpu.installed(disabled_rules=names), firings() as fired:
-                check_on_the_emulator(sample, mode)
-        except Exception:
-            os._exit(bool(names))
-        return fired & RULES.rules.keys()
-
-    # A rule that steps in for the missing one would hide the fault, so it goes too.
-    off, fired, usual = {rule.name}, fired_without({rule.name}), fired_without(())
-    while stand_ins := fired - usual:
-        off |= stand_ins
-        fired = fired_without(off)
-    os._exit(0)
-
-
-# With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
-NOT_SHOWN = {
-    "floor_division_in_float",
-    *("int64_of_rank_5", "full_like"),
-    *("max_pool_padding", "float_max_pool_of_pad", "unbatched_3d_pad"),
-    *("pad_value_out_of_range", "scatter_quantized_by_stock"),
-}
+@pytest.fixture(scope="module")
+def bench():
+    return Emulator().warmed_up("fp16", "8a8w")
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(name in NOT_SHOWN, reason="no sample shows it", strict=True))
-        for name in RULES.rules
-        if name not in SHARED.rules  # Those work around no one backend.
-    ],
-)
-def test_the_fault_is_still_there_without_the_rule(name):
-    """When this fails on a new QNN or ExecuTorch, the rule can go. A fault may kill its process, hence the forks."""
+@pytest.mark.parametrize("name", [name for name in RULES.rules if name not in SHARED.rules])
+def test_the_fault_is_still_there_without_the_rule(name, bench):
+    """When this fails on a new QNN or ExecuTorch, the rule can go."""
     rule = RULES.rules[name]
-    if any(sample.options.get("intermittent") for sample in rule.samples):
+    is_shown, seen = shows_its_fault(rule, bench)
+    if not is_shown and any(sample.options.get("intermittent") for sample in rule.samples):
         pytest.skip("the fault appears in some compiles only")
-
-    def fails(sample, mode):
-        fork = multiprocessing.get_context("fork").Process(target=exit_with_whether_it_fails, args=(rule, sample, mode))
-        fork.start()
-        fork.join()
-        return fork.exitcode != 0
-
-    assert any(fails(sample, mode) for sample in rule.samples for mode in sample.modes)
+    assert is_shown, seen

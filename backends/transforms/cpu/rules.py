@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from typing import Any
@@ -11,8 +12,9 @@ from executorch.exir.passes import dim_order_ops_registry  # noqa: F401  (define
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
-from etnpu.backends.transforms.rewrite.rule import Registry, Stage, as_usual, cpu
+from etnpu.backends.transforms.rewrite.rule import Registry, Stage, cpu
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_static, is_tensor, same_shape
 
@@ -22,10 +24,7 @@ CPU = "the CPU"
 RULES = Registry(default_trait=CPU)
 _COPY = torch.ops.dim_order_ops._to_dim_order_copy.default
 _CHANNELS_LAST = (0, 2, 3, 1)
-
-
-def rule(*ops: Any, when: Any = None, samples: list[Any]) -> Any:
-    return RULES.rule(*ops, when=when, samples=samples, at=Stage.EDGE, otherwise=as_usual())
+rule = functools.partial(RULES.rule, at=Stage.EDGE)
 
 
 def _is_empty(value: Any) -> bool:
@@ -34,6 +33,7 @@ def _is_empty(value: Any) -> bool:
 
 @rule(
     when=lambda op: _is_empty(op.node.meta["val"]) and not op.is_(aten.full) and op.name,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x: (x[:0].amax(1), x[:, :0].gather(1, x[:, :0].byte()), x + 1), (3, 4))],
 )
 def cpu_empty_result(op: Op, build: Builder) -> Node:
@@ -46,6 +46,7 @@ def cpu_empty_result(op: Op, build: Builder) -> Node:
     aten.bmm,
     when=lambda op: _is_empty(op.source.value) and is_static(op.value),
     # The sum leaves used memory behind.
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: (x.exp().sin().cos().sum(), x[:, :0] @ x[:0] + x[None, :, :0] @ x[None, :0]), (3, 4))],
 )
 def cpu_product_of_nothing(op: Op, build: Builder) -> Node:
@@ -57,6 +58,7 @@ def cpu_product_of_nothing(op: Op, build: Builder) -> Node:
     aten.sum,
     aten.cumsum,
     when=lambda op: not op.source.rank,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x, m: (x.sum(0), m.cumsum(-1)), (), masks())],
 )
 def cpu_sum_of_one_number(op: Op, build: Builder) -> Node:
@@ -67,6 +69,7 @@ def cpu_sum_of_one_number(op: Op, build: Builder) -> Node:
 @rule(
     aten.remainder,
     when=lambda op: is_integer(op.dtype),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda i, j: (i % 3, i % -4, i.int() % j), integers(16), integers(16, low=2, high=5))],
 )
 def cpu_integer_remainder(op: Op, build: Builder) -> Node:
@@ -86,6 +89,7 @@ def _other_types(op: Op) -> dict[str, Node]:
     aten.add.Scalar,
     aten.sub.Scalar,
     when=_other_types,
+    why=STOCK_BUG.crash,
     samples=[
         sample(lambda m, i, j: torch.where(m, i.int(), j), masks(8), integers(8), integers()),
         sample(lambda i: aten.add.Scalar(i, 0.5), integers(8)),
@@ -101,6 +105,7 @@ def cpu_promoted_operand(op: Op, build: Builder) -> Node:
     aten.scatter,
     aten.scatter_add,
     when=lambda op: dtype_of(op["index"]) != torch.int64,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x, i: (x.gather(0, i.int()), x.scatter_add(0, i.int(), x)), (4,), positions(4, below=4))],
 )
 def cpu_narrow_index(op: Op, build: Builder) -> Node:
@@ -113,6 +118,7 @@ def cpu_narrow_index(op: Op, build: Builder) -> Node:
     aten._to_copy,
     aten.copy,
     when=lambda op: op["non_blocking"],
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x: x.to(torch.float16, non_blocking=True), (4,))],
 )
 def cpu_non_blocking_copy(op: Op, build: Builder) -> Node:
@@ -123,6 +129,7 @@ def cpu_non_blocking_copy(op: Op, build: Builder) -> Node:
 @rule(
     aten.nonzero,
     when=lambda op: op.source.rank and is_static(op.source.value),
+    why=STOCK_BUG.crash,
     samples=[sample(lambda m: (m.nonzero(), m[0].nonzero() + 1, *torch.where(m)), masks(3, 4))],
 )
 def cpu_nonzero_by_rows(op: Op, build: Builder) -> Node:
@@ -142,6 +149,7 @@ def cpu_nonzero_by_rows(op: Op, build: Builder) -> Node:
 @RULES.unfixable(
     aten.masked_select,
     otherwise=cpu("torch.export leaves too little room for its result. Expand the tensor to the mask's shape first"),
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x, m: x.masked_select(m), (4,), masks(8, 4))],
 )
 def cpu_selection_that_broadcasts(op: Op) -> bool:
@@ -151,6 +159,7 @@ def cpu_selection_that_broadcasts(op: Op) -> bool:
 
 @RULES.unfixable(
     otherwise=cpu("its size depends on the data and has no bound. Give it `output_size`, or `torch._check` a limit"),
+    why=MISSING_FORM.exception,
     samples=[sample(lambda x, n: x.repeat_interleave(n, 0), (3, 4), positions(3, below=3))],
 )
 def cpu_unbounded_size(op: Op) -> bool:
@@ -176,6 +185,7 @@ def _mixes_orders(op: Op) -> bool:
 
 @rule(
     when=_mixes_orders,
+    why=STOCK_BUG.crash,
     samples=[
         sample(lambda x, y: (x.contiguous(memory_format=torch.channels_last) + y).flatten(1), *[(2, 3, 4, 5)] * 2)
     ],

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_tensor
 
@@ -35,7 +36,7 @@ def _smooth_relu(build: Builder, x: Node) -> Node:
             lambda op: op["threshold"] >= _SOFTPLUS_IS_LINEAR and op["beta"],
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: F.softplus(x * 8, 2), (3, 4))],
 )
 def softplus(op: Op, build: Builder) -> Node:
@@ -43,19 +44,19 @@ def softplus(op: Op, build: Builder) -> Node:
     return build.times(_smooth_relu(build, build.times(op["self"], op["beta"])), 1 / op["beta"])
 
 
-@rule(aten.mish, needs=[floats], otherwise=as_usual(), samples=[sample(F.mish, (3, 4))])
+@rule(aten.mish, needs=[floats], why=MISSING_FORM.refusal, samples=[sample(F.mish, (3, 4))])
 def mish(op: Op, build: Builder) -> Node:
     """A product with the `tanh` of a softplus."""
     return build(aten.mul.Tensor, op["self"], build(aten.tanh.default, _smooth_relu(build, op["self"])))
 
 
-@rule(aten.log_sigmoid, needs=[floats], otherwise=as_usual(), samples=[sample(F.logsigmoid, (3, 4))])
+@rule(aten.log_sigmoid, needs=[floats], why=MISSING_FORM.refusal, samples=[sample(F.logsigmoid, (3, 4))])
 def log_sigmoid(op: Op, build: Builder) -> Node:
     """A negated softplus."""
     return build(aten.neg.default, _smooth_relu(build, build(aten.neg.default, op["self"])))
 
 
-@rule(aten.exp2, needs=[floats], otherwise=as_usual(), samples=[sample(torch.exp2, (3, 4))])
+@rule(aten.exp2, needs=[floats], why=MISSING_FORM.refusal, samples=[sample(torch.exp2, (3, 4))])
 def exp2(op: Op, build: Builder) -> Node:
     """A scaled `exp`."""
     return build(aten.exp.default, build.times(op["self"], math.log(2)))
@@ -66,7 +67,7 @@ def exp2(op: Op, build: Builder) -> Node:
     when=lambda op: is_tensor(op.get("min")) or is_tensor(op.get("max")),
     needs=[floats],
     at=Stage.ATEN | Stage.EDGE,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, y: (x.clamp(y, y + 1), x.clamp_max(y)), (3, 4), (4,))],
 )
 def clamp_by_tensors(op: Op, build: Builder) -> Node:
@@ -81,7 +82,7 @@ def clamp_by_tensors(op: Op, build: Builder) -> Node:
     aten.addcmul,
     aten.addcdiv,
     needs=[floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, y: (x.addcmul(y, y, value=2), x.addcdiv(y, y.abs() + 1)), (3, 4), (3, 4))],
 )
 def added_product(op: Op, build: Builder) -> Node:
@@ -90,7 +91,7 @@ def added_product(op: Op, build: Builder) -> Node:
     return build(aten.add.Tensor, op["self"], build.times(product, op["value"]))
 
 
-@rule(aten.lerp, needs=[floats], otherwise=as_usual(), samples=[sample(lambda x, y: x.lerp(y, 0.3), (3, 4), (4,))])
+@rule(aten.lerp, needs=[floats], why=MISSING_FORM.refusal, samples=[sample(lambda x, y: x.lerp(y, 0.3), (3, 4), (4,))])
 def lerp(op: Op, build: Builder) -> Node:
     """A difference, a product and a sum."""
     step = build(aten.mul.Tensor, build(aten.sub.Tensor, op["end"], op["self"]), op["weight"])
@@ -100,7 +101,7 @@ def lerp(op: Op, build: Builder) -> Node:
 @rule(
     aten.baddbmm,
     needs=[floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda c, a, b: c.baddbmm(a, b, beta=2, alpha=0.5), (2, 3, 3), (2, 3, 4), (2, 4, 3))],
 )
 def baddbmm(op: Op, build: Builder) -> Node:
@@ -109,7 +110,7 @@ def baddbmm(op: Op, build: Builder) -> Node:
     return build(aten.add.Tensor, product, build.times(op["self"], op["beta"])) if op["beta"] else product
 
 
-@rule(aten.outer, needs=[floats], otherwise=as_usual(), samples=[sample(torch.outer, (3,), (4,))])
+@rule(aten.outer, needs=[floats], why=MISSING_FORM.refusal, samples=[sample(torch.outer, (3,), (4,))])
 def outer(op: Op, build: Builder) -> Node:
     """A product that broadcasts."""
     column, row = (build(aten.unsqueeze.default, vector, dim) for vector, dim in zip(op.args, (1, 0)))
@@ -125,7 +126,7 @@ def outer(op: Op, build: Builder) -> Node:
             f"at most {LARGEST_TRIANGLE:,} elements a matrix", lambda op: math.prod(op.shape[-2:]) <= LARGEST_TRIANGLE
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: x.tril(1), (2, 3, 4))],
 )
 def lower_triangle(op: Op, build: Builder) -> Node:

@@ -14,9 +14,10 @@ from torch.fx import Node
 from etnpu._compat.private.torch import tree_map_only
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, traced
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static, shape_of
 
@@ -24,7 +25,7 @@ aten = torch.ops.aten
 
 LARGEST_TABLE = 1 << 20  # Elements of a result for which a table of sources is stored.
 _HAS_A_FORM_FOR_FLOATS = aten.tril, aten.triu, aten.pixel_shuffle, aten.pixel_unshuffle, aten.channel_shuffle
-_static_rule = functools.partial(rule, needs=[static_shapes], otherwise=as_usual())
+_static_rule = functools.partial(rule, needs=[static_shapes], why=MISSING_FORM.refusal)
 
 
 def _from_start(index: Tensor, size: int) -> Tensor:
@@ -41,7 +42,7 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 @rule(
     *(aten.put, aten.index_add, aten.index_copy, aten.index_fill, aten.scatter, aten.scatter_add, aten.scatter_reduce),
     when=lambda op: is_static(index := op.operand("index").value) and not index.numel(),
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, i: x.put(i, x[0, :0]).tanh(), (3, 4), positions(0, below=3))],
 )
 def write_to_nowhere(op: Op, build: Builder) -> Node:
@@ -178,7 +179,7 @@ def _by_table(parts: list[Tensor], sources: Tensor) -> Tensor:
     *(aten.diagonal_copy, *_HAS_A_FORM_FOR_FLOATS),
     when=lambda op: not op.is_(*_HAS_A_FORM_FOR_FLOATS) or not op.dtype.is_floating_point,
     needs=[static_shapes, Need(f"at most {LARGEST_TABLE:,} elements", lambda op: op.value.numel() <= LARGEST_TABLE)],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x, y: (x.diag_embed(1), x.diagonal_scatter(y), torch.block_diag(x, y), x.diag()), (3, 4), (3,)),
         sample(lambda i: (i.tril(), (i > 0).triu(1)), integers(3, 4), modes="fp16"),

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, dtype_of
 
@@ -47,7 +48,7 @@ def with_positions_from_start(op: Op, build: Builder) -> Node:
 @rule(
     aten.one_hot,
     needs=[Need("`num_classes`", lambda op: isinstance(op["num_classes"], int) and op["num_classes"] > 0)],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda i: F.one_hot(i, 6), positions(2, 3, below=6), modes="fp16")],
 )
 def one_hot(op: Op, build: Builder) -> Node:
@@ -60,7 +61,7 @@ def one_hot(op: Op, build: Builder) -> Node:
     aten.repeat_interleave,
     when=lambda op: isinstance(op.get("repeats"), int) and op["repeats"] != 1 and op.source.rank,
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x.repeat_interleave(2, 1), x.repeat_interleave(3)), (1, 2, 3, 4))],
 )
 def repeat_interleave(op: Op, build: Builder) -> Node:
@@ -75,7 +76,7 @@ def repeat_interleave(op: Op, build: Builder) -> Node:
 @rule(
     torch.ops.prims.copy_strided,
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: torch.ops.prims.copy_strided(x + 1, [1, 3]) * 2, (3, 4), modes="fp16")],
 )
 def restored_strides(op: Op, build: Builder) -> Node:

@@ -14,14 +14,15 @@ from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.statistics import has_dims, reduced_dims
 from etnpu.backends.transforms.ops.transcendental import TINY
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 
-_float_rule = functools.partial(rule, needs=[floats, static_shapes], otherwise=as_usual())
+_float_rule = functools.partial(rule, needs=[floats, static_shapes], why=MISSING_FORM.refusal)
 
 
 def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,7 +68,7 @@ def norm_with_statistics(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) 
     aten.native_batch_norm,
     when=lambda op: op["training"] and op["running_mean"] is None,
     needs=[floats, Need("a static shape", lambda op: is_static(op.value) and op.value.numel())],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, w: F.batch_norm(x, None, None, w, w, True), (4, 3, 5), (3,))],
 )
 @formula
@@ -81,7 +82,7 @@ def norm_by_the_batch(x: Tensor, weight: Any, bias: Any, eps: float, op: Op) -> 
 @rule(
     aten.linalg_vector_norm,
     needs=[floats, has_dims, Need("no `dtype`", lambda op: op["dtype"] in (None, op.source.dtype)), static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: [torch.linalg.vector_norm(x, p, keepdim=True) for p in (1, 2, math.inf)], (2, 3, 4)),
         sample(lambda x: ((x * 90).norm(5, 1), x.norm(-2, 0), x.relu().norm(0, 1)), distinct(3, 4), tolerance=0.01),
@@ -129,7 +130,7 @@ def renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
 @rule(
     aten.embedding_renorm.default,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda table, i: F.embedding(i, table * 2, max_norm=3.0), (5, 4), positions(2, 2, below=5))],
 )
 @formula

@@ -13,9 +13,10 @@ from torch.fx import Node
 
 from etnpu.backends.transforms.ops.frames import rows
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import LARGEST_PIECE, formula, traced
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder, erase_unused
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op, is_integer, is_static
@@ -25,7 +26,7 @@ aten = torch.ops.aten
 
 LONGEST_AT_RUNTIME_QUANTILES = 64  # fp16 then holds a rank to 1/32.
 _CASTS = aten.to, aten._to_copy, aten.type_as
-_static_rule = functools.partial(rule, needs=[static_shapes], otherwise=as_usual())
+_static_rule = functools.partial(rule, needs=[static_shapes], why=MISSING_FORM.refusal)
 
 
 def _comparable(*tensors: Tensor) -> list[Tensor]:
@@ -93,7 +94,7 @@ def mode(x: Tensor, dim: int) -> Any:
             ),
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: (x.quantile(0.3), x.quantile(0.7, 1, interpolation="higher")), (3, 7)),
         sample(lambda x, q: x.quantile(q, 1), (3, 7), between(0, 1, 2), tolerance=0.01),
@@ -199,7 +200,7 @@ def _histogram(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
 @rule(
     aten.histc,
     needs=[floats, static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: x.histc(4, -2, 2), distinct(3, 8)),
         sample(lambda x: x.histc(5), distinct(3, 8), modes="fp16"),
@@ -220,7 +221,7 @@ def histogram(op: Op, build: Builder) -> Any:
     *(aten.cumsum, aten.sum, *_CASTS),
     when=lambda op: is_integer(op.dtype) and integers_behind(op.source) is not None,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.wrong_values,
     samples=[sample(lambda i: (i * 999).float().cumsum(0, dtype=torch.int32), integers(8), modes="fp16 8a8w")],
 )
 def integers_through_floats(op: Op, build: Builder) -> Node:
@@ -266,7 +267,7 @@ def _size_checks(node: Node) -> list[Node] | None:
             ),
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda i, w: (i.bincount(minlength=6)[:6], i.bincount(w, minlength=4)[:4]), positions(20, below=5), (20,)

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
 MOST_DECIMALS = 3
-_static_rule = functools.partial(rule, needs=[static_shapes], otherwise=as_usual())
-_float_rule = functools.partial(rule, needs=[floats, static_shapes], otherwise=as_usual())
+_static_rule = functools.partial(rule, needs=[static_shapes], why=MISSING_FORM.refusal)
+_float_rule = functools.partial(rule, needs=[floats, static_shapes], why=MISSING_FORM.refusal)
 
 
 @_float_rule(
@@ -91,7 +92,7 @@ def extreme_of_numbers(x: Tensor, other: Tensor, op: Op) -> Tensor:
         static_shapes,
         Need(f"at most {MOST_DECIMALS} decimals", lambda op: abs(op["decimals"]) <= MOST_DECIMALS),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: [(x * 3.3).round(decimals=n) for n in (1, 0, -1)], distinct(3, 4))],
 )
 @formula

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula, is_known, traced
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_integer, is_static
 
@@ -27,7 +28,7 @@ _GROUPED_PRODUCTS = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 @rule(
     aten.bilinear,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(operator.call, (2, 3, 4), (2, 3, 5), layer=lambda: nn.Bilinear(4, 5, 6), tolerance=0.01)],
 )
 @formula
@@ -40,7 +41,7 @@ def bilinear(x: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> 
 @rule(
     *_SCALED_PRODUCTS,
     when=lambda op: is_integer(op.dtype) and any(isinstance(op[name], float) for name in ("alpha", "beta")),
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda c, a: (c.addbmm(a, a, beta=0.6, alpha=2.5), c.baddbmm(a, a, beta=1.6, alpha=-2.5)),
@@ -58,7 +59,7 @@ def fractional_factors(op: Op, build: Builder) -> Node:
     *_SCALED_PRODUCTS,
     when=lambda op: all(map(is_static, op.tensors)) and op.value.numel() and not Op(op.args[1]).value.numel(),
     needs=[Need("a `beta` that is not zero", lambda op: op["beta"])],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda c, a: c.addmm(a, a.t(), beta=2), (3,), (3, 0))],
 )
 @formula
@@ -70,7 +71,7 @@ def sum_with_no_products(x: Tensor, beta: float, op: Op) -> Tensor:
 @rule(
     aten.addbmm,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda c, a, b: c.addbmm(a, b, beta=2, alpha=0.5), (3, 5), (2, 3, 4), (2, 4, 5))],
 )
 @formula
@@ -99,7 +100,7 @@ def _is_evenly_cut(offsets: Tensor, bags: int, count: int) -> bool:
         Need("static shapes, none empty", lambda op: all(is_static(t) and t.numel() for t in _bag_tensors(op))),
         Need("that only its first result is used", lambda op: not any(map(op.uses, (1, 2, 3)))),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             operator.call, positions(3, 4, below=9), layer=lambda: nn.EmbeddingBag(9, 6, padding_idx=2), tolerance=0.01
@@ -172,7 +173,7 @@ def _by_groups(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
             lambda op: [Op(n).rank for n in op.node.all_input_nodes] == [2, 3, 1] and op.get("bias") is None,
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda layer, x, ends: aten._grouped_mm(x, layer.weight.view(4, 8, 8).mT, ends),

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
@@ -55,7 +56,7 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 @rule(
     *(aten.gru_cell, aten.lstm_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell),
     needs=[floats, static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(operator.call, (2, 6), (2, 8), layer=lambda: nn.GRUCell(6, 8), modes="fp16 8a8w"),
         sample(
@@ -92,7 +93,7 @@ def _run(step: Step, x: Tensor, state: State, weights: list[Any], times: range) 
 @rule(
     *(aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input),
     needs=[floats, static_shapes, Need("no dropout", lambda op: not (op["train"] and op["dropout"]))],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(operator.call, (2, 3, 6), layer=lambda: nn.GRU(6, 8, batch_first=True), modes="fp16 8a8w"),
         sample(

@@ -11,15 +11,16 @@ from torch import Tensor
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.transcendental import log_of_summed_exps
-from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 from etnpu.exir.passes.cpu_ordering import scan
 
 aten = torch.ops.aten
 
-_static_rule = functools.partial(rule, needs=[static_shapes], otherwise=as_usual())
+_static_rule = functools.partial(rule, needs=[static_shapes], why=MISSING_FORM.refusal)
 
 
 def _as_numbers(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -60,7 +61,7 @@ def running_product(x: Tensor, dim: int, op: Op) -> Tensor:
 @rule(
     aten.logcumsumexp.default,
     needs=[floats, static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x * 9).logcumsumexp(1), (3, 7))],
 )
 @formula

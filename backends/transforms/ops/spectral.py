@@ -21,9 +21,10 @@ from etnpu._compat.private.torch import tree_leaves, tree_map, tree_map_only
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.ops.transcendental import angle, length
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import traced
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op
@@ -288,7 +289,7 @@ def _rotated(x: Tensor, turn: Tensor) -> Sequence[Tensor]:
             _all_have_forms,
         ),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda x: (torch.fft.irfft2(torch.fft.rfft2(x)[:, :3], (5, 6)), torch.fft.fft(x, 4, 1).real),

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
 
@@ -34,7 +35,7 @@ def dtype_option(op: Op) -> dict[str, Any]:
     *(aten.max, aten.min, aten.sum, aten.mean),
     when=lambda op: "other" not in op and op.get("dim") in UNSPELLED,
     needs=[has_dims],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x.max(), x.min(), x.abs().sum(), x.abs().mean()), (3, 4))],
 )
 def over_everything(op: Op, build: Builder) -> Node:
@@ -46,7 +47,7 @@ def over_everything(op: Op, build: Builder) -> Node:
     *(aten.std, aten.var, aten.std_mean, aten.var_mean),
     when=lambda op: not op.is_(aten.var.dim, aten.var.correction),
     needs=[floats, has_dims],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda x: (x.std(-1), x.var(), *torch.var_mean(x, 0, keepdim=True), *torch.std_mean(x, 1, False)), (3, 8)
@@ -65,7 +66,7 @@ def spread(op: Op, build: Builder) -> Node | list[Node]:
 @rule(
     aten.logsumexp,
     needs=[floats, static_shapes, has_dims],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x * 9).logsumexp(-1), (3, 4))],
 )
 def logsumexp(op: Op, build: Builder) -> Node:

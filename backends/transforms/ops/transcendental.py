@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import as_usual, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
 TINY = 2**-14  # The smallest normal fp16 number.
 _SINC_IS_ONE = 2**-7  # Below this, to within 1e-4.
-_float_rule = functools.partial(rule, needs=[floats, static_shapes], otherwise=as_usual())
+_float_rule = functools.partial(rule, needs=[floats, static_shapes], why=MISSING_FORM.refusal)
 
 
 def length(a: Tensor, b: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual
+from etnpu.backends.transforms.rewrite.rule import Need
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.backends.transforms.strided.refresh_strides import AS_RESHAPE
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
@@ -34,7 +35,7 @@ def _joined_heads(x: Tensor) -> Tensor:
     *AS_RESHAPE,
     when=_may_merge_dims,
     needs=[Need("that nothing writes to its memory", lambda op: not op.stored.is_written(op.node))],
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(_joined_heads, (2, 5, 2, 4))],
 )
 def view_that_merges_dims(op: Op, build: Builder) -> Node:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from etnpu.backends.transforms.ops.frames import around
 from etnpu.backends.transforms.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op, per_dim
 from etnpu.exir.passes.cpu_pooling import adaptive_windows
 
@@ -48,7 +49,7 @@ def _is_plain_adaptive(op: Op) -> bool:
     *(aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d),
     when=lambda op: not _is_plain_adaptive(op),
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: (*F.adaptive_max_pool2d(x, (2, 3), True), F.adaptive_max_pool3d(x, 2)), distinct(1, 3, 5, 7)),
         sample(lambda x: F.adaptive_max_pool1d(x, 3), (2, 7), modes="8a8w"),
@@ -71,7 +72,7 @@ def _is_special(op: Op) -> bool:
     *(aten.max_pool1d_with_indices, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices),
     when=lambda op: _is_special(op) or op.is_(aten.max_pool1d_with_indices, aten.max_pool3d_with_indices),
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda x: (*F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.max_pool2d(x, 2, 1, 1, 2)),
@@ -98,7 +99,7 @@ def max_pool_by_lookups(x: Tensor, op: Op, kernel_size: Any, stride: Any, paddin
     aten.max_unpool2d,
     aten.max_unpool3d,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), (2, 2)), distinct(1, 2, 4, 6))],
 )
 @formula

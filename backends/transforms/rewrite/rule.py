@@ -17,6 +17,7 @@ import torch
 
 from etnpu._compat.private.torch import OpOverload, OpOverloadPacket
 from etnpu.backends.transforms.rewrite.samples import Sample
+from etnpu.backends.transforms.rewrite.why import Why
 from etnpu.exir.graph.op import Op, dtype_of, is_static, is_tensor
 from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.options import Options
@@ -71,26 +72,31 @@ def cpu(detail: str, cause: Cause = Cause.REJECTED, *, hidden_from: Sequence[typ
     return Otherwise(Reason(cause, detail), tuple(hidden_from))
 
 
-def as_usual(*, hidden_from: Sequence[type] = ()) -> Otherwise:
-    """The form is safe to leave: exir decomposes it, or the backend refuses it by itself."""
+def as_usual(*, hidden_from: Sequence[type]) -> Otherwise:
+    """The form is safe to leave, as by default, but only where these passes do not see it."""
     return Otherwise(None, tuple(hidden_from))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Rule:
     name: str
-    ops: tuple[Any, ...]  # Overloads, or packets for all of theirs. None at all stands for every op.
-    when: Form | None  # None for every call of the ops.
-    needs: tuple[Need, ...]
-    # Returns what replaces the node, a Reason to keep it on the CPU, or None to decline.
-    fix: Callable[[Op, Any], Any] | None
-    otherwise: Otherwise
-    at: Stage
-    on: Hashable  # The trait of the targets that have this rule.
-    samples: tuple[Sample, ...]
-    keeps_encoding: bool  # Whether each float op that the fix builds gets the original's encoding.
     text: str  # For the manual.
     family: str
+    ops: tuple[Any, ...]  # Overloads, or packets for all of theirs. None at all stands for every op.
+    # Returns what replaces the node, a Reason to keep it on the CPU, or None to decline.
+    fix: Callable[[Op, Any], Any] | None
+    why: Why
+    samples: Sequence[Sample]
+    on: Hashable  # The trait of the targets that have this rule.
+    when: Form | None = None  # None for every call of the ops.
+    needs: Sequence[Need] = ()
+    otherwise: Otherwise = Otherwise(None, ())  # Safe to leave: exir decomposes the form, or the backend refuses it.
+    at: Stage = Stage.ATEN
+    keeps_encoding: bool = False  # Whether each float op that the fix builds gets the original's encoding.
+
+    def __post_init__(self) -> None:
+        if not (self.samples and self.text and isinstance(self.why, Why)):
+            raise ValueError(f"The rule {self.name} needs samples, a docstring, and a `why` that has a symptom.")
 
     def matches(self, op: Op) -> bool:
         return self.when is None or bool(self.when(op))
@@ -156,35 +162,19 @@ class Registry:
         self._default_trait = default_trait
         self._sets: dict[Hashable, RuleSet] = {}
 
-    def rule(
-        self,
-        *ops: Any,
-        when: Form | None = None,
-        needs: Sequence[Need] = (),
-        otherwise: Otherwise,
-        samples: Sequence[Sample],
-        at: Stage = Stage.ATEN,
-        on: Hashable = None,
-        keeps_encoding: bool = False,
-    ) -> Callable[[_Function], _Function]:
-        """Declares the function as the fix of a form. Its docstring is the manual's text."""
+    def rule(self, *ops: Any, **fields: Any) -> Callable[[_Function], _Function]:
+        """Declares the function as the fix of a form, with these fields of `Rule`. Its docstring is the manual's."""
+        return lambda fix: self.declare(fix, ops=ops, fix=fix, **fields)
 
-        def declare(fix: _Function) -> _Function:
-            self._add(fix, ops, when, tuple(needs), fix, otherwise, at, on, tuple(samples), keeps_encoding)
-            return fix
-
-        return declare
-
-    def unfixable(
-        self, *ops: Any, otherwise: Otherwise, samples: Sequence[Sample], on: Hashable = None
-    ) -> Callable[[_Function], _Function]:
+    def unfixable(self, *ops: Any, otherwise: Otherwise, **fields: Any) -> Callable[[_Function], _Function]:
         """Declares the function as the test for a form that has no fix."""
+        return lambda form: self.declare(form, ops=ops, when=form, fix=None, otherwise=otherwise, at=Stage(0), **fields)
 
-        def declare(form: _Function) -> _Function:
-            self._add(form, ops, form, (), None, otherwise, Stage(0), on, tuple(samples), False)
-            return form
-
-        return declare
+    def declare(self, function: _Function, **fields: Any) -> _Function:
+        """Adds the rule that has the function's name and docstring."""
+        text, family = inspect.getdoc(function) or "", function.__module__.rpartition(".")[2]
+        self._register(Rule(name=function.__name__, text=text, family=family, **{"on": self._default_trait, **fields}))
+        return function
 
     def include(self, shared: Registry, *, but: Collection[str] = ()) -> None:
         """Adds the rules of another registry, for the targets that have this one's default trait."""
@@ -200,14 +190,6 @@ class Registry:
             rules = (rule for rule in self.rules.values() if rule.on in traits and rule.name not in off)
             self._sets[key] = RuleSet([rule for rule in rules if at is None or rule.at & at])
         return self._sets[key]
-
-    def _add(self, function: Callable[..., Any], *fields: Any) -> None:
-        text, family = inspect.getdoc(function), function.__module__.rpartition(".")[2]
-        rule = Rule(function.__name__, *fields, text=text or "", family=family)  # type: ignore[misc]
-        rule = dataclasses.replace(rule, on=self._default_trait if rule.on is None else rule.on)
-        if not rule.samples or not rule.text:
-            raise ValueError(f"The rule {rule.name} needs samples for its tests, and a docstring for the manual.")
-        self._register(rule)
 
     def _register(self, rule: Rule) -> None:
         for other in self.rules.values():

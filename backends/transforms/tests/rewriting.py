@@ -1,10 +1,13 @@
 """Runs a pass on an exported graph and compares it with eager."""
 
+import contextlib
 import copy
+import logging
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from etnpu.backends.transforms.rewrite.driver import logger
 from etnpu.exir.tests.toy import Fn
 
 
@@ -33,3 +36,17 @@ def calls(module):
 
 def op_names(module):
     return [node.target.__name__.partition(".")[0] for node in calls(module)]
+
+
+@contextlib.contextmanager
+def firings():
+    """Yields a set, which gets the name of each rule that rewrites, refuses or hides a node."""
+    fired, handler, level = set(), logging.Handler(), logger.level
+    handler.emit = lambda record: fired.add(record.rule)
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield fired
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)

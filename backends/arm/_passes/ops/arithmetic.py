@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static, is_tensor, shape_of
 from etnpu.exir.graph.reasons import Cause
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 
 @unfixable(
     otherwise=cpu("TOSA has no empty tensors", Cause.SHAPE),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (x[:, :0] @ x[:0] + 1, x.split([3, 0])[0]), (3, 4), modes="tosa-fp", whole=False)],
 )
 def empty_tensor(op: Op) -> bool:
@@ -34,6 +36,7 @@ def empty_tensor(op: Op) -> bool:
     at=Stage.EDGE,
     on=Profile.FP,
     otherwise=cpu("stock's series for log1p is wrong below zero"),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: (x.log1p(), (x * 1e-9).log1p()), between(-0.99, 3, 32), modes="tosa-fp")],
 )
 def log1p(op: Op, build: Builder) -> Node:
@@ -52,7 +55,7 @@ def log1p(op: Op, build: Builder) -> Node:
     when=lambda op: op["dim"] != 1,
     needs=[floats, static_shapes],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x, y: F.cosine_similarity(x, x + y, dim=2), (2, 4, 8), (8,), modes="tosa-int")],
 )
 def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:
@@ -72,7 +75,7 @@ def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:
     aten.min.dim,
     when=lambda op: op.uses(1) and op.dtype.is_floating_point,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (*x.max(1), *x.min(0, True)), distinct(3, 4), modes="tosa-int", whole=False)],
 )
 def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
@@ -88,7 +91,7 @@ def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
     when=lambda op: not is_tensor(op.args[1]),
     needs=[floats],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: (F.normalize(x), x.clamp_max(0.5)), (4, 8), modes="tosa-int")],
 )
 def one_sided_clamp(op: Op, build: Builder) -> Node:
@@ -100,7 +103,7 @@ def one_sided_clamp(op: Op, build: Builder) -> Node:
     aten.expand_as.default,
     needs=[static_shapes],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: x[:, :1].expand_as(x) * x, (4, 8), modes="tosa-int")],
 )
 def expand_as(op: Op, build: Builder) -> Node:
@@ -112,7 +115,7 @@ def expand_as(op: Op, build: Builder) -> Node:
     aten.neg.default,
     needs=[floats],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: -F.avg_pool2d(x, 3, 1, 1), (1, 2, 9, 4), modes="tosa-int")],
 )
 def quantized_negation(op: Op, build: Builder) -> Node:

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
+from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.backends.transforms.strided.refresh_strides import copy_with_strides_of
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
@@ -17,7 +18,7 @@ from etnpu.exir.graph.op import Op
 @rule(
     torch.ops.aten.scaled_dot_product_attention,
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda x: F.scaled_dot_product_attention(x, x, x).reshape(-1, 4), (1, 2, 5, 4), modes="tosa-fp"),
         sample(

@@ -15,9 +15,10 @@ from etnpu.backends.transforms.ops.lookups import (
     may_be_negative,
     with_positions_from_start,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import narrower_operands, promote, truncated
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
 from etnpu.exir.graph.reasons import Cause
@@ -44,6 +45,7 @@ def _int32(*shape: int) -> Any:
     when=lambda op: _is_pointwise(op) and not op.aten._schema.is_mutable and narrower_operands(op),
     at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=cpu("TOSA promotes no types", Cause.DTYPE),
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda m, i: (m.cos(), i * 0.5, i < 1.5, i + m), masks(8), _int32(8), modes="tosa-fp", whole=False),
         sample(lambda x, i: (x.clamp(max=i), (i > 0) // 2), (8,), _int32(8), modes="tosa-int", whole=False),
@@ -66,6 +68,7 @@ def _numbers(op: Op) -> dict[str, Node]:
     at=Stage.EDGE,
     on=Profile.FP,
     otherwise=cpu("TOSA's logical ops take only masks", Cause.DTYPE),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (x.relu().all(1), x.relu().logical_xor(x)), (8, 2), modes="tosa-fp")],
 )
 def logic_of_numbers(op: Op, build: Builder) -> Node:
@@ -79,7 +82,7 @@ def logic_of_numbers(op: Op, build: Builder) -> Node:
     aten.minimum,
     when=lambda op: op.dtype == torch.bool and is_tensor(op["other"]) and op.get("alpha", 1),
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda m, n: (m + n, m.maximum(n), m.minimum(n)), masks(2, 8), masks(2, 8), modes="tosa-fp")],
 )
 def sum_of_masks(op: Op, build: Builder) -> Node:
@@ -98,6 +101,7 @@ def _has_two_ranks(op: Op) -> bool:
     needs=[static_shapes],
     at=Stage.EDGE,
     otherwise=cpu("TOSA's logical ops need operands of one rank", Cause.SHAPE),
+    why=STOCK_BUG.crash,
     samples=[sample(lambda m, n: m.logical_or(n), masks(2, 8), masks(8), modes="tosa-fp tosa-int")],
 )
 def masks_of_two_ranks(op: Op, build: Builder) -> Node:
@@ -110,6 +114,7 @@ def masks_of_two_ranks(op: Op, build: Builder) -> Node:
 
 @unfixable(
     otherwise=cpu("TOSA has no such arithmetic on masks", Cause.DTYPE),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda m, x: (m.amax(0), m.sign(), x.abs()), masks(2, 8), (4,), modes="tosa-fp", whole=False)],
 )
 def arithmetic_on_masks(op: Op) -> bool:
@@ -122,6 +127,7 @@ def arithmetic_on_masks(op: Op) -> bool:
 @unfixable(
     on=Profile.ONLY_FP,
     otherwise=cpu("the FP profile has no such arithmetic on integers", Cause.DTYPE),
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda i: (i.abs(), i.amax(0), i.clamp(0, 2), i @ i, i + i), _int32(4, 4), modes="tosa-fp", whole=False)
     ],
@@ -148,7 +154,7 @@ def arithmetic_on_integers(op: Op) -> bool:
     needs=[floats],
     at=Stage.EDGE,
     on=Profile.FP,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: (x.char(), x.short()), distinct(16), modes="tosa-fp")],
 )
 def float_to_short_integer(op: Op, build: Builder) -> Node:
@@ -161,7 +167,7 @@ def float_to_short_integer(op: Op, build: Builder) -> Node:
     aten.log_softmax.int,
     when=lambda op: op.dtype != op.source.dtype,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda i: i.softmax(1, torch.float32), _int32(2, 4), modes="tosa-int", whole=False)],
 )
 def softmax_with_a_type(op: Op, build: Builder) -> Node:
@@ -171,6 +177,7 @@ def softmax_with_a_type(op: Op, build: Builder) -> Node:
 
 @unfixable(
     otherwise=cpu("it reads an int64 constant with values that int32 cannot hold", Cause.DTYPE),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (x + torch.tensor([2**40, 1])).relu(), (2,), modes="tosa-fp", whole=False)],
 )
 def wide_constant(op: Op) -> bool:
@@ -189,7 +196,7 @@ def wide_constant(op: Op) -> bool:
         static_shapes,
         Need("positions, not a mask", lambda op: all(map(holds_positions, indices_by_dim(op).values()))),
     ],
-    otherwise=as_usual(),
+    why=STOCK_BUG.crash,
     samples=[
         sample(
             lambda x, i: (x.abs()[[-1, 0]], x.abs()[:, i]),
@@ -208,7 +215,7 @@ def negative_positions(op: Op, build: Builder) -> Node:
     *(aten.scatter.src, aten.scatter_add, aten.scatter_reduce),
     when=lambda op: op.dtype == torch.int64,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[
         sample(
             lambda m, j: (m * 2).scatter_add(0, torch.tensor([2, 0]), j),

@@ -11,8 +11,9 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
@@ -33,6 +34,7 @@ _SPATIAL_DIMS = {
     needs=[static_shapes],
     at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=cpu("stock's passes need a batch dim", Cause.SHAPE),
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda x: (F.adaptive_avg_pool2d(x, 3), F.avg_pool2d(x, 2)), (2, 4, 4), modes="tosa-fp tosa-int"),
         sample(lambda conv, x: conv(x), (2, 4, 4), layer=lambda: nn.ConvTranspose2d(2, 3, 2), modes="tosa-int"),
@@ -62,7 +64,7 @@ def _with_zeros_between(build: Builder, x: Node, dim: int, factor: int, size: in
     needs=[static_shapes, Need("no dilation", lambda op: per_dim(op["dilation"], 2) == [1, 1])],
     at=Stage.ANNOTATION,
     on=Profile.U55,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(operator.call, (1, 4, 5, 3), layer=lambda: nn.ConvTranspose2d(4, 2, 5, (3, 2), 1, (2, 1)), modes="u55"),
         sample(operator.call, (2, 3, 3, 4), layer=lambda: nn.ConvTranspose2d(3, 4, 4, 4, 0, (3, 0)), modes="u55"),
@@ -98,7 +100,7 @@ def _leaves_rows(op: Op) -> bool:
     when=_leaves_rows,
     needs=[static_shapes],
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[
         sample(
             lambda x: (F.avg_pool2d(x, 1, 2, ceil_mode=True), F.max_pool2d(x, 2, 3, ceil_mode=True)),
@@ -121,6 +123,7 @@ def pool_that_leaves_rows(op: Op, build: Builder) -> Node | None:
 @unfixable(
     aten.upsample_bilinear2d.vec,
     otherwise=cpu("stock samples at the ratio of the sizes, which is not the scale factor"),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda x: F.interpolate(x, scale_factor=0.6, mode="bilinear").abs(),
@@ -145,7 +148,7 @@ def _short_lists(op: Op) -> list[str]:
 @rule(
     aten.avg_pool2d,
     when=_short_lists,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: F.avg_pool2d(x, (2,), (2,)), (1, 2, 4, 4), modes="tosa-int")],
 )
 def window_of_one_number(op: Op, build: Builder) -> Node:

@@ -14,9 +14,9 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier, encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pointwise import encode_anew
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize, is_op
@@ -36,6 +36,7 @@ def _bounds(op: Op) -> list[Any]:
     *(aten.clamp.default, aten.clip.default, aten.hardtanh),
     when=lambda op: all(isinstance(n, int | float) for n in _bounds(op)) and operator.ge(*_bounds(op)),
     otherwise=cpu("HTP fails on a clamp whose bounds leave no range"),
+    why=QNN_2_51_FAULT.crash,
     samples=[
         sample(
             lambda i, x: (i.clamp(0, 0) + i, x.clamp(2, 1) + x, F.hardtanh(i, 0.0, 0.0)),
@@ -57,6 +58,7 @@ def clamp_to_a_point(op: Op, build: Builder) -> Node:
     at=Stage.DELEGATE,
     on=Trait.V68,
     otherwise=cpu("this HTP crashes on an fp16 ReLU of rank 5"),
+    why=QNN_2_51_FAULT.crash,
     samples=[sample(torch.relu, (2, 3, 4, 5, 6), modes="fp16", socs="SM8350")],
 )
 def float_relu_of_rank_5(op: Op, build: Builder) -> Node:
@@ -69,7 +71,7 @@ def float_relu_of_rank_5(op: Op, build: Builder) -> Node:
     when=lambda op: op.is_float and sum(size > 1 for size in op.shape) > 1,
     needs=[static_shapes],
     at=Stage.DELEGATE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: F.hardsigmoid(x.softmax(-1) * 9), (12, 17, 96), modes="fp16")],
 )
 def float_hardsigmoid(op: Op, build: Builder) -> Node:
@@ -91,6 +93,7 @@ def _bounds_beyond_zero(op: Op) -> list[bool]:
     when=lambda op: any(_bounds_beyond_zero(op)),
     at=Stage.EDGE,
     otherwise=cpu("HTP loses a quantized clamp's bound that excludes zero"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: ((x * 0.5).clamp(min=0.3), (x + 0.5).clamp(-1, -0.3)), (3, 8), modes="8a8w 16a8w")],
 )
 def clamp_that_excludes_zero(op: Op, build: Builder) -> Node:
@@ -115,7 +118,7 @@ def _finest_scale(op: Op) -> float:
     *(aten.relu, aten.clamp, aten.hardtanh, aten.maximum, aten.minimum),
     when=lambda op: op.encoding and op.encoding.bits > 8 and op.encoding.scale < _finest_scale(op),
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(torch.relu, lambda: torch.tensor([-1, -5, -8, 2.0**-10]), modes="16a8w")],
 )
 def nearly_all_cut_off(op: Op, build: Builder) -> Node:
@@ -137,6 +140,7 @@ def _compares_two_images(op: Op) -> bool:
     when=_compares_two_images,
     at=Stage.DELEGATE,
     otherwise=cpu("HTP's 8-bit maximum of two images is wrong"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda layer, x: (layer(torch.maximum(x, x * 0.5)), layer(torch.minimum(x, x.flip(1)))),
@@ -177,6 +181,7 @@ def _is_tall_16_bit_silu(op: Op) -> bool:
     when=_is_tall_16_bit_silu,
     at=Stage.LAID_OUT,
     otherwise=cpu("HTP's 16-bit SiLU is wrong on a tensor of several tiles"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda conv, x: (conv(F.silu(conv(x))), F.silu(x[..., :7, :])),
@@ -201,6 +206,7 @@ def tall_silu(op: Op, build: Builder) -> Node:
     when=lambda op: op.encoding and op.encoding.bits == 8 and op.encoding.range[0] < 0,
     at=Stage.EDGE,
     otherwise=cpu("HTP's 8-bit softmax ignores its result's zero point"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x: (torch.cat([x.softmax(-1), x], -1), F.pad(x.softmax(1), (1, 1), value=-3.0)), shape, modes="8a8w"

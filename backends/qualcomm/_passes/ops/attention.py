@@ -12,6 +12,7 @@ from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.backends.transforms.strided.refresh_strides import copy_with_strides_of
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
@@ -26,7 +27,7 @@ _OPERANDS = "query", "key", "value"
     when=lambda op: op.rank <= 4 and any(op.operand(name).rank < 4 for name in _OPERANDS),
     needs=[static_shapes],
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True), (4, 3, 8), (4, 6, 8))],
 )
 def attention_without_batch(op: Op, build: Builder) -> Node:
@@ -48,6 +49,7 @@ def _is_misread(op: Op) -> bool:
     at=Stage.EXPORT,
     otherwise=as_usual(hidden_from=[DecomposeScaledDotProductAttention]),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda q, k: F.scaled_dot_product_attention(q, k, k).view(-1), (1, 4, 3, 8), (1, 1, 6, 8), modes="fp16")
     ],

@@ -17,7 +17,7 @@ from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     pooled_sizes,
     window_of,
 )
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
@@ -57,6 +57,7 @@ def _average_pools(x: Tensor) -> list[Tensor]:
     when=_has_inexact_window,
     needs=[static_shapes, floats],
     otherwise=cpu("HTP averages these windows wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: aten.avg_pool3d(x, [2], [1], [1], True, False, 2), (1, 2, 4, 5, 3), tolerance=0.02)],
 )
 @formula
@@ -86,6 +87,7 @@ def _has_wide_window(pool: Op) -> bool:
     needs=[static_shapes, floats],
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 average pool is wrong with a window this wide"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (F.avg_pool2d(x, 8, 1), F.avg_pool2d(x, 11, 1, 5)), (1, 32, 21, 14), modes="fp16")],
 )
 @formula
@@ -99,6 +101,7 @@ def wide_average_pool(x: Tensor, op: Op) -> Tensor:
     when=_has_inexact_window,
     needs=[static_shapes, floats],
     otherwise=cpu("HTP averages these windows wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_average_pools, (1, 2, 5, 7), modes="fp16 8a8w")],
 )
 def average_pool(op: Op, build: Builder) -> Node:
@@ -151,6 +154,7 @@ def _clips_partial_means(pool: Op) -> bool:
     when=_clips_partial_means,
     at=Stage.ENCODED,
     otherwise=cpu("HTP clips the partial means of this pool"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x: (F.avg_pool2d(x, 4), F.avg_pool2d(x, (10, 6)), F.adaptive_avg_pool2d(x, 3)),

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
-from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
+from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
@@ -48,7 +48,7 @@ def _is_tile_of_a_smaller_result(op: Op) -> bool:
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
     when=_is_tile_of_a_smaller_result,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x, y: (x.expand(18, 2) + y, x.expand(18, 2) * y, y.amax() - x.repeat(1, 2)),
@@ -88,7 +88,7 @@ def _is_outer_product(op: Op) -> bool:
     aten.mul.Tensor,
     when=_is_outer_product,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x, y: x.view(6) * y.view(6, 1), (3, 2), (3, 2), modes="8a8w 16a8w"),
         sample(lambda i, j: (i[..., None] * j[:, None], i.bmm(j)), integers(2, 3, 3), integers(2, 3, 3), modes="fp16"),
@@ -108,7 +108,7 @@ def _spread_after_a_view(x: Tensor) -> Tensor:
     when=lambda op: op.is_float and op.source.shape[-1] == 1 and all(Op(each).rank > 1 for each in op.args),
     needs=[static_shapes],
     at=Stage.DELEGATE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_spread_after_a_view, (1, 3, 1, 5), modes="fp16")],
 )
 def product_of_one_term(op: Op, build: Builder) -> Node:
@@ -143,7 +143,7 @@ def _is_row_that_becomes_a_column(op: Op) -> bool:
     aten.mul.Tensor,
     when=_is_row_that_becomes_a_column,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x: (x.relu().view(2, 24) + 1).unsqueeze(1), (4, 3, 4), modes="16a8w"),
         sample(lambda i: (i.view(4, 1, 4, 2) + 2).view(4, 4, 1, 2), integers(32, dtype=torch.int32), modes="fp16"),
@@ -188,7 +188,7 @@ def _is_retiled(op: Op) -> bool:
     aten.mul.Tensor,
     when=lambda op: _repeats_a_row(op) and _is_retiled(op),
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x, p: F.layer_norm(x + p, (32,)), (2, 16, 32), (16, 32)),
         sample(lambda x, p: F.rms_norm((x * p + x).view(48, 32), (32,)), (2, 24, 32), (24, 32)),

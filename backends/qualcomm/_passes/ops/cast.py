@@ -12,20 +12,17 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.types import truncated
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
-from etnpu.exir.graph.op import (
-    CASTS,
-    Op,
-    is_integer,
-)
+from etnpu.exir.graph.op import CASTS, Op, is_integer
 from etnpu.exir.graph.provenance import get_note
 from etnpu.exir.graph.reasons import Cause
 
@@ -41,6 +38,7 @@ _FINE_IN_FP16 = 64  # Up to here, fp16 holds a value to 1/64.
     at=Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast to bool loses the negative numbers"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda i: i.bool(), integers(16, low=-2, high=3), modes="fp16"),
         sample(lambda x: torch.zeros(8, dtype=torch.bool).copy_(x.relu()), distinct(8), modes="16a8w"),
@@ -69,7 +67,7 @@ def _may_round(op: Op) -> bool:
     needs=[floats],
     at=Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (x * 3).long(), distinct(16), modes="fp16")],
 )
 def float_to_integer(op: Op, build: Builder) -> Node:
@@ -83,6 +81,7 @@ def float_to_integer(op: Op, build: Builder) -> Node:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast takes the values for quantized codes"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda i, x: (i.float() * x, (i > 0).float().exp()), integers(8), (8,), modes="8a8w 16a8w")],
 )
 def cast_to_quantized(op: Op, qnn: OpSequence) -> Any:
@@ -98,7 +97,7 @@ def cast_to_quantized(op: Op, qnn: OpSequence) -> Any:
     when=lambda op: op.source.is_quantized and op.dtype in (torch.float16, torch.float32) and not op.is_quantized,
     at=Stage.BUILD,
     on=Trait.FP16,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: x.tanh().half(), (8,), modes="8a8w 16a8w")],
 )
 def quantized_to_float(op: Op, qnn: OpSequence) -> Any:
@@ -111,7 +110,7 @@ def quantized_to_float(op: Op, qnn: OpSequence) -> Any:
     when=lambda op: (op.source.dtype, op.dtype) == (torch.bool, torch.int64),
     at=Stage.BUILD,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda m: m.long(), masks(8), modes="fp16")],
 )
 def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
@@ -123,7 +122,7 @@ def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
     *CASTS,
     when=lambda op: op.is_quantized and op.source.is_float and op.source.is_(aten.rms_norm),
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.refusal,
     samples=[
         sample(
             lambda linear, x: linear(F.rms_norm(x, [512])).tanh(),
@@ -153,6 +152,7 @@ def _casts_codes_to_integer(op: Op) -> bool:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast rounds to nearest"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (x.long(), x.round().int(), x.int() * 1.0 + x), distinct(2, 3, 4), modes="8a8w 16a8w")],
 )
 def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
@@ -170,6 +170,7 @@ def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
 
 @unfixable(
     otherwise=cpu("an int64 tensor of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    why=QNN_2_51_FAULT.crash,
     samples=[sample(lambda i: i.flip(0), integers(2, 2, 2, 2, 2), modes="fp16", whole=False)],
 )
 def int64_of_rank_5(op: Op) -> bool:
@@ -183,7 +184,7 @@ def int64_of_rank_5(op: Op) -> bool:
         op.dtype == torch.int32 and op.source.is_(aten.view_copy) and op.source.source.is_(aten.argmax, aten.argmin)
     ),
     at=Stage.ENCODED,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: x.view(3, 2, 2, 2, 2).max(0).indices + 1, distinct(48), modes="fp16")],
 )
 def view_of_int64(op: Op, build: Builder) -> Node:
@@ -206,7 +207,7 @@ def _converts(clone: Op) -> bool:
     when=_converts,
     at=Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda x, i: ((y := x.tanh()).scatter(1, i, 30.0) / 30, y * 2),

@@ -12,8 +12,9 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
+from etnpu.backends.transforms.rewrite.why import SPEED
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
 from etnpu.exir.graph.kinds import is_op
@@ -62,9 +63,9 @@ def _gathers_many_columns(op: Op) -> bool:
     when=_gathers_many_columns,
     needs=_NEEDS,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
     keeps_encoding=True,
-    samples=[sample(lambda x, i: x.index_select(3, i), _SHAPE, positions(32, below=32), is_slow=True)],
+    why=SPEED,
+    samples=[sample(lambda x, i: x.index_select(3, i), _SHAPE, positions(32, below=32))],
 )
 def gather_along_the_last_dim(op: Op, build: Builder) -> Node:
     """It gathers the rows of the transposed matrix."""
@@ -76,8 +77,8 @@ def gather_along_the_last_dim(op: Op, build: Builder) -> Node:
     when=lambda op: op.is_float and len(op["dims"]) > 0,
     needs=_NEEDS,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
-    samples=[sample(lambda x: x.flip(3, 1), _SHAPE, modes="fp16", is_slow=True)],
+    why=SPEED,
+    samples=[sample(lambda x: x.flip(3, 1), _SHAPE, modes="fp16")],
 )
 def large_flip(op: Op, build: Builder) -> Node:
     """In fp16, it is a gather along each dim."""
@@ -100,10 +101,10 @@ def _steps_through_rows(op: Op) -> bool:
     when=_steps_through_rows,
     needs=_NEEDS,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
     keeps_encoding=True,
+    why=SPEED,
     samples=[
-        sample(lambda x: x[:, 1::2], (1, 128, 128), is_slow=True),
+        sample(lambda x: x[:, 1::2], (1, 128, 128)),
         sample(lambda x: (x[:, :, 5:21:3], x[:, :, ::5]), _SHAPE),
     ],
 )
@@ -131,9 +132,9 @@ def _pads_the_end_a_little(op: Op) -> bool:
     when=_pads_the_end_a_little,
     needs=_NEEDS,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=SPEED,
     samples=[
-        sample(lambda x: F.pad(x, (1, 1)), (1, 40, 40, 64), modes="fp16", is_slow=True),
+        sample(lambda x: F.pad(x, (1, 1)), (1, 40, 40, 64), modes="fp16"),
         sample(lambda x: F.pad(x.tanh(), (0, 2, 1, 0), value=-3.0), _SHAPE, modes="fp16"),
     ],
 )
@@ -166,8 +167,8 @@ def _attends_thrice(x: Tensor, y: Tensor) -> Tensor:
     *(aten._softmax, aten._safe_softmax),
     when=lambda op: is_static(op.value) and _bands(op),
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
-    samples=[sample(_attends_thrice, (1, 100, 64), (1, 100, 64), modes="8a8w", is_slow=True)],
+    why=SPEED,
+    samples=[sample(_attends_thrice, (1, 100, 64), (1, 100, 64), modes="8a8w")],
 )
 def softmax_of_one_head(op: Op, build: Builder) -> Node:
     """In 8 bits, between matrix products, it costs more than they do. Its rows are folded into a few bands."""
@@ -192,14 +193,13 @@ def _is_one_long_row(op: Op) -> bool:
     when=_is_one_long_row,
     needs=[static_shapes],
     at=Stage.DELEGATE,
-    otherwise=as_usual(),
+    why=SPEED,
     samples=[
         sample(
             lambda conv, x: conv(x),
             (1, 192, 300),
             layer=lambda: nn.Conv1d(192, 192, 3, 1, 1),
             modes="fp16",
-            is_slow=True,
         ),
         sample(lambda conv, x: conv(x), (2, 256, 311), layer=lambda: nn.Conv1d(256, 512, 4, 3, 2, 2, 2), modes="fp16"),
     ],
@@ -233,14 +233,13 @@ def _moves_from_folded(op: Op) -> list[Node]:
     *(aten.gelu, aten.relu, aten.leaky_relu, aten.elu, aten.hardswish, aten.hardtanh, aten.sigmoid, aten.tanh),
     when=lambda op: op.is_float and _moves_from_folded(op),
     at=Stage.DELEGATE,
-    otherwise=as_usual(),
+    why=SPEED,
     samples=[
         sample(
             lambda conv, x: F.gelu(conv(x)).mT,
             (1, 192, 300),
             layer=lambda: nn.Conv1d(192, 192, 3, 1, 1),
             modes="fp16",
-            is_slow=True,
         )
     ],
 )
@@ -294,14 +293,13 @@ def _gelus(x: Tensor) -> tuple[Tensor, Tensor]:
     when=lambda op: op.rank <= 4 and _gelu_input(op),
     needs=[static_shapes],
     at=Stage.DELEGATE,
-    otherwise=as_usual(),
+    why=SPEED,
     samples=[
         sample(
             lambda fc, x: _gelu_by_a_cube(fc(x)) @ fc.weight,
             (1, 128, 64),
             layer=lambda: nn.Linear(64, 512),
             modes="fp16",
-            is_slow=True,
         ),
         sample(_gelus, (4, 64), modes="fp16", tolerance=0.003),
     ],

@@ -16,15 +16,13 @@ from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import Sample, sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import (
-    Op,
-    per_dim,
-)
+from etnpu.exir.graph.op import Op, per_dim
 from etnpu.exir.graph.provenance import get_note
 from etnpu.exir.graph.reasons import Cause
 
@@ -58,7 +56,7 @@ def _grouped_transposed(dims: int, groups: int) -> Callable[[], nn.Module]:
     ],
     at=Stage.ANNOTATION,
     on=Trait.FINAL_WEIGHTS,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 6, 3, 3), layer=_grouped_transposed(2, 2), modes="8a8w"),
         sample(operator.call, (1, 6, 3, 3, 3), layer=_grouped_transposed(3, 2), modes="8a8w"),
@@ -88,6 +86,7 @@ def _multiplies_depth(op: Op) -> bool:
     when=lambda op: _multiplies_depth(op) and op.rank == op.operand("weight").rank,
     needs=[static_shapes],
     otherwise=cpu("HTP computes this depthwise convolution wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 8, 9), layer=lambda: nn.Conv1d(8, 16, 3, 2, groups=8), modes="fp16 8a8w 16a8w"),
         sample(operator.call, (1, 8, 9, 9), layer=lambda: nn.Conv2d(8, 16, 3, dilation=2, groups=8), modes="fp16"),
@@ -115,7 +114,7 @@ def _shallow_2x2(channels: int, **options: Any) -> Sample:
     needs=[stored_weight],
     at=Stage.ANNOTATION,
     on=Trait.FINAL_WEIGHTS,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[_shallow_2x2(3), _shallow_2x2(4)],
 )
 def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
@@ -126,7 +125,8 @@ def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.convolution,
     otherwise=cpu("in 8 bits, HTP computes this depthwise convolution wrongly: use one group"),
-    samples=[_shallow_2x2(3, quantized_by_stock=True, tolerance=0.04)],
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[_shallow_2x2(3, quantized_by_stock=True, whole=False, tolerance=0.04)],
 )
 def quantized_shallow_depthwise_conv(op: Op) -> bool:
     """The same fault, where the weight is trained, computed or already quantized."""
@@ -136,8 +136,8 @@ def quantized_shallow_depthwise_conv(op: Op) -> bool:
 @rule(
     *LAYERS[2:],
     when=lambda op: op.rank < op.operand("weight").rank,
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.refusal,
     samples=[sample(operator.call, (3, 9, 8), layer=lambda: nn.Conv2d(3, 4, 3, dilation=2), modes="fp16 8a8w")],
 )
 def conv_without_batch(op: Op, build: Builder) -> Node:
@@ -162,6 +162,7 @@ def _views_linear_in_five_dims(op: Op) -> bool:
     when=_views_linear_in_five_dims,
     at=Stage.LAID_OUT,
     otherwise=cpu("HTP fuses a linear layer and this view of it wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), tolerance=0.01),
         sample(lambda layer, x: layer(x).relu(), (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), modes="8a8w"),
@@ -177,6 +178,7 @@ def linear_of_rank_5(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.convolution,
     otherwise=cpu("HTP computes this grouped transposed convolution wrongly: use one group"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 6, 3, 3, 3), layer=_grouped_transposed(3, 2), modes="fp16", whole=False),
         sample(operator.call, (1, 99, 3, 3), layer=_grouped_transposed(2, 33), modes="8a8w", whole=False),
@@ -195,6 +197,7 @@ def grouped_transposed_conv(op: Op) -> bool:
         hidden_from=[stock.CanonicalizeConv],
     ),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x, w: F.conv1d(x, w.tanh()), (1, 2, 7), (3, 2, 3), modes="fp16", whole=False)],
 )
 def computed_conv_weight(op: Op) -> bool:
@@ -231,7 +234,7 @@ def _ternary_convolution() -> nn.Module:
     when=lambda op: op["dtype"] == torch.int8 and op["quant_max"] - op["quant_min"] < 4,
     at=Stage.EDGE,
     on=Trait.BEFORE_V73,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 32, 6, 6), layer=_ternary_convolution, modes="16a2w", socs=soc)
         for soc in ("SM8350", "SM8450")
@@ -246,7 +249,7 @@ def weight_in_2_bits(op: Op, build: Builder) -> Node:
     aten.linear,
     when=lambda op: op["bias"] is not None and get_note(op.node, IN_BLOCKS),
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(operator.call, (3, 64), layer=_exact_in_4_bits, modes="16a4w_block", intermittent=True)],
 )
 def bias_beside_blocks(op: Op, build: Builder) -> Node:
@@ -259,7 +262,7 @@ def bias_beside_blocks(op: Op, build: Builder) -> Node:
     when=lambda op: get_note(op.node, IN_BLOCKS),
     needs=[static_shapes, stored_weight],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(operator.call, (8, 64), layer=functools.partial(_exact_in_4_bits, 1024), modes="16a4w_block")],
 )
 def linear_in_blocks(op: Op, build: Builder) -> Node:
@@ -274,7 +277,7 @@ def linear_in_blocks(op: Op, build: Builder) -> Node:
     *LAYERS,
     when=lambda op: isinstance(op["bias"], Node) and op["bias"].op == "get_attr" and len(op["bias"].users) > 1,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda conv, x: (conv(x * 20), conv(x * 0.3)), (1, 3, 6, 6), layer=lambda: nn.Conv2d(3, 4, 3), modes="8a8w"
@@ -298,7 +301,7 @@ def _shares_second_operand(op: Op) -> bool:
     when=_shares_second_operand,
     needs=[static_shapes],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x, y: (x @ x, y.tanh() @ y), (4, 4), (4, 4), modes="16a8w")],
 )
 def shared_matmul_operand(op: Op, build: Builder) -> Node:
@@ -310,7 +313,7 @@ def shared_matmul_operand(op: Op, build: Builder) -> Node:
 @rule(
     *(aten.conv1d.padding, aten.conv2d.padding, aten.conv3d.padding),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(operator.call, (1, 3, 6, 7), layer=lambda: nn.Conv2d(3, 4, (2, 3), padding="same", dilation=3))],
 )
 def named_padding(op: Op, build: Builder) -> Node:
@@ -335,7 +338,7 @@ def _shares_weight_with_another_op(op: Op) -> bool:
     when=_shares_weight_with_another_op,
     at=Stage.EXPORT,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(lambda conv, x: (conv(x), x * conv.weight), (2, 2, 3, 3), layer=lambda: nn.Conv2d(2, 2, 3), modes="fp16")
     ],

@@ -16,18 +16,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.conv import MOST_GROUPS, is_dilated, stored_weight
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.folding.fold_constants import FOLDED
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import Sample, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import (
-    Op,
-    is_static,
-    per_dim,
-    shape_of,
-)
+from etnpu.exir.graph.op import Op, is_static, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
@@ -39,6 +35,7 @@ aten = torch.ops.aten
         "QNN's output padding must be less than the stride", Cause.SHAPE, hidden_from=[stock.CanonicalizeConv]
     ),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[
         sample(
             lambda x, w: F.conv_transpose2d(x, w, None, 1, 2, 2, 1, 3),
@@ -72,7 +69,6 @@ _dilation_rule = functools.partial(
         ),
     ],
     on=Trait.FINAL_WEIGHTS,
-    otherwise=as_usual(),
 )
 
 
@@ -91,6 +87,7 @@ def _undilated(op: Op, build: Builder) -> Node:
 @_dilation_rule(
     aten.conv3d.default,
     when=is_dilated,
+    why=MISSING_FORM.refusal,
     samples=[sample(operator.call, (1, 2, 5, 5, 6), layer=lambda: nn.Conv3d(2, 3, 2, dilation=2), tolerance=0.01)],
 )
 def dilated_conv3d(op: Op, build: Builder) -> Node:
@@ -107,6 +104,7 @@ def _dilated_transposed(**options: Any) -> Sample:
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
     when=lambda op: is_dilated(op) and not _pads_beyond_stride(op),
     at=Stage.ANNOTATION,
+    why=STOCK_BUG.wrong_values,
     samples=[_dilated_transposed()],
 )
 def dilated_transposed_conv(op: Op, build: Builder) -> Node:
@@ -118,7 +116,8 @@ def dilated_transposed_conv(op: Op, build: Builder) -> Node:
     aten.convolution,
     otherwise=cpu("stock spreads this dilated weight with the wrong code", hidden_from=[stock.CanonicalizeConv]),
     on=Trait.QNN,
-    samples=[_dilated_transposed(quantized_by_stock=True)],
+    why=STOCK_BUG.wrong_values,
+    samples=[_dilated_transposed(quantized_by_stock=True, whole=False)],
 )
 def dilated_weight_with_an_offset(op: Op) -> bool:
     """The same fault, where the weight is trained or already quantized."""
@@ -136,7 +135,7 @@ def _has_misread_output_padding(op: Op) -> bool:
     when=_has_misread_output_padding,
     needs=[stored_weight],
     on=Trait.FINAL_WEIGHTS,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, shape, layer=layer, modes="fp16")
         for shape, layer in (
@@ -158,6 +157,7 @@ def output_padding(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.convolution,
     otherwise=cpu("HTP misreads this output padding"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), (1, 0), 1),
@@ -178,7 +178,7 @@ def output_padding_of_a_computed_weight(op: Op) -> bool:
     when=lambda op: len(set(per_dim(op["padding"], 3))) > 1,
     needs=[static_shapes],
     keeps_encoding=True,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 2, 3, 3, 3), layer=lambda: nn.ConvTranspose3d(2, 2, 3, 2, (0, 1, 1)), tolerance=0.01)
     ],
@@ -194,6 +194,7 @@ def transposed_conv3d_padding(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.convolution,
     otherwise=cpu("HTP mixes up the dims of this transposed convolution"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(operator.call, (1, 2, 3, 3, 3), layer=lambda: nn.ConvTranspose3d(2, 2, 3, (1, 3, 2)), whole=False)],
 )
 def uneven_transposed_conv3d(op: Op) -> bool:
@@ -246,6 +247,7 @@ def _fused_pad(conv: Op) -> list[int]:
     when=_is_padded_too_wide,
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 convolution is wrong with this much padding"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 4, 64), layer=lambda: nn.Conv1d(4, 4, 7, dilation=3, padding=9), modes="fp16"),
         sample(operator.call, (1, 4, 1, 64), layer=lambda: nn.Conv2d(4, 4, (1, 19), padding=(0, 9)), modes="fp16"),
@@ -266,6 +268,7 @@ def wide_conv_padding(op: Op, build: Builder) -> Node:
     when=_has_windows_of_padding,
     needs=[static_shapes],
     otherwise=cpu("HTP's convolution is wrong with a padding as large as its kernel"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 8, 9, 8), layer=lambda: nn.Conv2d(8, 8, 3, padding=3), modes="fp16"),
         sample(operator.call, (1, 128, 3, 3), layer=lambda: nn.Conv2d(128, 16, (3, 1), 2, 1), tolerance=0.01),
@@ -288,6 +291,7 @@ def _pads_for_one_column(op: Op) -> bool:
     when=_pads_for_one_column,
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 convolution is wrong with padding and a result of one column"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, (1, 8, 64, 1), layer=lambda: nn.Conv2d(8, 1, (3, 1), padding=(1, 0)), modes="fp16"),
         sample(operator.call, (1, 2, 1, 2), layer=lambda: nn.Conv2d(2, 2, 3, 2, 1), modes="fp16"),
@@ -308,6 +312,7 @@ def _is_strided_9x9_depthwise(op: Op) -> bool:
     needs=[static_shapes],
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 depthwise convolution is wrong with this kernel and stride"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(operator.call, (1, 32, 21, 14), layer=lambda: nn.Conv2d(32, 32, 9, 2, 4, groups=32), modes="fp16")],
 )
 def strided_9x9_depthwise_conv(op: Op, build: Builder) -> Node:

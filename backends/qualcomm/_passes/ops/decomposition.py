@@ -17,9 +17,10 @@ from etnpu._compat.private.torch import OpOverload, decomposition_table
 from etnpu.backends.qualcomm._passes.ops.registry import RULES, rule
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
 from etnpu.backends.qualcomm.utils.target import Target, Trait
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import Tracer, Untraceable
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op
@@ -114,7 +115,7 @@ def _is_cliff(op: Op, pieces: list[Node]) -> bool:
         Need("types that HTP has", lambda op: {tensor.dtype for tensor in op.tensors} <= _TYPES),
         Need("a model quantized with etnpu", lambda op: not any(Op(n).is_quantized for n in op.node.all_input_nodes)),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x, y: (torch.tensordot(x, y.t(), 1), x.kron(y), torch.trapezoid(x), x.diff()), (3, 4), (5, 4)),
         sample(lambda x, y: (torch.linalg.cross(x, y), F.relu6(x), x.deg2rad(), *x.aminmax(dim=1)), (4, 3), (4, 3)),

@@ -9,6 +9,7 @@ from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import unfixable
 from etnpu.backends.transforms.rewrite.rule import as_usual
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.op import Op, has_dynamic_size
 
 _FOR_STATIC_SHAPES = (
@@ -21,6 +22,7 @@ _FOR_STATIC_SHAPES = (
 
 @unfixable(
     otherwise=as_usual(hidden_from=_FOR_STATIC_SHAPES),
+    why=STOCK_BUG.exception,
     samples=[
         sample(
             lambda layer, x: layer(x).roll(1, 1) * x[0, :, :1],

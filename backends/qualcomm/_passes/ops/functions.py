@@ -12,16 +12,15 @@ from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import (
-    Op,
-)
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
@@ -36,7 +35,13 @@ _SECOND_TERMS = {aten.log1p: -0.5, aten.expm1: 0.5}
 _OF_SLOPE_ONE = torch.atan, torch.asin, torch.asinh, torch.atanh, torch.log1p, torch.expm1
 
 
-@rule(aten.erf, aten.special_erf, needs=[floats], otherwise=as_usual(), samples=[sample(torch.erf, (3, 4), error=1e-4)])
+@rule(
+    aten.erf,
+    aten.special_erf,
+    needs=[floats],
+    why=MISSING_FORM.refusal,
+    samples=[sample(torch.erf, (3, 4), error=1e-4)],
+)
 def erf(op: Op, build: Builder) -> Node:
     """A fit by `tanh`, with an error of 4e-5."""
     x = build(aten.clamp.default, op["self"], -_ERF_SATURATES, _ERF_SATURATES)
@@ -60,6 +65,7 @@ def _elu_constants(op: Op) -> tuple[float, float, float]:
     needs=[floats],
     otherwise=cpu("QNN's Elu has no scales"),
     on=Trait.QNN,
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: (F.selu(x), F.celu(x, 0.5), aten.elu(x, 0.3, 2.0, 1.5)), (3, 4))],
 )
 def scaled_elu(op: Op, build: Builder) -> Node:
@@ -85,6 +91,7 @@ _WRONG_LOG = cpu("HTP's 16-bit log is wrong where the operand's range is small")
     at=Stage.BUILD,
     on=Trait.FP16,
     otherwise=_WRONG_LOG,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w")],
 )
 def log_in_float(op: Op, qnn: OpSequence) -> Any:
@@ -98,6 +105,7 @@ def log_in_float(op: Op, qnn: OpSequence) -> Any:
     at=Stage.EDGE,
     on=Trait.NO_FP16,
     otherwise=_WRONG_LOG,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w", socs="SM7675")],
 )
 def log_of_stretched(op: Op, build: Builder) -> Node:
@@ -121,7 +129,7 @@ def log_of_stretched(op: Op, build: Builder) -> Node:
     when=lambda op: op.is_float and op.source.is_float,
     needs=[floats, static_shapes],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(torch.tan, lambda: torch.arange(-9.0, 10), modes="fp16")],
 )
 @formula
@@ -138,7 +146,7 @@ def tangent(x: Tensor) -> Tensor:
     when=lambda op: op.is_float and op.source.is_float,
     needs=[floats, static_shapes],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x: [function(x * size) for function in _OF_SLOPE_ONE for size in (1e-3, 0.1, 0.9)],

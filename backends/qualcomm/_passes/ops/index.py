@@ -13,7 +13,7 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.lookups import (
     from_start,
@@ -22,14 +22,11 @@ from etnpu.backends.transforms.ops.lookups import (
     may_be_negative,
     with_positions_from_start,
 )
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
+from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import (
-    Op,
-    is_static,
-    shape_of,
-)
+from etnpu.exir.graph.op import Op, is_static, shape_of
 
 aten = torch.ops.aten
 
@@ -59,6 +56,7 @@ def is_single_lookup(op: Op) -> bool:
     at=Stage.ATEN | Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("HTP looks up by one tensor of positions, and these indices cannot be merged"),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda x, rows, columns: (x[rows, columns], x[:, rows[:, None], columns], x[rows, :, columns]),
@@ -106,7 +104,7 @@ def _may_misread_positions(op: Op) -> bool:
     when=_may_misread_positions,
     needs=[Need("a static size of the dim", lambda op: isinstance(_indexed_size(op), int))],
     at=Stage.ANNOTATION | Stage.EDGE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x, rows: x.tanh()[:, rows], (4, 4, 4), lambda: torch.tensor([2, -1, -4]), modes="8a8w"),
         sample(
@@ -127,7 +125,7 @@ def negative_positions(op: Op, build: Builder) -> Node:
         Need("positions, not a mask", lambda op: all(map(holds_positions, indices_by_dim(op).values()))),
     ],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x, rows, new: aten.index_put(x, [None, rows], new), (2, 5), lambda: torch.tensor([-1, 2]), (2, 2))
     ],
@@ -143,6 +141,7 @@ def negative_positions_written(op: Op, build: Builder) -> Node:
     needs=[static_shapes, Need("one index, of positions", is_single_lookup)],
     at=Stage.ANNOTATION | Stage.EDGE,
     otherwise=cpu("HTP crashes when it adds at positions of four coordinates"),
+    why=QNN_2_51_FAULT.crash,
     samples=[
         sample(
             lambda x, i, y: aten.index_put(x, [None, None, None, i], y, True),
@@ -170,7 +169,7 @@ def sum_at_four_coordinates(op: Op, build: Builder) -> Node:
     when=lambda op: op.uses(1),
     at=Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: (*x.topk(2), x.topk(3)[1] + 1, x.argsort(-1, descending=True)), distinct(3, 6))],
 )
 def positions_of_a_sort(op: Op, build: Builder) -> list[Node]:
@@ -188,7 +187,7 @@ def _has_computed_table(op: Op) -> bool:
     aten.embedding,
     when=_has_computed_table,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda table, i: F.embedding(i, table), (5, 4), positions(2, 3, below=5))],
 )
 def computed_embedding(op: Op, build: Builder) -> Node:
@@ -226,6 +225,7 @@ def _keeps_its_encoding(op: Op) -> bool:
     needs=[Need("a table with the result's encoding", _keeps_its_encoding)],
     at=Stage.LAID_OUT,
     otherwise=cpu("HTP's lookup loses the last of these short rows"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x, i: x.tanh()[:, i], (2, 5, 8), positions(40, below=5), modes="16a8w 8a8w"),
         sample(lambda x: x.index_select(1, torch.arange(96) % 32), (3, 32, 8), modes="16a8w"),

@@ -14,11 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.builders.op_sequence import Binary, OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
 from etnpu.exir.graph.kinds import is_op
@@ -49,7 +50,7 @@ _NEEDS_INT32 = {
 }
 _LARGE = integers(3, 4, low=-(10**6), high=10**6)
 _DIVISORS = lambda: torch.randint(1, 9, (3, 4)) * torch.tensor([1, -1, 1, -1])  # noqa: E731
-_edge_rule = functools.partial(rule, at=Stage.EDGE, on=Trait.QNN, otherwise=as_usual())
+_edge_rule = functools.partial(rule, at=Stage.EDGE, on=Trait.QNN, why=MISSING_FORM.refusal)
 
 
 def _is_wide(op: Op) -> bool:
@@ -70,7 +71,7 @@ def is_nonzero(build: Builder, node: Node) -> Node:
     *(aten.__lshift__, aten.__rshift__, aten.bitwise_left_shift, aten.bitwise_right_shift),
     when=_is_wide,
     needs=[Need("a Python number from 0 to 30", lambda op: isinstance(op["other"], int) and 0 <= op["other"] < 31)],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda i: (i << 3, i >> 2), _LARGE, modes="fp16")],
 )
 def shift(op: Op, build: Builder) -> Node:
@@ -90,7 +91,7 @@ def _divides_integers(op: Op) -> bool:
     needs=[Need("no size as an operand", lambda op: all(map(is_tensor, op.node.all_input_nodes)))],
     at=Stage.ANNOTATION | Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda i, j: (i % j, i.fmod(j), i.div(j, rounding_mode="trunc")), _LARGE, _DIVISORS, modes="fp16")],
 )
 def integer_division(op: Op, build: Builder) -> Node:
@@ -114,6 +115,7 @@ def integer_division(op: Op, build: Builder) -> Node:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's integer division truncates"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda i, j: i // j, _LARGE, _DIVISORS, modes="fp16")],
 )
 def integer_floor(op: Op, qnn: OpSequence) -> Any:
@@ -129,7 +131,7 @@ def integer_floor(op: Op, qnn: OpSequence) -> Any:
     when=lambda op: op.dtype == torch.int32,
     at=Stage.BUILD,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(lambda i, j: (i * j, i * 7), _LARGE, _DIVISORS, modes="fp16", intermittent=True)],
 )
 def integer_product(op: Op, qnn: OpSequence) -> Any:
@@ -226,6 +228,7 @@ def mask_as_integers(op: Op, build: Builder) -> Node:
     when=lambda op: (
         op.dtype == torch.bool and any(Op(n, op.stored).is_weight or is_op(n, aten.full) for n in op["tensors"])
     ),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda i, x: ((m := torch.cat([i > 0, torch.ones(2, dtype=torch.bool)])), x * m),
@@ -243,6 +246,7 @@ def join_with_a_stored_mask(op: Op, build: Builder) -> Node:
 @_edge_rule(
     aten.index_put.default,
     when=lambda op: op["accumulate"] and op.dtype == torch.bool,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda a, i, b: a.index_put((i,), b, True) + 1,

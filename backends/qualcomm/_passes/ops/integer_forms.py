@@ -13,11 +13,12 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
-from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.types import COMPARISONS
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_integer, is_tensor
 
@@ -28,7 +29,7 @@ _BYTES = integers(16, low=0, high=256, dtype=torch.uint8)
 _SLICES = aten.slice_copy, aten.select_copy, aten.split_with_sizes_copy, aten.unbind
 _SHIFTS = aten.__lshift__, aten.bitwise_left_shift, aten.__rshift__, aten.bitwise_right_shift
 _integer_rule = functools.partial(
-    rule, when=lambda op: op.dtype in (torch.int32, torch.int64), needs=[static_shapes], otherwise=as_usual()
+    rule, when=lambda op: op.dtype in (torch.int32, torch.int64), needs=[static_shapes], why=MISSING_FORM.refusal
 )
 
 
@@ -46,7 +47,7 @@ def whole_already(x: Tensor, op: Op) -> Tensor:
     aten.argmin,
     when=lambda op: is_integer(op.source.dtype),
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda i: (i.argmin(1), *i.min(0)), integers(3, 8), modes="fp16")],
 )
 def integer_argmin(op: Op, build: Builder) -> Node:
@@ -135,7 +136,7 @@ def _byte_operands(op: Op) -> dict[str, Node]:
     *COMPARISONS,
     when=lambda op: _byte_operands(op) and not any(tensor.is_floating_point() for tensor in op.tensors),
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda i, j: (i * j, i - 100, i < j), _BYTES, _BYTES, modes="fp16")],
 )
 def bytes_as_int32(op: Op, build: Builder) -> Node:
@@ -148,7 +149,7 @@ def bytes_as_int32(op: Op, build: Builder) -> Node:
     *CASTS,
     when=lambda op: op.dtype == torch.uint8 and op.source.dtype in (torch.int32, torch.int64),
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda i, m: (i * 99 + m).byte(), integers(16), masks(16), modes="fp16")],
 )
 def wrapping_cast(op: Op, build: Builder) -> Node:
@@ -161,6 +162,7 @@ def wrapping_cast(op: Op, build: Builder) -> Node:
     when=lambda op: op.source.dtype == torch.uint8 and op.dtype.is_floating_point and not op.source.is_quantized,
     at=Stage.EDGE,
     otherwise=cpu("HTP's cast of uint8 to a float is wrong"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda image: image.float() / 255, _BYTES, modes="fp16 8a8w")],
 )
 def bytes_to_floats(op: Op, build: Builder) -> Node:
@@ -172,7 +174,7 @@ def bytes_to_floats(op: Op, build: Builder) -> Node:
     *(aten.to, aten._to_copy, aten.type_as),
     when=lambda op: op.dtype == torch.uint8 and op.source.is_float,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x * 3).byte(), distinct(16))],
 )
 def floats_to_bytes(op: Op, build: Builder) -> Node:
@@ -184,7 +186,7 @@ def floats_to_bytes(op: Op, build: Builder) -> Node:
     aten.sign,
     aten.sgn,
     when=lambda op: op.dtype == torch.bool,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda m: ~m.sign(), masks(8), modes="fp16")],
 )
 def sign_of_mask(op: Op, build: Builder) -> Node:
@@ -204,7 +206,7 @@ def _slices_among(op: Op) -> list[Node]:
     aten.cat,
     when=lambda op: op.dtype == torch.int32 and 0 < len(_slices_among(op)) < len(op["tensors"]),
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda i: (F.pad(i[:, 6:11], [1, 2]), F.pad(i.split(4, 1)[1], [2, 0])),

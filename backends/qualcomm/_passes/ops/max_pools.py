@@ -19,10 +19,11 @@ from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     pooled_sizes,
     window_of,
 )
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
 
@@ -37,7 +38,7 @@ _no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
 @rule(
     aten.max_pool1d,
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.max_pool1d(x, 2), F.max_pool1d(x[0], 3, 2, 1)), (2, 3, 7))],
 )
 def max_pool1d(op: Op, build: Builder) -> Node:
@@ -52,6 +53,7 @@ def max_pool1d(op: Op, build: Builder) -> Node:
     aten.max_pool3d,
     needs=[static_shapes, floats],
     otherwise=as_usual(hidden_from=[stock.DecomposeMaxPool3d]),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda x: (F.max_pool3d(x, 2), F.max_pool3d(x[0], (3, 3, 1), 2, (1, 1, 0), ceil_mode=True)), (2, 3, 4, 6, 5)
@@ -76,7 +78,7 @@ def max_pool3d(op: Op, build: Builder) -> Node:
     when=lambda op: not op["stride"],
     at=Stage.ENCODED,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (F.max_pool2d(x, 2), F.avg_pool3d(x[None], 2)), (1, 2, 5, 7))],
 )
 def pool_without_stride(op: Op, build: Builder) -> Node:
@@ -107,6 +109,7 @@ def _reads_the_rest(pool: Op) -> bool:
     needs=[_no_indices],
     at=Stage.ENCODED,
     otherwise=cpu("HTP reads beyond the last window of this max pool"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x: (F.max_pool1d(x, 11), F.max_pool1d(x, 12, 9, 1)), (1, 16, 16), modes="fp16 8a8w"),
         sample(lambda x: (F.max_pool2d(x, 4), F.max_pool2d(x, 8, 8, (0, 3))), (1, 8, 18, 22), modes="16a8w"),
@@ -136,6 +139,7 @@ def _skipped_dims(pool: Op) -> list[int]:
     at=Stage.ENCODED,
     otherwise=cpu("an fp16 max pool with a stride along a kernel of 1 crashes HTP's compiler"),
     needs=[_no_indices],
+    why=QNN_2_51_FAULT.crash,
     samples=[sample(lambda x: (F.max_pool2d(x, (3, 1), 2), F.max_pool2d(x, 1, 2)), (1, 12, 7, 5), modes="fp16")],
 )
 def max_pool_that_skips(op: Op, build: Builder) -> Node:
@@ -152,6 +156,7 @@ def max_pool_that_skips(op: Op, build: Builder) -> Node:
     needs=[_no_indices, Need("no padding", lambda op: not is_padded(op))],
     at=Stage.DELEGATE,
     otherwise=cpu("HTP's fp16 max pool is wrong with this window"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (F.max_pool2d(x, 7, 2, 3), F.max_pool2d(x, (2, 8), 2)), (1, 8, 20, 20), modes="fp16")],
 )
 def wide_max_pool(op: Op, build: Builder) -> Node:
@@ -198,6 +203,7 @@ _LOSES_PADDING = cpu("HTP loses the value of the padding in this fp16 max pool")
     at=Stage.ENCODED,
     on=Trait.V68,
     otherwise=_LOSES_PADDING,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 2, ceil_mode=True)),
@@ -220,6 +226,7 @@ def float_max_pool_padding(op: Op, build: Builder) -> Node:
     at=Stage.ENCODED,
     on=Trait.QNN,
     otherwise=_LOSES_PADDING,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: [F.max_pool2d(x, kernel, 2, 1) for kernel in (2, 4, (3, 2))], _NEGATIVE, modes="fp16")],
 )
 def even_max_pool_padding(op: Op, build: Builder) -> Node:
@@ -234,6 +241,7 @@ def even_max_pool_padding(op: Op, build: Builder) -> Node:
     at=Stage.ENCODED,
     on=Trait.QNN,
     otherwise=cpu("QNN's max pool pads with zero"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, (3, 2), padding=(1, 0))), _NEGATIVE)
     ],
@@ -266,6 +274,7 @@ def _misreads_pad(pool: Op) -> bool:
     when=_misreads_pad,
     at=Stage.DELEGATE,
     otherwise=cpu("HTP fuses the pad before this max pool wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[_pool_of_pad((1, 0, 1, 0), 2, modes="fp16 8a8w"), _pool_of_pad((1, 1, 1, 1), 2, modes="fp16")],
 )
 def max_pool_of_pad(op: Op, build: Builder) -> Node:
@@ -280,6 +289,7 @@ def max_pool_of_pad(op: Op, build: Builder) -> Node:
     _MAX_POOL,
     otherwise=_LOSES_PADDING,
     on=Trait.V68,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[_pool_of_pad((1, 1, 1, 1), 3, modes="fp16", socs="SM8350", whole=False)],
 )
 def float_max_pool_of_pad(op: Op) -> bool:

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
 from etnpu.exir.graph.op import Op, is_static, per_dim, shape_of
@@ -40,7 +41,7 @@ def _is_empty_result(op: Op) -> bool:
     when=_is_empty_result,
     at=Stage.EXPORT,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[
         sample(lambda x, y: (F.silu(x).sigmoid_().long(), y.nonzero_static(size=0), y.tanh()), (0, 1, 1, 3), (4,))
     ],
@@ -61,7 +62,7 @@ def _empty_state() -> torch.nn.Module:
     when=lambda op: is_static(op.value) and not op.value.numel(),
     at=Stage.EXPORT,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda m, x: (m.rows[:].add_(1), x.tanh())[1], (4,), layer=_empty_state, modes="8a8w")],
 )
 def write_of_nothing(op: Op, build: Builder) -> Node:
@@ -73,7 +74,7 @@ def write_of_nothing(op: Op, build: Builder) -> Node:
     aten.stack,
     when=lambda op: op.dtype.is_floating_point,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x, y: torch.stack([x.sigmoid(), y * 5 + 3, x], -1), (2, 6), (2, 6), modes="8a8w 16a8w")],
 )
 def stack_before_quantizing(op: Op, build: Builder) -> Node:
@@ -94,7 +95,7 @@ def _is_moved_into_codes(node: Node) -> bool:
     when=lambda op: is_dequantize(op.source.node) and not op.is_quantized and _is_moved_into_codes(op.node),
     at=Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: (*torch.ops.aten.unbind_copy(x, 1), x.tanh().unbind(0)[-1]), (3, 2), modes="8a8w 16a8w")],
 )
 def piece_of_a_quantized_copy(op: Op, build: Builder) -> Node:
@@ -108,6 +109,7 @@ def piece_of_a_quantized_copy(op: Op, build: Builder) -> Node:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's reshape takes floats for quantized codes"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: x.abs().view(-1) * 2, (2, 1, 2, 3, 1, 2), modes="8a8w", whole=False)],
 )
 def reshape_into_codes(op: Op, qnn: OpSequence) -> Any:
@@ -120,6 +122,7 @@ def reshape_into_codes(op: Op, qnn: OpSequence) -> Any:
     needs=[static_shapes],
     otherwise=as_usual(hidden_from=[stock.DecomposeRoll]),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (x.roll(2, -1), x.roll(-5), x.roll((3, 1), (0, -1)), x.roll(4, 1).tanh()), (3, 4))],
 )
 def roll(op: Op, build: Builder) -> Node:
@@ -150,7 +153,7 @@ def _is_tiling(op: Op) -> bool:
     aten.col2im,
     when=lambda op: not _is_tiling(op),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: F.fold(x, (7, 7), 2), (1, 4, 36))],
 )
 def fold(op: Op, build: Builder) -> Node:
@@ -177,6 +180,7 @@ def _sources_of_pixels(size: list[int], window: list[Any]) -> Tensor:
     needs=[static_shapes],
     otherwise=as_usual(hidden_from=[stock.DecomposeColIm]),
     on=Trait.QNN,
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.unfold(x, 2, stride=2), F.unfold(x[0], (2, 3), 2, 1, (1, 2))), (1, 2, 5, 7))],
 )
 @formula
@@ -193,7 +197,7 @@ def unfold(x: Tensor, op: Op) -> Tensor:
     needs=[Need("a static shape", lambda op: is_static(op.value))],
     at=Stage.EDGE,
     on=Trait.QNN,
-    otherwise=as_usual(),
+    why=SPEED,
     samples=[
         sample(lambda x, y: torch.full_like(x, 2) * y, (3, 4), (4,), modes="fp16", install={"fold_constants": False})
     ],
@@ -208,8 +212,8 @@ def full_like(op: Op, build: Builder) -> Node:
     when=lambda op: op.rank == 0,
     needs=[static_shapes],
     at=Stage.EDGE,
-    otherwise=as_usual(),
     keeps_encoding=True,
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x, y: y * x[-2].tanh(), (4,), (2, 3)),
         sample(lambda i: torch.arange(3) + (i[1] + 2), integers(4), modes="fp16"),
@@ -225,8 +229,8 @@ def select_to_rank_0(op: Op, build: Builder) -> Node:
     aten.copy,
     needs=[static_shapes],
     at=Stage.EDGE,
-    otherwise=as_usual(),
     keeps_encoding=True,
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda i, j: torch.arange(3) + aten.copy(i[0], j[1]), integers(2), integers(2), modes="fp16"),
         sample(lambda i, x: aten.copy(i, x * 3) + 1, integers(8, dtype=torch.int32), distinct(8), modes="fp16"),
@@ -244,6 +248,7 @@ def overwriting_copy(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.index_put,
     otherwise=cpu("an indexed write of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    why=QNN_2_51_FAULT.crash,
     samples=[
         sample(
             lambda x, i, v: aten.index_put(x, [None, i, i], v),
@@ -292,6 +297,7 @@ def _halo_windows(x: Tensor) -> Tensor:
     when=_pairs_a_pair,
     at=Stage.DELEGATE,
     otherwise=cpu("these two pairs of slices can crash HTP's compiler"),
+    why=QNN_2_51_FAULT.crash,
     samples=[sample(_halo_windows, (1, 10, 10, 8))],
 )
 def paired_slices(op: Op, build: Builder) -> Node:
@@ -309,7 +315,7 @@ def paired_slices(op: Op, build: Builder) -> Node:
     *(aten.split, aten.split_with_sizes, aten.split_with_sizes_copy, aten.chunk, aten.unbind),
     when=lambda op: len(parts := op.node.meta["val"]) == 1 or any(is_static(x) and not x.numel() for x in parts),
     needs=[Need("static shapes", lambda op: all(map(is_static, op.tensors)))],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x.split(4, 1)[0].tanh(), x[:1].unbind()[0].exp(), *x.split([1, 0, 2])), (3, 4))],
 )
 def uneven_split(op: Op, build: Builder) -> list[Node]:
@@ -325,6 +331,7 @@ def uneven_split(op: Op, build: Builder) -> list[Node]:
     aten.fill_.Scalar,
     otherwise=as_usual(hidden_from=[stock.DecomposeFill]),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[
         sample(
             lambda i, x: (torch.fill(i + 1, 3.5), x.tanh()),

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Cause, Reason
 
@@ -32,7 +33,7 @@ def _is_input(op: Op) -> bool:
     when=lambda op: not op.source.is_float,
     needs=[static_shapes],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda i: (i.isinf(), i.isfinite(), i.nan_to_num() + 1), integers(8), modes="fp16"),
         sample(lambda x: torch.where(x.tanh().isnan(), 0.0, x.exp().nan_to_num()), (3, 4), modes="8a8w"),
@@ -61,7 +62,7 @@ def _masked(x: Tensor) -> Tensor:
     when=lambda op: op.source.is_float,
     needs=[static_shapes],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda x: [test(_masked(x)) for test in (torch.isfinite, torch.isinf, torch.isposinf)], (16,), modes="fp16"
@@ -84,7 +85,7 @@ def infinity(x: Tensor, op: Op) -> Tensor | Reason:
     when=lambda op: op.source.is_float,
     needs=[static_shapes],
     at=Stage.EXPORT,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: (_masked(x).nan_to_num(0, 2, -3), x.nan_to_num(1, 1, 1)), (16,), modes="fp16"),
         sample(lambda x: x.nan_to_num(0, 2), lambda: torch.tensor([1, math.nan, math.inf]), modes="fp16", whole=False),

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
 from etnpu.backends.transforms.ops.moments import affine
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, dtype_of, is_tensor, shape_of
 
@@ -40,7 +41,7 @@ def _has_wider_weights(op: Op) -> bool:
 @rule(
     *(aten.layer_norm, aten.group_norm, aten.batch_norm, aten.instance_norm, aten.rms_norm),
     when=lambda op: all(map(is_tensor, op.node.all_input_nodes)) and _has_wider_weights(op),
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda norm, x: norm(x.half()).float(), (4, 8), layer=lambda: nn.LayerNorm(8), modes="fp16")],
 )
 def norm_under_autocast(op: Op, build: Builder) -> Node:
@@ -53,7 +54,7 @@ def norm_under_autocast(op: Op, build: Builder) -> Node:
     when=lambda op: op.shape[1] % _CHANNEL_BLOCK,
     needs=[static_shapes, floats],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda x: F.group_norm(torch.cat([x, x * 2], 1), 2), (1, 20, 4, 4), modes="8a8w 16a8w"),
         sample(lambda x: F.group_norm(F.silu(x), 32), (1, 96, 4, 4), modes="16a8w"),
@@ -73,6 +74,7 @@ def quantized_group_norm(x: Tensor, num_groups: int, weight: Any, bias: Any, eps
     needs=[static_shapes, Need("a call of `F.group_norm`", lambda op: op.is_(aten.group_norm))],
     otherwise=cpu("HTP's group norm is right in four dims only"),
     on=Trait.QNN,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda norm, x: norm(x + torch.arange(4.0).view(4, 1, 1)),
@@ -121,7 +123,7 @@ _stored_statistics = Need("stored weights and statistics", _has_stored_statistic
     needs=[static_shapes, floats, _stored_statistics],
     at=Stage.ANNOTATION,
     on=Trait.FINAL_WEIGHTS,
-    otherwise=as_usual(),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(operator.call, (4, 3), layer=_batch_norm(3), modes="8a8w 16a8w")],
 )
 def batch_norm_before_quantizing(op: Op, build: Builder) -> Node:
@@ -142,6 +144,7 @@ def _is_folded(op: Op) -> bool:
     needs=[Need("a model quantized after training, with etnpu", lambda op: not op.is_quantized), _stored_statistics],
     at=Stage.ENCODED,
     otherwise=cpu("QNN's builder folds this batch norm's statistics wrongly"),
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(operator.call, (4, 3, 5), layer=_batch_norm(3, affine=affine), modes="fp16") for affine in (True, False)
     ],
@@ -158,6 +161,7 @@ def batch_norm(op: Op, build: Builder) -> Node:
     when=lambda op: not op["use_input_stats"],
     otherwise=cpu("QNN's instance norm ignores running statistics"),
     on=Trait.QNN,
+    why=STOCK_BUG.wrong_values,
     samples=[sample(operator.call, (2, 3, 5), layer=_batch_norm(3, nn.InstanceNorm1d))],
 )
 def tracked_instance_norm(op: Op, build: Builder) -> Node:
@@ -170,6 +174,7 @@ def tracked_instance_norm(op: Op, build: Builder) -> Node:
 @unfixable(
     aten.rms_norm,
     otherwise=cpu("in fp16, HTP can get a norm over one element wrong"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: F.rms_norm(x, [1]), distinct(3, 1), modes="fp16", whole=False, intermittent=True)],
 )
 def rms_norm_of_one_element(op: Op) -> bool:
@@ -188,6 +193,7 @@ def _has_rows_beyond_a_tile(op: Op) -> bool:
     needs=[static_shapes],
     at=Stage.ENCODED,
     otherwise=cpu("HTP's RMS norm is wrong with this many rows in several dims"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(operator.call, shape, layer=lambda: nn.RMSNorm(32), modes="fp16 8a8w")
         for shape in ((1, 17, 4, 32), (2, 24, 32))
@@ -204,7 +210,7 @@ def rms_norm_of_a_tall_tensor(op: Op, build: Builder) -> Node:
 @rule(
     aten.native_batch_norm,
     when=lambda op: not op["training"],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda m, x: aten.native_batch_norm(x, *(getattr(m, name) for name in _STATISTICS), False, 0.1, m.eps),
@@ -223,6 +229,7 @@ def batch_norm_with_empty_statistics(op: Op, build: Builder) -> list[Node | None
 @unfixable(
     aten.native_layer_norm,
     otherwise=cpu("HTP's quantized layer norm is wrong over this many elements"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: F.layer_norm(x, [196, 768]), (196, 768), modes="16a8w 8a8w", whole=False)],
 )
 def long_layer_norm(op: Op) -> bool:

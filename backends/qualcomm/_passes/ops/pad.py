@@ -14,11 +14,12 @@ from torch.fx import Node
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import is_known
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
 
@@ -38,7 +39,7 @@ def _sides(op: Op) -> list[tuple[int, int, int]]:
     aten.constant_pad_nd,
     when=lambda op: op.get("mode", "constant") == "constant" and min(op["pad"], default=0) < 0,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.pad(x, (-1, 2, 0, -2), value=2.0), F.pad(x, (0, -1))), (1, 2, 5, 6))],
 )
 def negative_pad(op: Op, build: Builder) -> Node:
@@ -55,7 +56,7 @@ def negative_pad(op: Op, build: Builder) -> Node:
     aten.pad,
     when=lambda op: op["mode"] == "circular" and min(op["pad"]) >= 0 and any(op["pad"]),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: F.pad(x, (1, 2, 0, 1), "circular"), (1, 2, 5, 6))],
 )
 def circular_pad(op: Op, build: Builder) -> Node:
@@ -73,6 +74,7 @@ def circular_pad(op: Op, build: Builder) -> Node:
     aten.pad,
     otherwise=as_usual(hidden_from=[stock.DecomposePad]),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: F.pad(x, (1,) * 6), (1, 2, 5, 7), modes="fp16", whole=False)],
 )
 def unbatched_3d_pad(op: Op) -> bool:
@@ -120,6 +122,7 @@ _border_rule = functools.partial(
     when=lambda op: op.encoding and op.encoding.saturate(op["value"]) != op["value"],
     at=Stage.DELEGATE,
     otherwise=cpu("HTP wraps a pad's value that is outside its quantized range"),
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x: F.pad(x, (2, 0), value=-math.inf).softmax(-1), (3, 4), modes="16a8w", tolerance=0.01)],
 )
 def pad_value_out_of_range(op: Op, build: Builder) -> Node | None:
@@ -130,6 +133,7 @@ def pad_value_out_of_range(op: Op, build: Builder) -> Node | None:
 @_border_rule(
     aten.constant_pad_nd,
     when=lambda op: op.is_quantized,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_pads, (1, 4, 4, 6), modes="16a8w")],
 )
 def quantized_pad_border(op: Op, build: Builder) -> Node | None:
@@ -144,6 +148,7 @@ def quantized_pad_border(op: Op, build: Builder) -> Node | None:
     aten.constant_pad_nd,
     when=lambda op: not op.is_quantized,
     on=Trait.AFTER_V68,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_pads, (1, 4, 4, 6), modes="fp16"), sample(_pads, (2, 2, 3, 2, 5), modes="fp16")],
 )
 def float_pad_border(op: Op, build: Builder) -> Node | None:
@@ -174,6 +179,7 @@ def _appended(cat: Op) -> Op:
 @_border_rule(
     aten.cat,
     when=lambda op: not op.is_float and op.dtype != torch.bool and _uniform_value(_appended(op)) is not None,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x: torch.cat([F.pad(x.sigmoid(), (0, 0, 1, 1)), torch.zeros(1, 4, 6, 2)], -1) * 2,
@@ -232,6 +238,7 @@ def _convolutions() -> nn.ModuleList:
     when=_misreads_pad,
     at=Stage.DELEGATE,
     otherwise=cpu("HTP fuses the pad before this op wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(_averages_of_pads, (1, 4, 16, 16), modes="fp16 16a8w"),
         sample(_convolutions_of_pads, (1, 16, 12, 16), layer=_convolutions, modes="fp16 8a8w"),

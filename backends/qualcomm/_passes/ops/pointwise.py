@@ -14,11 +14,12 @@ from torch.fx import Node
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.broadcasts import with_first_expanded
 from etnpu.backends.qualcomm._passes.ops.promotion import LARGEST_EXPONENT
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
+from etnpu.backends.transforms.rewrite.why import SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
@@ -36,6 +37,7 @@ _EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
     needs=[Need("numbers, not masks", lambda op: isinstance(op["alpha"], int | float) and op.dtype != torch.bool)],
     otherwise=cpu("QNN's builder ignores alpha", hidden_from=[stock.DecomposeBinaryAlpha]),
     on=Trait.QNN,
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x, y: (x.add(x, alpha=2), torch.rsub(x, y, alpha=2), x.sub(3, alpha=0.5)), (3, 4), (4,))],
 )
 def alpha(op: Op, build: Builder) -> Node:
@@ -50,7 +52,7 @@ def alpha(op: Op, build: Builder) -> Node:
     aten.pow,
     when=lambda op: op.is_float and (op.number("exponent") or 0) > 0 and not _broadcasts_base(op),
     at=Stage.ENCODED,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: [(x * (x > 0) / 2) ** n for n in (1, 2, 3, 0.5, 1.5, 10, 11)], (4, 8), modes="fp16")],
 )
 def power_of_negative_zero(op: Op, build: Builder) -> Node:
@@ -74,8 +76,8 @@ def _has_expanded_divisor(op: Op) -> bool:
     aten.div.Tensor,
     when=_has_expanded_divisor,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
-    samples=[sample(F.normalize, (1, 384), modes="8a8w 16a8w", is_slow=True)],
+    why=SPEED,
+    samples=[sample(F.normalize, (1, 384), modes="8a8w 16a8w")],
 )
 def expanded_divisor(op: Op, build: Builder) -> Node:
     """Quantized, the expansion in `normalize` can cost more than a whole encoder. The division broadcasts instead."""
@@ -91,6 +93,7 @@ def _broadcasts_base(power: Op) -> bool:
     when=lambda op: op.source.encoding and _broadcasts_base(op),
     at=Stage.DELEGATE,
     otherwise=cpu("HTP does not broadcast the base of a quantized power"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x, base: (2.0**x, base**x), (2, 8), between(1, 2, 2, 1), modes="8a8w 16a8w")],
 )
 def quantized_power_base(op: Op, build: Builder) -> Node:
@@ -102,6 +105,7 @@ def quantized_power_base(op: Op, build: Builder) -> Node:
     aten.pow,
     otherwise=cpu("this HTP does not broadcast the base of an fp16 power"),
     on=Trait.V68,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: 2.0**x, (1, 2, 6, 6), modes="fp16", whole=False, socs="SM8350")],
 )
 def float_power_base(op: Op) -> bool:
@@ -122,6 +126,7 @@ _TRUNCATED_QUOTIENT = cpu("HTP's 16-bit floor division rounds toward zero")
     at=Stage.BUILD,
     on=Trait.FP16,
     otherwise=_TRUNCATED_QUOTIENT,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (x // 2, x // -0.5), distinct(24), modes="16a8w")],
 )
 def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
@@ -136,6 +141,7 @@ def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
     at=Stage.EDGE,
     on=Trait.V68_OR_NO_FP16,
     otherwise=_TRUNCATED_QUOTIENT,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: x // -0.7, distinct(24), modes="16a8w", socs=soc) for soc in ("SM7675", "SM8350")],
 )
 def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
@@ -149,7 +155,7 @@ def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
     aten.reciprocal,
     when=lambda op: op.is_float and op.source.is_float,
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: torch.renorm(x, 2, 0, 0.0) + x, (3, 4), modes="fp16")],
 )
 def late_reciprocal(op: Op, build: Builder) -> Node:
@@ -174,7 +180,7 @@ def _negative_term(op: Op) -> str | None:
     aten.add.Tensor,
     when=_negative_term,
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x, y: (x * -1.1 + y * 2, 3 * y + x * -1.3), (3, 4), (3, 4), modes="8a8w")],
 )
 def sum_of_opposite_multiples(op: Op, build: Builder) -> Node:
@@ -205,7 +211,7 @@ def _computed_multiples(op: Op) -> dict[str, str]:
     when=_computed_multiples,
     needs=[static_shapes],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x, y, a: (x * a + y * 2, -a * x + a * y), (3, 3), (3, 3), lambda: torch.tensor(-0.7), modes="8a8w"
@@ -238,7 +244,7 @@ def _nearly_symmetric_factor(op: Op) -> Node | None:
     aten.mul.Tensor,
     when=_nearly_symmetric_factor,
     at=Stage.EDGE,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x, y, z: (x * (y - z)).sum(1),

@@ -12,18 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Need, as_usual, cpu
+from etnpu.backends.transforms.rewrite.rule import Need, cpu
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import COMPARISONS, narrower_operands, promote
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import (
-    Op,
-    dtype_of,
-    is_integer,
-    is_tensor,
-)
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
 
@@ -46,7 +42,7 @@ def _exponent(op: Op) -> Any:
             lambda op: isinstance(_exponent(op), int) and 2 <= _exponent(op) <= LARGEST_EXPONENT,
         )
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda i: (i**3, i.square()), integers(2, 4), modes="fp16")],
 )
 def integer_power(op: Op, build: Builder) -> Node:
@@ -70,8 +66,8 @@ def _whole_bound(op: Op) -> int | None:
 @rule(
     *COMPARISONS,
     when=lambda op: _whole_bound(op) is not None,
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda i: (i < 1.5, i >= -2.5, i + 5000 > 5000.5), lambda: torch.arange(-4, 4), modes="fp16")],
 )
 def integer_against_fraction(op: Op, build: Builder) -> Node:
@@ -83,8 +79,8 @@ def integer_against_fraction(op: Op, build: Builder) -> Node:
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.maximum, aten.minimum, aten.pow, aten.square, aten.where),
     *COMPARISONS,
     when=lambda op: not op.is_(aten.where.default) and narrower_operands(op),
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(lambda m, i, x: (m * 5, i * 0.5, x * m, x.where(m, i), i < x), masks(8), integers(8), distinct(8)),
     ],
@@ -101,8 +97,8 @@ def mixed_kinds(op: Op, build: Builder) -> Node:
     *(aten.rsqrt, aten.reciprocal, aten.true_divide, aten.copysign, aten.ldexp, aten.logsumexp, aten.mean),
     *(aten.softmax, aten.log_softmax, aten.sum, aten.cumsum),
     when=lambda op: op.dtype in (torch.float32, torch.float16) and narrower_operands(op),
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=MISSING_FORM.refusal,
     samples=[
         sample(
             lambda m, i: (m.exp(), i.sin(), i.atan2(m), i.softmax(0, torch.float32)), masks(8), integers(8), error=1e-4
@@ -121,7 +117,7 @@ def _float_operands(op: Op) -> list[str]:
 @rule(
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.logical_not),
     when=_float_operands,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, y: (x.relu().logical_and(y), y.relu().logical_not()), distinct(8), distinct(8))],
 )
 def logic_of_floats(op: Op, build: Builder) -> Node:
@@ -134,7 +130,7 @@ def logic_of_floats(op: Op, build: Builder) -> Node:
     aten._to_copy,
     aten.type_as,
     when=lambda op: op.dtype == torch.bool and op.source.is_float,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: x.relu().bool(), distinct(8))],
 )
 def float_to_mask(op: Op, build: Builder) -> Node:
@@ -147,6 +143,7 @@ def float_to_mask(op: Op, build: Builder) -> Node:
     when=lambda op: any(dtype_of(part) != op.dtype for part in op["tensors"]),
     otherwise=cpu("QNN joins tensors of one type only"),
     on=Trait.QNN,
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x, i: (torch.stack([x, i]), torch.cat([i, x, i > 0])), (4,), integers(4, dtype=torch.int32))
     ],
@@ -169,8 +166,8 @@ def _wrapped_number(op: Op) -> int | None:
     *(aten.add, aten.sub, aten.rsub, aten.mul, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
     *(aten.__and__, aten.__or__, aten.__xor__, *COMPARISONS),
     when=lambda op: _wrapped_number(op) is not None,
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda i: (i & 255, i + 200), integers(8, dtype=torch.int8), modes="fp16", whole=False)],
 )
 def number_beyond_the_type(op: Op, build: Builder) -> Node:
@@ -181,8 +178,8 @@ def number_beyond_the_type(op: Op, build: Builder) -> Node:
 @rule(
     aten.fill.Scalar,
     when=lambda op: op.dtype.is_floating_point and isinstance(op["value"], int),
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (torch.fill(x, True), x.tanh()), (8,), modes="8a8w", whole=False)],
 )
 def fill_with_another_kind(op: Op, build: Builder) -> Node:

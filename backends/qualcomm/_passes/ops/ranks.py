@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.moments import affine
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, per_dim
 
@@ -34,7 +35,7 @@ _RANKS = {
     *_RANKS,
     when=lambda op: op.rank < _RANKS[op.aten.overloadpacket] and isinstance(op.node.meta["val"], Tensor),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.avg_pool2d(x, 2), F.max_pool2d(x, 2), F.pixel_shuffle(x, 2)), (4, 4, 6))],
 )
 def pool_without_batch(op: Op, build: Builder) -> Node:
@@ -45,7 +46,7 @@ def pool_without_batch(op: Op, build: Builder) -> Node:
 @rule(
     aten.avg_pool1d,
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.avg_pool1d(x, 2), F.avg_pool1d(x[0], 3, 1)), (2, 3, 7))],
 )
 @formula
@@ -60,7 +61,7 @@ def average_pool1d(x: Tensor, kernel_size: Any, stride: Any, op: Op) -> Tensor:
     aten.stack,
     when=lambda op: op.dtype == torch.bool,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda a, b: torch.stack([a, b], 1), masks(3, 4), masks(3, 4), modes="fp16")],
 )
 @formula
@@ -74,7 +75,7 @@ def stack_of_masks(tensors: list[Tensor], dim: int) -> Tensor:
     aten.linear,
     when=lambda op: any(Op(operand).rank == 1 for operand in op.args[:2]),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, v: (x @ v, v @ x.mT, v @ v, F.linear(v, x[0])), (2, 3, 4), (4,), tolerance=0.02)],
 )
 @formula
@@ -91,7 +92,7 @@ def product_with_a_vector(x: Tensor, other: Any = None, weight: Any = None, bias
     aten.rms_norm,
     when=lambda op: len(op["normalized_shape"]) > 1 or op.rank == 1,
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(operator.call, (2, 3, 4), layer=functools.partial(norm, [3, 4]), tolerance=0.01)
         for norm in (nn.LayerNorm, nn.RMSNorm)
@@ -112,7 +113,7 @@ def norm_of_several_dims(
     aten.repeat,
     when=lambda op: op.source.rank < op.rank,
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: x.repeat(2, 3), (4,))],
 )
 def repeat_into_more_dims(op: Op, build: Builder) -> Node:
@@ -124,7 +125,7 @@ def repeat_into_more_dims(op: Op, build: Builder) -> Node:
     aten.instance_norm,
     when=lambda op: op["use_input_stats"] and op["running_mean"] is None and (op.shape[0] > 1 or op.rank != 4),
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x, w: F.instance_norm(x, weight=w, bias=w), (2, 3, 8), (3,), tolerance=0.01)],
 )
 @formula
@@ -139,7 +140,7 @@ def instance_norm_of_a_batch(x: Tensor, weight: Tensor | None, bias: Tensor | No
     when=lambda op: op["weight"] is None,
     needs=[static_shapes, floats],
     at=Stage.ANNOTATION,
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: F.layer_norm(x, [8]), (2, 3, 8), modes="16a8w")],
 )
 def layer_norm_without_weight(op: Op, build: Builder) -> Node:
@@ -159,7 +160,7 @@ def _is_across(op: Op) -> bool:
     aten.log_softmax.int,
     when=lambda op: _is_across(op) and op.dtype == op.source.dtype,
     needs=[static_shapes, floats],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (x.log_softmax(1), x[0].softmax(0)), (2, 5, 3), tolerance=0.01)],
 )
 @formula
@@ -172,7 +173,7 @@ def softmax_along_any_dim(x: Tensor, dim: int, op: Op) -> Tensor:
     aten._log_softmax,
     when=lambda op: op.is_float and op.rank > 0 and op.shape[op["dim"]] == 1,
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: x.log_softmax(1) + x, (3, 1), modes="fp16")],
 )
 def log_softmax_of_one(op: Op, build: Builder) -> Node:
@@ -188,6 +189,7 @@ def _doubles_a_constant(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 @unfixable(
     *(aten.add, aten.sub, aten.mul, aten.div),
     otherwise=cpu("HTP's compiler garbles arithmetic on fp16 constants of rank 5"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_doubles_a_constant, (1, 4, 4, 5, 6), (3, 4), modes="fp16", whole=False)],
 )
 def constants_of_rank_5(op: Op) -> bool:

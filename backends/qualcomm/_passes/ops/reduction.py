@@ -8,16 +8,15 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize
-from etnpu.exir.graph.op import (
-    Op,
-)
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
@@ -25,8 +24,8 @@ aten = torch.ops.aten
 @rule(
     *(aten.sum, aten.mean, aten.prod, aten.amax, aten.amin, aten.any, aten.all),
     when=lambda op: not op.source.rank and op.get("dim") not in UNSPELLED,
-    otherwise=as_usual(),
     on=Trait.QNN,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x: (x.sum(0), x.amax(-1, True), (x > 0).any(0)), (), modes="fp16", whole=False)],
 )
 def reduction_of_scalar(op: Op, build: Builder) -> Node:
@@ -39,7 +38,7 @@ def reduction_of_scalar(op: Op, build: Builder) -> Node:
     aten.all,
     when=lambda op: op.dtype == torch.bool and op.get("dim") not in ([], ()),
     needs=[static_shapes, has_dims],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda m: (m.any(), m.all(1), m.any(0, True)), masks(6, 2), modes="fp16")],
 )
 def any_or_all(op: Op, build: Builder) -> Node:
@@ -56,6 +55,7 @@ def any_or_all(op: Op, build: Builder) -> Node:
     at=Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("QNN's builder crashes on the indices of a maximum or minimum"),
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: (*x.max(1), x.min(-1, True).indices), distinct(2, 3, 4), modes="fp16")],
 )
 def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
@@ -69,6 +69,7 @@ def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
     *(aten.cdist, aten._cdist_forward, aten.pdist, aten._pdist_forward),
     otherwise=as_usual(hidden_from=[stock.DecomposeCDist, stock.DecomposePDist]),
     on=Trait.QNN,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x: F.pdist(x.double(), 1), (4, 3), modes="fp16", whole=False)],
 )
 def other_distance(op: Op) -> bool:
@@ -86,6 +87,7 @@ def _sums_8_bits_across(op: Op) -> bool:
     when=_sums_8_bits_across,
     at=Stage.EXPORT,
     otherwise=cpu("in 8 bits, HTP's running sum is right only along the last dim"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (x.cumsum(1), x.cumsum(-2), x[0, 0].cumsum(0)), (1, 2, 5, 7), modes="8a8w")],
 )
 def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
@@ -109,7 +111,7 @@ def _dims_that_count(op: Op) -> list[int]:
     *(aten.amax, aten.amin, aten.sum.dim_IntList, aten.mean.dim),
     when=lambda op: op.is_quantized and _dims_that_count(op) != _plain_dims(op),
     at=Stage.LAID_OUT,
-    otherwise=as_usual(),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
             lambda x, y, z: (x.amin([1, 2]), y.amax([0, 1], True), y.mean([1, -1]), z[7:].amax(1, True)),
@@ -135,6 +137,7 @@ def reduction_over_unit_dims(op: Op, build: Builder) -> Node:
 @unfixable(
     *(aten.amax, aten.amin, aten.sum, aten.mean),
     otherwise=cpu("HTP's compiler reduces a quantized constant wrongly"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(lambda fc, x: (fc.weight.min(), fc(x)), (2, 1), layer=lambda: nn.Linear(1, 8), modes="8a8w", whole=False)
     ],

@@ -17,13 +17,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.average_pools import NARROWEST_WRONG_WINDOW
-from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.frames import from_rows, rows
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
 
@@ -82,6 +83,7 @@ def _samples_elsewhere(op: Op) -> bool:
     when=lambda op: not op.is_(aten.upsample_nearest2d) or _samples_elsewhere(op),
     needs=[static_shapes, floats, _as_interpolate_calls_it],
     otherwise=_SAMPLES_ELSEWHERE,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: (F.interpolate(x, (9, 4)), F.interpolate(x, scale_factor=1.7)), (1, 2, 5, 7))],
 )
 def nearest(op: Op, build: Builder) -> Node:
@@ -112,6 +114,7 @@ def _resample(op: Op, build: Builder) -> Node:
     when=lambda op: not op.is_(aten.upsample_bilinear2d, aten.upsample_bicubic2d) or _samples_elsewhere(op),
     needs=[static_shapes, floats, _as_interpolate_calls_it, _short_dims],
     otherwise=_SAMPLES_ELSEWHERE,
+    why=MISSING_FORM.wrong_values,
     samples=[
         sample(lambda x: F.interpolate(x, scale_factor=0.6, mode="bilinear"), (1, 2, 6, 7)),
         sample(lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True), (1, 2, 6, 7), modes="fp16"),
@@ -127,7 +130,7 @@ def interpolation(op: Op, build: Builder) -> Node:
     aten.adaptive_avg_pool2d,
     when=lambda op: any(op.source.shape[dim] % op.shape[dim] for dim in range(-_resized_dims(op), 0)),
     needs=[static_shapes, floats, _short_dims],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.adaptive_avg_pool2d(x, 4), F.adaptive_avg_pool1d(x[0], 3)), (1, 2, 6, 7))],
 )
 def uneven_adaptive_pool(op: Op, build: Builder) -> Node:
@@ -147,6 +150,7 @@ def _has_wide_windows(op: Op) -> bool:
     needs=[static_shapes, floats, _short_dims],
     at=Stage.EXPORT,
     otherwise=cpu("HTP's fp16 average pool is wrong with a window this wide"),
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(lambda x: F.adaptive_avg_pool2d(x, 2), (1, 32, 18, 18), modes="fp16")],
 )
 def wide_adaptive_pool(op: Op, build: Builder) -> Node:
@@ -182,6 +186,7 @@ _WRONG_BICUBIC = cpu("HTP's 16-bit bicubic resize is wrong at even factors")
     at=Stage.BUILD,
     on=Trait.FP16,
     otherwise=_WRONG_BICUBIC,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_bicubic, (1, 2, 4, 4), modes="16a8w")],
 )
 def bicubic_in_float(op: Op, qnn: OpSequence) -> Any:
@@ -201,6 +206,7 @@ def bicubic_in_float(op: Op, qnn: OpSequence) -> Any:
     aten.upsample_bicubic2d.vec,
     on=Trait.NO_FP16,
     otherwise=_WRONG_BICUBIC,
+    why=QNN_2_51_FAULT.wrong_values,
     samples=[sample(_bicubic, (1, 2, 4, 4), modes="16a8w", socs="SM7675", whole=False)],
 )
 def bicubic_without_float(op: Op) -> bool:
@@ -215,7 +221,7 @@ def bicubic_without_float(op: Op) -> bool:
         floats,
         Need(f"even windows, or dims of up to {LONGEST_RESAMPLED:,}", _has_small_matrices),
     ],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: (F.adaptive_avg_pool3d(x, (3, None, 2)), F.adaptive_avg_pool1d(x[0, 0], 1)), (2, 5, 3, 4)),
         sample(lambda x: F.interpolate(x, scale_factor=1.7, mode="trilinear"), (1, 2, 3, 4, 2), tolerance=0.02),

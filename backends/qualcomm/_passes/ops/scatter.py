@@ -9,32 +9,22 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.qualcomm.builders.scatter_form import (
-    CANONICAL,
-    HTP_DTYPES,
-    LEGACY,
-    MAX_RANK,
-    Scatter,
-    unique_index,
-)
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
+from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, HTP_DTYPES, LEGACY, MAX_RANK, Scatter, unique_index
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu
 from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.aliases import is_written_back
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.kinds import is_dequantize
-from etnpu.exir.graph.op import (
-    Op,
-    is_tensor,
-    shape_of,
-)
+from etnpu.exir.graph.op import Op, is_tensor, shape_of
 from etnpu.exir.graph.reasons import Cause, Reason
 
 aten = torch.ops.aten
 
 # The builder declines every form that the rules have left.
-scatter_rule = functools.partial(rule, *CANONICAL, *LEGACY, keeps_encoding=True, otherwise=as_usual())
+scatter_rule = functools.partial(rule, *CANONICAL, *LEGACY, keeps_encoding=True, why=MISSING_FORM.refusal)
 static_sizes = Need("static shapes", lambda op: Scatter.of(op).is_static())
 held_types = Need("floats, int32 or int64", lambda op: op.dtype in HTP_DTYPES)
 
@@ -69,6 +59,7 @@ def _what_its_encoding_lacks(op: Op) -> str | None:
 @scatter_rule(
     when=_what_its_encoding_lacks,
     at=Stage.EXPORT,
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda x, i, s: x.scatter_reduce(1, i, s, "mean"),
@@ -137,6 +128,7 @@ def _ranks(op: Op) -> set[int]:
     when=lambda op: min(_ranks(op)) == 0 or max(_ranks(op)) > MAX_RANK,
     needs=[static_sizes, held_types],
     otherwise=cpu("a scatter of rank 5 crashes HTP's compiler", Cause.SHAPE),
+    why=QNN_2_51_FAULT.crash,
     samples=[
         sample(
             lambda x, i: x.scatter(4, i.long(), 2.0), (2, 2, 2, 2, 3), lambda: torch.randint(3, (2, 2, 2, 2, 1)).int()

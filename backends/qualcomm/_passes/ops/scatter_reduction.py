@@ -12,18 +12,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.scatter import held_types, scatter_rule, static_sizes
-from etnpu.backends.qualcomm.builders.scatter_form import (
-    Scatter,
-)
+from etnpu.backends.qualcomm.builders.scatter_form import Scatter
 from etnpu.backends.transforms.rewrite.rule import Need, Stage
 from etnpu.backends.transforms.rewrite.samples import between, integers, positions, sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
-from etnpu.exir.graph.op import (
-    Op,
-    dtype_of,
-    shape_of,
-)
+from etnpu.exir.graph.op import Op, dtype_of, shape_of
 from etnpu.exir.graph.reasons import Cause, Reason, pin_to_cpu
 
 aten = torch.ops.aten
@@ -54,6 +49,7 @@ def _unrounded(node: Node) -> Node:
 
 @_reduction_rule(
     when=lambda op: op.get("reduce") == "prod" and op.encoding and op.encoding.scale > COARSEST_FACTOR_STEP,
+    why=MISSING_FORM.wrong_values,
     samples=[
         sample(
             lambda x, i, s: x.scatter_reduce(1, i, s, "prod"),
@@ -79,6 +75,7 @@ def _partial_sums(scatter: Scatter) -> int:
 
 @_reduction_rule(
     when=lambda op: op.is_float and Scatter.of(op).reduce == "sum" and _partial_sums(Scatter.of(op)) > 1,
+    why=MISSING_FORM.wrong_values,
     samples=[
         sample(
             lambda x, i, s: x.scatter_add(1, i, s),

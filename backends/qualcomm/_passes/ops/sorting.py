@@ -7,9 +7,10 @@ from torch import Tensor
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, rows
-from etnpu.backends.transforms.rewrite.rule import as_usual, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.passes.cpu_ordering import ALWAYS_STABLE
@@ -28,7 +29,7 @@ def _is_along_last(op: Op) -> bool:
     aten.sort.stable,
     when=lambda op: op.uses(1) or "stable" in op or op.dtype == torch.bool or not _is_along_last(op),
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[
         sample(lambda x: (*x.sort(0), x.sort(1, True).values), distinct(3, 4, 2), modes="fp16 16a8w 8a8w"),
         sample(lambda i: (*i.sort(stable=True), *(i > 0)[:, :16].sort(1, True)), integers(2, 40), modes="fp16"),
@@ -52,7 +53,7 @@ def stable_sort(x: Tensor, dim: int, descending: bool, op: Op, stable: bool | No
     aten.topk,
     when=lambda op: not _is_along_last(op) and (op.dtype.is_floating_point or not op.uses(1)),
     needs=[static_shapes],
-    otherwise=as_usual(),
+    why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (*x.topk(2, 0), x.topk(3, 1, False).values), distinct(3, 4, 2), tolerance=0.02)],
 )
 @formula
@@ -64,6 +65,7 @@ def topk_along_any_dim(x: Tensor, k: int, dim: int, largest: bool) -> list[Tenso
 @unfixable(
     aten.topk,
     otherwise=cpu("HTP chooses among equal integers otherwise than PyTorch: use a stable sort", Cause.DTYPE),
+    why=MISSING_FORM.wrong_values,
     samples=[sample(lambda i: i.topk(3), integers(4, 40, low=0, high=3), modes="fp16", whole=False)],
 )
 def topk_of_integers(op: Op) -> bool:

@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm._passes.ops.registry import rule
-from etnpu.backends.transforms.rewrite.rule import Stage, as_usual
+from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.rewrite.samples import sample
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
 
@@ -116,7 +117,7 @@ def _written_out_norms(x: Tensor) -> list[Tensor]:
     *(aten.sqrt, aten.rsqrt, aten.pow),
     when=_is_root_of_squares,
     at=Stage.ENCODED,
-    otherwise=as_usual(),
+    why=MISSING_FORM.wrong_values,
     samples=[
         sample(_written_out_norms, (4, 16), modes="fp16"),
         sample(
