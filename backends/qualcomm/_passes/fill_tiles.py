@@ -78,7 +78,6 @@ def _reframe(
         return view
 
     operands = {each: viewed(each, shape) for each, shape in zip(crossings.operands_of(node, crossing), new.shapes)}
-    with node.graph.inserting_before(node):
-        copy = node.graph.node_copy(node, lambda operand: operands.get(operand, operand))
+    copy = build.copy(node, operands)
     crossings.write_frame(copy, crossing, old, new)
     build.replace_with(viewed(copy, shape_of(node)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu._compat.private.torch import tree_map_only
-from etnpu.backends.transforms.ops.frames import around
+from etnpu.backends.transforms.ops.frames import around, with_batch
 from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.rule import Need, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, masks, positions, sample
@@ -133,7 +133,7 @@ def _is_plain_reflection(op: Op) -> bool:
 )
 def reflection_without_batch(op: Op, build: Builder) -> Node:
     """A reflection with no batch dim gets one."""
-    return build.reshape(build.again(self=build.reshape(op["self"], [1, *op.source.shape])), op.shape)
+    return with_batch(op, build)
 
 
 def _is_edge_pad(op: Op) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
+from etnpu.backends.transforms.ops.frames import reshaped, shape_around
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.backends.transforms.rewrite.why import STOCK_BUG
@@ -61,13 +60,12 @@ def log1p(op: Op, build: Builder) -> Node:
 def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:
     """The quantizer always compares along dim 1. The tensors are viewed so that the op's dim is that one."""
     shape = list(torch.broadcast_shapes(shape_of(op["x1"]), shape_of(op["x2"])))
-    dim = op["dim"] % len(shape)
 
     def folded(x: Node) -> Node:
         x = x if shape_of(x) == shape else build(aten.expand.default, x, shape)
-        return build.reshape(x, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+        return build.reshape(x, shape_around(shape, op["dim"]))
 
-    return build.reshape(build.again(x1=folded(op["x1"]), x2=folded(op["x2"]), dim=1), op.shape)
+    return reshaped(op, build, x1=folded(op["x1"]), x2=folded(op["x2"]), dim=1)
 
 
 @rule(

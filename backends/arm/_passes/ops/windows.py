@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
+from etnpu.backends.transforms.ops.frames import shape_around, with_batch
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
@@ -42,10 +42,7 @@ _SPATIAL_DIMS = {
 )
 def without_a_batch(op: Op, build: Builder) -> Node:
     """Stock's passes abort on an input with no batch dim. It gets one."""
-    with build.encoded(op.source.encoding):
-        batch = build.reshape(op.source.node, [1, *op.source.shape])
-    with build.encoded(op.encoding):
-        return build.reshape(build.again(**{next(iter(op.arguments)): batch}), op.shape)
+    return with_batch(op, build)
 
 
 def _with_zeros_between(build: Builder, x: Node, dim: int, factor: int, size: int) -> Node:
@@ -53,7 +50,7 @@ def _with_zeros_between(build: Builder, x: Node, dim: int, factor: int, size: in
     shape = shape_of(x)
     if factor == 1:
         return x
-    rows = build.reshape(x, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+    rows = build.reshape(x, shape_around(shape, dim))
     spread = build(aten.pad.default, rows, [0, (factor - 1) * shape_of(rows)[-1]])
     return build.cut(build.reshape(spread, [*shape[:dim], shape[dim] * factor, *shape[dim + 1 :]]), dim, 0, size)
 

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.why import STOCK_BUG
@@ -32,8 +33,7 @@ _OPERANDS = "query", "key", "value"
 )
 def attention_without_batch(op: Op, build: Builder) -> Node:
     """Stock takes dim 1 for the heads, and aborts if the lengths there differ. The operands get four dims."""
-    raised = {name: build.reshape(op[name], [1, 1, 1, *op.operand(name).shape][-4:]) for name in _OPERANDS}
-    return build.reshape(build.again(**raised), op.shape)
+    return reshaped(op, build, **{name: [1, 1, 1, *op.operand(name).shape][-4:] for name in _OPERANDS})
 
 
 def _is_misread(op: Op) -> bool:

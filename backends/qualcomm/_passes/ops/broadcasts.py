@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
+from etnpu.backends.transforms.ops.frames import rerun, reshaped
 from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
@@ -23,13 +24,6 @@ aten = torch.ops.aten
 
 VIEWS = aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy
 _RETILING = aten.native_layer_norm, aten.rms_norm, aten.sigmoid  # HTP folds a long row into a tile for these.
-
-
-def _on(op: Op, build: Builder, first: Any, second: Any) -> Node:
-    """The same op, with its type and encoding, on other operands."""
-    result = build.again(self=first, other=second)
-    result.meta["val"] = result.meta["val"].to(op.dtype)  # A quantized input or weight has the type of its codes.
-    return build.encode(result, op.encoding)
 
 
 def _untiled(operand: Any) -> Any:
@@ -64,7 +58,7 @@ def _is_tile_of_a_smaller_result(op: Op) -> bool:
 )
 def arithmetic_on_a_tile(op: Op, build: Builder) -> Node:
     """HTP drops the tiling of an operand even if the other does not broadcast it. The result is tiled in its place."""
-    small = _on(op, build, _untiled(op["self"]), _untiled(op["other"]))
+    small = rerun(op, build, self=_untiled(op["self"]), other=_untiled(op["other"]))
     with build.encoded(op.encoding):
         small = build.reshape(small, [1] * (op.rank - len(shape_of(small))) + shape_of(small))
         return build(aten.repeat.default, small, [size // part for size, part in zip(op.shape, shape_of(small))])
@@ -151,14 +145,7 @@ def _is_row_that_becomes_a_column(op: Op) -> bool:
 )
 def row_that_becomes_a_column(op: Op, build: Builder) -> Node:
     """In 16 bits and int32, it is wrong if `[N, 1, W, C]` is then viewed as `[N, W, 1, C]`. It runs in that shape."""
-
-    def as_column(operand: Op) -> Node:
-        with build.encoded(operand.encoding):
-            return build.reshape(operand.node, _as_column(operand.node))
-
-    column = _on(op, build, as_column(op.operand("self")), as_column(op.operand("other")))
-    with build.encoded(op.encoding):
-        return build.reshape(column, op.shape)
+    return reshaped(op, build, self=_as_column(op["self"]), other=_as_column(op["other"]))
 
 
 def _repeats_a_row(op: Op) -> bool:
@@ -201,4 +188,4 @@ def row_repeated_before_a_norm(op: Op, build: Builder) -> Node:
 
     An op is put after it.
     """
-    return build.encode(barrier(build, _on(op, build, op["self"], op["other"])), op.encoding)
+    return build.encode(barrier(build, rerun(op, build)), op.encoding)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
+from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 from etnpu.backends.transforms.rewrite.why import SPEED
@@ -173,10 +174,7 @@ def _attends_thrice(x: Tensor, y: Tensor) -> Tensor:
 def softmax_of_one_head(op: Op, build: Builder) -> Node:
     """In 8 bits, between matrix products, it costs more than they do. Its rows are folded into a few bands."""
     count, (rows, columns) = _bands(op) or 1, op.shape[-2:]
-    with build.encoded(op.source.encoding):
-        bands = build.reshape(op["self"], [1, count, rows // count, columns])
-    with build.encoded(op.encoding):
-        return build.as_original(build.reshape(build.again(self=bands, dim=3), op.shape))
+    return reshaped(op, build, self=[1, count, rows // count, columns], dim=3)
 
 
 def _is_one_long_row(op: Op) -> bool:

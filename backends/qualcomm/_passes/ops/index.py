@@ -15,6 +15,7 @@ from torch.fx import Node
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.ops.frames import reshaped, shape_around
 from etnpu.backends.transforms.ops.lookups import (
     from_start,
     holds_positions,
@@ -159,8 +160,8 @@ def sum_at_four_coordinates(op: Op, build: Builder) -> Node:
     written, values = [*before, *shape_of(index), *after], op["values"]
     if shape_of(values) != written:
         values = build(aten.expand.default, values, written)
-    data, values = (build.reshape(x, [math.prod(before), *shape_of(x)[len(before) :]]) for x in (op["self"], values))
-    return build.reshape(build.again(self=data, indices=[None, index], values=values), op.shape)
+    values = build.reshape(values, [math.prod(before), *written[len(before) :]])
+    return reshaped(op, build, self=[math.prod(before), *op.shape[len(before) :]], indices=[None, index], values=values)
 
 
 @rule(
@@ -241,7 +242,7 @@ def last_of_short_rows(op: Op, build: Builder) -> Node:
     """
     name, dim, wanted = _lookup(op)
     table = op.operand(name)
-    outer, count, width = math.prod(table.shape[:dim]), table.shape[dim], math.prod(table.shape[dim + 1 :])
+    outer, count, width = shape_around(table.shape, dim)
     places = build.reshape(build.cast(wanted.node, torch.int32), [1, wanted.value.numel()])
     if outer > 1:
         places = build(aten.add.Tensor, places, build.constant(torch.arange(outer, dtype=torch.int32)[:, None] * count))

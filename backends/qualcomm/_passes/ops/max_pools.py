@@ -13,6 +13,7 @@ from torch.fx import Node
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pool_windows import (
+    UNIT_WINDOW,
     is_padded,
     is_split_by_htp,
     overhang,
@@ -30,23 +31,8 @@ from etnpu.exir.graph.op import Op, is_static
 aten = torch.ops.aten
 
 _MAX_POOL = aten.max_pool2d_with_indices
-_UNIT_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
 _NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
 _no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
-
-
-@rule(
-    aten.max_pool1d,
-    needs=[static_shapes, floats],
-    why=MISSING_FORM.refusal,
-    samples=[sample(lambda x: (F.max_pool1d(x, 2), F.max_pool1d(x[0], 3, 2, 1)), (2, 3, 7))],
-)
-def max_pool1d(op: Op, build: Builder) -> Node:
-    """A 2-d pool of one row."""
-    *batch, channels, length = op.source.shape
-    image = build.reshape(op["self"], [math.prod(batch), channels, 1, length])
-    window = [[unit, *window_of(op, name)] for name, unit in _UNIT_WINDOW.items()]
-    return build.reshape(build(aten.max_pool2d.default, image, *window, op["ceil_mode"]), op.shape)
 
 
 @rule(
@@ -63,12 +49,12 @@ def max_pool1d(op: Op, build: Builder) -> Node:
 def max_pool3d(op: Op, build: Builder) -> Node:
     """Two 2-d pools: one of each frame, and one across the frames."""
     *batch, channels, depth, height, width = op.source.shape
-    window = {name: window_of(op, name) for name in _UNIT_WINDOW}
+    window = {name: window_of(op, name) for name in UNIT_WINDOW}
     frames = build.reshape(op["self"], [math.prod(batch), channels * depth, height, width])
     frames = build(aten.max_pool2d.default, frames, *(sizes[1:] for sizes in window.values()), op["ceil_mode"])
     lines = build.reshape(frames, [math.prod(batch), channels, depth, math.prod(op.shape[-2:])])
-    across = [[window[name][0], unit] for name, unit in _UNIT_WINDOW.items()]
-    if across != [[unit] * 2 for unit in _UNIT_WINDOW.values()]:
+    across = [[window[name][0], unit] for name, unit in UNIT_WINDOW.items()]
+    if across != [[unit] * 2 for unit in UNIT_WINDOW.values()]:
         lines = build(aten.max_pool2d.default, lines, *across, op["ceil_mode"])
     return build.reshape(lines, op.shape)
 

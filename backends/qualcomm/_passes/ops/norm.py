@@ -15,13 +15,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
+from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, dtype_of, is_tensor, shape_of
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor
 
 aten = torch.ops.aten
 
@@ -29,9 +30,9 @@ _CHANNEL_BLOCK = 64
 _STATISTICS = ("weight", "bias", "running_mean", "running_var")
 
 
-def _as_image(build: Builder, x: Node) -> Node:
-    batch, channels, *sizes = shape_of(x)
-    return build.reshape(x, [batch, channels, math.prod(sizes[:-1]), math.prod(sizes[-1:])])
+def _as_image(op: Op) -> list[int]:
+    batch, channels, *sizes = op.shape
+    return [batch, channels, math.prod(sizes[:-1]), math.prod(sizes[-1:])]
 
 
 def _has_wider_weights(op: Op) -> bool:
@@ -86,7 +87,7 @@ def quantized_group_norm(x: Tensor, num_groups: int, weight: Any, bias: Any, eps
 )
 def group_norm_rank(op: Op, build: Builder) -> Node:
     """In three dims, HTP takes the batch for a spatial dim. It runs in four."""
-    return build.reshape(build.again(input=_as_image(build, op["input"])), op.shape)
+    return reshaped(op, build, input=_as_image(op))
 
 
 def _batch_norm(channels: int, kind: Any = nn.BatchNorm1d, **options: Any) -> Callable[[], nn.Module]:
@@ -130,8 +131,8 @@ def batch_norm_before_quantizing(op: Op, build: Builder) -> Node:
     """Stock gives the folded weight of a lone one the encoding of the unfolded. It becomes a depthwise convolution."""
     factor, shift = _as_affine(op)
     weight, bias = build.constant(factor.view(-1, 1, 1, 1), "weight"), build.constant(shift, "bias")
-    image = build(aten.conv2d.default, _as_image(build, op["input"]), weight, bias, [1, 1], [0, 0], [1, 1], len(shift))
-    return build.reshape(image, op.shape)
+    image = build.reshape(op["input"], _as_image(op))
+    return build.reshape(build(aten.conv2d.default, image, weight, bias, [1, 1], [0, 0], [1, 1], len(shift)), op.shape)
 
 
 def _is_folded(op: Op) -> bool:
@@ -201,10 +202,7 @@ def _has_rows_beyond_a_tile(op: Op) -> bool:
 )
 def rms_norm_of_a_tall_tensor(op: Op, build: Builder) -> Node:
     """It is wrong for many batches or heads with a size over 8 before the last dim. Those dims are merged."""
-    with build.encoded(op.source.encoding):
-        lines = build.reshape(op["input"], [1, math.prod(op.shape[:-1]), op.shape[-1]])
-    with build.encoded(op.encoding):
-        return build.as_original(build.reshape(build.again(input=lines), op.shape))
+    return reshaped(op, build, input=[1, math.prod(op.shape[:-1]), op.shape[-1]])
 
 
 @rule(

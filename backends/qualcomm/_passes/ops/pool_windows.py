@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from etnpu.exir.graph.op import Op, per_dim
 
+UNIT_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
+
 
 def pooled_sizes(pool: Op) -> list[int]:
     dims = int(pool.name.partition("pool")[2][0])  # as in avg_pool2d

@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
+from etnpu.backends.qualcomm._passes.ops.pool_windows import UNIT_WINDOW, window_of
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
-from etnpu.backends.transforms.ops.frames import from_rows, rows
+from etnpu.backends.transforms.ops.frames import from_rows, reshaped, rows, with_batch
 from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, per_dim
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
@@ -40,21 +41,23 @@ _RANKS = {
 )
 def pool_without_batch(op: Op, build: Builder) -> Node:
     """A pool or a pixel shuffle with no batch dim gets one."""
-    return build.reshape(build.again(self=build.reshape(op["self"], [1, *op.source.shape])), op.shape)
+    return with_batch(op, build)
 
 
 @rule(
-    aten.avg_pool1d,
+    *(aten.avg_pool1d, aten.max_pool1d),
     needs=[static_shapes, floats],
     why=MISSING_FORM.refusal,
-    samples=[sample(lambda x: (F.avg_pool1d(x, 2), F.avg_pool1d(x[0], 3, 1)), (2, 3, 7))],
+    samples=[
+        sample(lambda x: [y for f in (F.avg_pool1d, F.max_pool1d) for y in (f(x, 2), f(x[0], 3, 2, 1))], (2, 3, 7))
+    ],
 )
-@formula
-def average_pool1d(x: Tensor, kernel_size: Any, stride: Any, op: Op) -> Tensor:
+def pool1d(op: Op, build: Builder) -> Node:
     """A 2-d pool of one row."""
-    window, step = ([1, *per_dim(sizes, 1)] for sizes in (kernel_size, stride or kernel_size))
-    image = x.reshape(-1, x.shape[-2], 1, x.shape[-1])
-    return F.avg_pool2d(image, window, step, [0, *per_dim(op["padding"], 1)], op["ceil_mode"], op["count_include_pad"])
+    *batch, channels, length = op.source.shape
+    window = {name: [unit, *window_of(op, name)] for name, unit in UNIT_WINDOW.items() if name in op}
+    pool = aten.avg_pool2d.default if op.is_(aten.avg_pool1d) else aten.max_pool2d.default
+    return reshaped(op, build, pool, self=[math.prod(batch), channels, 1, length], **window)
 
 
 @rule(
@@ -98,15 +101,11 @@ def product_with_a_vector(x: Tensor, other: Any = None, weight: Any = None, bias
         for norm in (nn.LayerNorm, nn.RMSNorm)
     ],
 )
-@formula
-def norm_of_several_dims(
-    x: Tensor, normalized_shape: list[int], weight: Any, eps: float, op: Op, bias: Any = None
-) -> Tensor:
+def norm_of_several_dims(op: Op, build: Builder) -> Node:
     """HTP normalizes the last dim, so the dims are merged."""
-    size = math.prod(normalized_shape)
-    weight, bias = (each if each is None else each.reshape(size) for each in (weight, bias))
-    options = (weight, eps) if op.is_(aten.rms_norm) else (weight, bias, eps)
-    return op.aten(x.reshape(-1, size), [size], *options)
+    size = math.prod(op["normalized_shape"])
+    merged = {name: [size] for name in ("normalized_shape", "weight", "bias") if op.get(name)}
+    return reshaped(op, build, **merged, input=[op.value.numel() // size, size])
 
 
 @rule(
@@ -118,7 +117,7 @@ def norm_of_several_dims(
 )
 def repeat_into_more_dims(op: Op, build: Builder) -> Node:
     """The tensor gets the new dims first."""
-    return build.update(self=build.reshape(op["self"], [1] * (op.rank - op.source.rank) + op.source.shape))
+    return reshaped(op, build, self=[1] * (op.rank - op.source.rank) + op.source.shape)
 
 
 @rule(

@@ -10,6 +10,7 @@ from torch.fx import Node
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
@@ -129,9 +130,7 @@ def reduction_over_unit_dims(op: Op, build: Builder) -> Node:
     if op["keepdim"]:
         return build.update(dim=counted)
     left = [dim for dim in range(source.rank) if dim in counted or dim not in _plain_dims(op)]
-    with build.encoded(source.encoding):
-        squeezed = build.reshape(source.node, [source.shape[dim] for dim in left])
-    return build.update(self=squeezed, dim=[left.index(dim) for dim in counted])
+    return reshaped(op, build, self=[source.shape[dim] for dim in left], dim=[left.index(dim) for dim in counted])
 
 
 @unfixable(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL, HTP_DTYPES, LEGACY, MAX_RANK, Scatter, unique_index
+from etnpu.backends.transforms.ops.frames import shape_around
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu
 from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
@@ -140,10 +140,7 @@ def scatter_rank(op: Op, build: Builder) -> Node:
     scatter = Scatter.of(op)
 
     def around_dim(node: Any) -> Any:
-        if not is_tensor(node):
-            return node
-        shape, dim = shape_of(node), scatter.dim
-        return build.reshape(node, [math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])])
+        return build.reshape(node, shape_around(shape_of(node), scatter.dim)) if is_tensor(node) else node
 
     if min(_ranks(op)) > 0 and scatter.index_spans_data():
         data, index, source = map(around_dim, (scatter.data, scatter.index, scatter.source))
