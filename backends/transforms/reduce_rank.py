@@ -17,14 +17,14 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.strided.emit_movement import PlanEmitter, source_of
 from etnpu.backends.transforms.strided.functionalize_views import can_functionalize, functionalize
-from etnpu.backends.transforms.strided.rank_rules import RESHAPES, Site, permutation, rule_for, rule_name, shape_of
+from etnpu.backends.transforms.strided.rank_rules import Site, permutation, rule_for, shape_of
 from etnpu.backends.transforms.strided.refresh_strides import refresh_strides
 from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.strided_plan.movement import MIN_RANK_LIMIT, Step, merge_leading, reshape
 from etnpu.backends.transforms.strided_plan.strided_view import Shape
 from etnpu.exir.graph.aliases import Aliases, written_by
 from etnpu.exir.graph.builder import Builder, erase_unused
-from etnpu.exir.graph.kinds import is_dequantize, is_quantize
+from etnpu.exir.graph.kinds import Kind, is_dequantize, is_op, is_quantize
 from etnpu.exir.graph.op import Op, tensors_of
 from etnpu.exir.graph.reasons import is_pinned
 
@@ -123,7 +123,7 @@ class _Reducer:
             elements = source_of(build(aten.clone.default, self.plans(compact, build)))
         plan = reshape(elements, shape_of(node))
         too_high = len(plan.shape) > self.max_rank
-        if plan.op == "reshape" and plan.unshaped.args == node.args[:1] and _is_reshape(node):
+        if plan.op == "reshape" and plan.unshaped.args == node.args[:1] and is_op(node, Kind.RESHAPE):
             result = node
         else:
             result = self.plans(plan, build, requantize=not too_high and not all(map(is_quantize, node.users)))
@@ -147,10 +147,6 @@ def _is_candidate(node: Node, max_rank: int) -> bool:
     return all(map(tensors_of, involved)) and all(isinstance(size, int) and size > 0 for size in sizes)
 
 
-def _is_reshape(node: Node) -> bool:
-    return rule_name(node) in RESHAPES
-
-
 def _written_later(node: Node, aliases: Aliases, max_rank: int) -> list[Node]:
     """The operands and result of a node of high rank through which a later write could tell a view from a copy."""
     if not _is_candidate(node, max_rank):
@@ -163,7 +159,7 @@ def _pixel_pattern(node: Node) -> list[Node]:
     if node.target is not aten.permute.default or _rank(node) != 6 or len(node.users) != 1:
         return []
     split, merged = node.all_input_nodes[0], next(iter(node.users))
-    if not (_is_reshape(split) and _is_reshape(merged) and _is_candidate(node, 5)):
+    if not (is_op(split, Kind.RESHAPE) and is_op(merged, Kind.RESHAPE) and _is_candidate(node, 5)):
         return []
     n, c, *rest = shape_of(split)
     match permutation(node), rest:

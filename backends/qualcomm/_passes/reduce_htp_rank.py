@@ -8,8 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu.backends.transforms.ops.statistics import reduced_dims
 from etnpu.backends.transforms.reduce_rank import ReduceRank
-from etnpu.backends.transforms.strided.rank_rules import RESHAPES, rule_name
-from etnpu.exir.graph.kinds import is_dequantize
+from etnpu.exir.graph.kinds import Kind, is_dequantize, is_op
 from etnpu.exir.graph.op import Op
 
 _REFUSED_IN_FIVE = (  # by HTP's check, in fp16 or in 8a8w
@@ -27,36 +26,34 @@ _AT_MOST_FOUR = frozenset(f"{_REFUSED_IN_FIVE} {_WRONG_IN_FIVE} {_LOWERED_TO_THE
 
 class ReduceHtpRank(ReduceRank):
     def max_rank_of(self, node: Node) -> int:
-        if rule_name(node) in _AT_MOST_FOUR or _computes_integers(node) or _is_scaled_then_reshaped(node):
-            return 4
-        if _reduces_the_batch(node):
-            return 4
-        return super().max_rank_of(node)
+        tests = _is_listed, _computes_integers, _is_scaled_then_reshaped, _reduces_the_batch
+        return 4 if any(test(node) for test in tests) else super().max_rank_of(node)
+
+
+def _is_listed(node: Node) -> bool:
+    return Op(node).base_name in _AT_MOST_FOUR
 
 
 def _computes_integers(node: Node) -> bool:
     """In five dims, HTP's integer sums are wrong and its casts crash. Quantized codes are another matter."""
-    if node.op != "call_function" or rule_name(node) in RESHAPES or "quantize" in rule_name(node):
+    if node.op != "call_function" or is_op(node, Kind.RESHAPE | Kind.CONVERSION):
         return False
-    return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64) and not _holds_codes(node)
-
-
-def _holds_codes(node: Node) -> bool:
-    return any(map(is_dequantize, node.users))
+    holds_codes = any(map(is_dequantize, node.users))
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64) and not holds_codes
 
 
 def _is_scaled_then_reshaped(node: Node) -> bool:
     """HTP accepts a product with one number in five dims, and then can fail to compile a reshape of it."""
-    if rule_name(node) not in ("mul", "div"):
+    if Op(node).base_name not in ("mul", "div"):
         return False
     values = [x.meta.get("val") if isinstance(x, Node) else x for x in node.args]
     scaled = any(not isinstance(x, torch.Tensor) or statically_known_true(x.numel() == 1) for x in values)
-    return scaled and any(name in RESHAPES or name in _AT_MOST_FOUR for name in map(rule_name, node.users))
+    return scaled and any(is_op(user, Kind.RESHAPE) or _is_listed(user) for user in node.users)
 
 
 def _reduces_the_batch(node: Node) -> bool:
     """In five dims, a quantized sum over the first and another is wrong."""
-    if rule_name(node) not in ("sum", "mean", "amax", "amin") or not node.all_input_nodes:
+    if Op(node).base_name not in ("sum", "mean", "amax", "amin") or not node.all_input_nodes:
         return False
     op = Op(node)
     return op.source.rank == 5 and any(dim % 5 == 0 for dim in reduced_dims(op))

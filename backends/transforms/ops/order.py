@@ -16,16 +16,16 @@ from etnpu.backends.transforms.ops.registry import rule
 from etnpu.backends.transforms.rewrite.rule import Need, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, integers, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import LARGEST_PIECE, formula, traced
+from etnpu.backends.transforms.rewrite.types import ATEN_CASTS
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder, erase_unused
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, is_integer, is_static
 from etnpu.exir.passes import cpu_ordering
 
 aten = torch.ops.aten
 
 LONGEST_AT_RUNTIME_QUANTILES = 64  # fp16 then holds a rank to 1/32.
-_CASTS = aten.to, aten._to_copy, aten.type_as
 _static_rule = functools.partial(rule, needs=[static_shapes], why=MISSING_FORM.refusal)
 
 
@@ -171,7 +171,7 @@ def isin(elements: Tensor, test_elements: Tensor, invert: bool) -> Tensor:
 
 def integers_behind(op: Op) -> Node | None:
     """The tensor of integers of which `op` is a cast to float32, which holds them exactly up to 2²⁴."""
-    is_cast = op.is_(*_CASTS) and op.dtype == torch.float32 and is_integer(op.source.dtype)
+    is_cast = op.is_(Kind.CAST) and op.dtype == torch.float32 and is_integer(op.source.dtype)
     return op.source.node if is_cast else None
 
 
@@ -218,7 +218,7 @@ def histogram(op: Op, build: Builder) -> Any:
 
 
 @rule(
-    *(aten.cumsum, aten.sum, *_CASTS),
+    *(aten.cumsum, aten.sum, *ATEN_CASTS),
     when=lambda op: is_integer(op.dtype) and integers_behind(op.source) is not None,
     needs=[static_shapes],
     why=MISSING_FORM.wrong_values,

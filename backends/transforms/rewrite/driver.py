@@ -10,6 +10,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import has_side_effect
 
+from etnpu._compat.private.torch import is_erased
 from etnpu.backends.transforms.rewrite.rule import Rule, RuleSet
 from etnpu.backends.transforms.strided.refresh_strides import refresh_strides
 from etnpu.exir.graph.aliases import Aliases, stored_values
@@ -118,7 +119,7 @@ class _Driver:
         waiting, changed = list(reversed(self.module.graph.nodes)), False
         while waiting:
             op = Op(waiting.pop(), self.stored)
-            for rule in () if op.node._erased else fixes(op, self.rules, also_pinned=also_pinned):
+            for rule in () if is_erased(op.node) else fixes(op, self.rules, also_pinned=also_pinned):
                 if (pieces := self._try(rule, op)) is not None:
                     waiting += reversed(pieces)
                     changed = True

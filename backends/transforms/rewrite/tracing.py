@@ -20,11 +20,14 @@ from etnpu._compat.private.torch import (
     FakeTensor,
     OpOverload,
     TorchDispatchMode,
+    overload_name,
+    schema_of,
     tree_leaves,
     tree_map_only,
     unset_fake_temporarily,
 )
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, base_name, kind_of
 from etnpu.exir.graph.op import Op, is_tensor
 from etnpu.exir.graph.reasons import Cause, Reason
 
@@ -33,9 +36,6 @@ aten = torch.ops.aten
 LARGEST_PIECE = 1 << 22  # Elements up to which a piece may be of any size.
 MOST_GROWTH = 32  # Beyond those, by how much it may be larger than the op's largest tensor.
 
-_COPIES = {aten.alias, aten.clone, aten.contiguous, aten.detach, aten.lift_fresh, aten.lift_fresh_copy}
-_CASTS = {aten.to, aten._to_copy, aten.type_as}
-_RESHAPES = {aten.view, aten._unsafe_view, aten.flatten, aten.unflatten, aten.squeeze, aten.view_as, aten.reshape_as}
 _FILLS = {aten.zeros_like: 0, aten.new_zeros: 0, aten.ones_like: 1, aten.new_ones: 1}
 _SPELLED_OUT = {aten.movedim, aten.mT, aten.numpy_T, aten.narrow, aten.expand_as, aten.broadcast_to, aten.argsort}
 _SPELLED_OUT |= {aten.broadcast_tensors, aten.__and__, aten.__or__, aten.__xor__}
@@ -104,15 +104,15 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim" or all(map(is_known, _tensors((args, kwargs)))):
-            if func._schema.is_mutable and id(args[0]) in self._nodes:
+            if schema_of(func).is_mutable and id(args[0]) in self._nodes:
                 raise Untraceable(f"{func} writes to a constant that is in use")
             return func(*args, **kwargs)
-        packet = func.overloadpacket
-        if func._schema.is_mutable:
+        packet, kind = func.overloadpacket, kind_of(func)
+        if schema_of(func).is_mutable:
             return self._write(func, args, kwargs)
-        if packet in _COPIES:
+        if kind & Kind.COPY:
             return self._tensor(self._node(args[0]))
-        if packet in _CASTS:
+        if kind & Kind.CAST:
             return self._tensor(self.build.cast(self._node(args[0]), func(*args, **kwargs).dtype))
         if packet in _FILLS:
             like = func(*args, **kwargs)
@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
             return self._again(func.decompose, args, kwargs)
         if packet is aten.rsub:
             return self._again(lambda a, b, alpha=1: aten.sub.Tensor(b, a if alpha == 1 else a * alpha), args, kwargs)
-        if packet in _RESHAPES and func is not aten.view.dtype:
+        if kind & Kind.RESHAPE and base_name(func) not in ("reshape", "unsqueeze"):
             func, args, kwargs = aten.reshape.default, (args[0], list(func(args[0].contiguous(), *args[1:]).shape)), {}
         result = self._built(func, args, kwargs)
         if func.is_view:
@@ -132,7 +132,7 @@ class Tracer(TorchDispatchMode):
         node_args, node_kwargs = tree_map_only(Tensor, self._node, (args, kwargs))
         if func is aten.reshape.default:
             return self._tensor(self.build.reshape(node_args[0], args[0].reshape(args[1]).shape))
-        if func._overloadname.startswith("Scalar") and func.overloadpacket in _WITH_TENSORS:
+        if overload_name(func).startswith("Scalar") and func.overloadpacket in _WITH_TENSORS:
             func = _WITH_TENSORS[func.overloadpacket]
         piece = self.build(func, *node_args, **node_kwargs)
         if decomposition := self.decomposition(piece):
@@ -148,8 +148,8 @@ class Tracer(TorchDispatchMode):
     def _write(self, func: OpOverload, args: Any, kwargs: Any) -> Tensor:
         """From here on, the tensor stands for the result of the op's functional form."""
         packet = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
-        functional = getattr(packet, func._overloadname, func)
-        if functional._schema.is_mutable or is_known(args[0]) or id(args[0]) in self._unwritable:
+        functional = getattr(packet, overload_name(func), func)
+        if schema_of(functional).is_mutable or is_known(args[0]) or id(args[0]) in self._unwritable:
             raise Untraceable(f"{func} writes to memory that is shared")
         result = self._again(functional, args, kwargs)
         if result.shape != args[0].shape:

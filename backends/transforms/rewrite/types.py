@@ -8,10 +8,12 @@ import torch
 from torch.fx import Node
 
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, names_of
 from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
 
+ATEN_CASTS = tuple(getattr(aten, name) for name in names_of(Kind.CAST) if hasattr(aten, name))
 COMPARISONS = aten.lt, aten.ge, aten.le, aten.gt, aten.eq, aten.ne
 _OPERANDS = ("self", "other", "exponent", "min", "max")
 

@@ -1,4 +1,4 @@
-"""How each kind of op is done in fewer dims. A new op is a new name in `RULES`.
+"""How each kind of op is done in fewer dims. An op of no `Kind` is a name in `RULES`.
 
 A rule gets the elements of its inputs in row-major order, in whatever shape they happen to have, and returns
 those of its result. It returns None to leave the node as it is.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +32,10 @@ from etnpu.backends.transforms.strided_plan.movement import (
     with_axis,
 )
 from etnpu.backends.transforms.strided_plan.strided_view import Shape, View
-from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.arguments import arguments, with_arguments
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_dequantize
-from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.kinds import Kind, is_dequantize, mutates
+from etnpu.exir.graph.op import Op, is_tensor
 
 Result = Step | list[Step] | None
 
@@ -54,7 +53,7 @@ class Site:
     def __post_init__(self) -> None:
         self.build = Builder(self.node)
         self.given = arguments(self.node)
-        self.first = self.node.target._schema.arguments[0].name  # type: ignore[union-attr]
+        self.first = next(iter(self.given))
 
     @property
     def x(self) -> Step:
@@ -77,14 +76,11 @@ class Site:
 
     def again(self, /, **changes: Any) -> Any:
         """The node's own op with some arguments changed."""
-        names = [argument.name for argument in self.node.target._schema.arguments]  # type: ignore[union-attr]
         values = {k: self.plans(v, self.build) if isinstance(v, Step) else v for k, v in changes.items()}
-        args = [values.pop(name, value) for name, value in zip(names, self.node.args)]
-        kwargs = {k: v for k, v in {**self.node.kwargs, **values}.items() if k != "dim_order"}
+        args, kwargs = with_arguments(self.node, values)
+        kwargs.pop("dim_order", None)
         result = self.build(self.node.target, *args, **kwargs)
-        if isinstance(result.meta["val"], torch.Tensor):
-            return source_of(result)
-        return [source_of(self.build(operator.getitem, result, at)) for at in range(len(result.meta["val"]))]
+        return source_of(result) if is_tensor(result) else [source_of(each) for each in self.build.results(result)]
 
     def again_on(self, x: Step, **changes: Any) -> Any:
         return self.again(**{self.first: x}, **changes)
@@ -94,17 +90,11 @@ def shape_of(node: Node) -> Shape:
     return tuple(node.meta["val"].shape)
 
 
-def rule_name(node: Node) -> str:
-    """`view` for `aten.view.default` and for the edge op `view_copy`."""
-    name = Op(node).name
-    return name if name in RULES or name == "index_copy" else name.removesuffix("_copy")
-
-
 def rule_for(node: Node) -> Callable[[Site], Result] | None:
-    op = Op(node).aten
-    if not Op(node).name or op._schema.is_mutable:
+    op = Op(node)
+    if not op.name or mutates(node):
         return None
-    return RULES.get(rule_name(node), _pointwise if torch.Tag.pointwise in op.tags else None)
+    return RULES.get(op.base_name) or next((rule for kinds, rule in _BY_KIND.items() if op.is_(kinds)), None)
 
 
 def permutation(node: Node) -> list[int]:
@@ -279,8 +269,6 @@ def _on_images(site: Site) -> Result:
 
 def _reduction(site: Site) -> Result:
     dims, shape = site.given.get("dim"), site.shape
-    if "other" in site.given:  # `max` and `min` of two tensors
-        return _pointwise(site)
     if isinstance(dims, int):
         return _along_one_dim(site)
     if not dims:
@@ -313,9 +301,8 @@ def _matmul(site: Site) -> Result:
 
 
 def _pointwise(site: Site) -> Result:
-    tensors = {k: v for k, v in site.given.items() if isinstance(v, Node) and isinstance(v.meta["val"], torch.Tensor)}
     # A 0-d operand stays 0-d, since its rank decides the result's dtype.
-    operands = {name: x for name, x in tensors.items() if shape_of(x)}
+    operands = {name: x for name, x in site.given.items() if is_tensor(x) and shape_of(x)}
     elements = {name: site.elements(x) for name, x in operands.items()}
     whole = math.prod(shape_of(site.node))
     if not operands or any(x.numel not in (1, whole) for x in elements.values()):
@@ -375,35 +362,36 @@ def _listed(value: Any) -> list[int]:
     return [value] if isinstance(value, int) else list(value)
 
 
-RESHAPES = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze")
+_BY_KIND = {
+    Kind.RESHAPE | Kind.COPY: _same_elements,
+    Kind.PERMUTE: _permute,
+    Kind.EXPAND: _expand,
+    Kind.REPEAT: _repeat,
+    Kind.SLICE: _slice,
+    Kind.SPLIT: _split,
+    Kind.JOIN: _cat,
+    Kind.PAD: _pad,
+    Kind.SOFTMAX: _along_one_dim,
+    Kind.REDUCE: _reduction,
+    Kind.CAST: _like_first,
+    Kind.POINTWISE: _pointwise,
+}
 _NAMES: dict[Callable[[Site], Result], str] = {
-    _same_elements: " ".join(RESHAPES) + " view_as reshape_as contiguous clone _clone_dim_order alias detach dropout",
-    _permute: "permute transpose swapaxes swapdims movedim moveaxis mT numpy_T",
-    _expand: "expand expand_as broadcast_to",
-    _repeat: "repeat tile",
+    _same_elements: "dropout",
     _repeat_interleave: "repeat_interleave",
-    _slice: "slice select narrow",
     _slice_scatter: "slice_scatter select_scatter",
     _copy: "copy",
-    _split: "split split_with_sizes chunk unbind tensor_split",
-    _cat: "cat concat concatenate stack",
     _roll: "roll",
     _flip: "flip",
-    _pad: "pad constant_pad_nd",
-    _along_one_dim: "softmax _softmax _safe_softmax log_softmax _log_softmax cumsum index_select glu topk sort",
+    _along_one_dim: "log_softmax _log_softmax cumsum index_select glu topk sort",
     _gather: "gather",
     _index: "index",
     _index_put: "index_put",
     _embedding: "embedding",
     _on_images: "pixel_shuffle pixel_unshuffle",
-    _reduction: "sum mean amax amin max min argmax argmin prod any all var std var_mean logsumexp linalg_vector_norm",
     _on_last_dims: "linear layer_norm native_layer_norm rms_norm",
     _matmul: "matmul",
-    # Pointwise ops that torch does not tag as such.
-    _pointwise: "where masked_fill gelu silu mish elu selu celu relu6 hardtanh hardswish hardsigmoid leaky_relu"
-    " softplus log_sigmoid threshold floor_divide rsub square multiply divide subtract negative absolute clip"
-    " __and__ __or__ __xor__",
-    _like_first: "to _to_copy _to_dim_order_copy type_as full_like zeros_like ones_like dequantize_per_tensor",
+    _like_first: "full_like zeros_like ones_like dequantize_per_tensor",
     _quantize: "quantize_per_tensor",
     _filled: "full zeros ones new_full new_zeros new_ones",
 }

@@ -17,17 +17,16 @@ from etnpu.backends.transforms.ops.frames import rerun, reshaped
 from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import CASTS, Op, is_tensor, shape_of
+from etnpu.exir.graph.kinds import Kind, is_op
+from etnpu.exir.graph.op import Op, is_tensor, shape_of
 
 aten = torch.ops.aten
 
-VIEWS = aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy, aten.permute_copy
 _RETILING = aten.native_layer_norm, aten.rms_norm, aten.sigmoid  # HTP folds a long row into a tile for these.
 
 
 def _untiled(operand: Any) -> Any:
-    while is_op(operand, aten.expand_copy, aten.repeat):
+    while is_op(operand, Kind.EXPAND | Kind.REPEAT):
         operand = operand.args[0]
     return operand
 
@@ -120,7 +119,7 @@ def _as_column(node: Node) -> list[int]:
 
 
 def _is_viewed_as(node: Node, shape: list[int]) -> bool:
-    views = [user for user in node.users if is_op(user, *VIEWS)]
+    views = [user for user in node.users if is_op(user, Kind.RESHAPE | Kind.PERMUTE)]
     return any(_in_four_dims(view) == shape or _is_viewed_as(view, shape) for view in views)
 
 
@@ -163,9 +162,8 @@ def _is_retiled(op: Op) -> bool:
             seen.add(user.node)
             if user.is_(*_RETILING):
                 return True
-            if user.is_(*VIEWS, *CASTS) or (
-                user.aten and torch.Tag.pointwise in user.aten.tags and not _repeats_a_row(user)
-            ):
+            is_pointwise = user.aten and torch.Tag.pointwise in user.aten.tags
+            if user.is_(Kind.RESHAPE | Kind.PERMUTE | Kind.CAST) or (is_pointwise and not _repeats_a_row(user)):
                 waiting.append(user.node)
     return False
 

@@ -13,7 +13,7 @@ from executorch.backends.qualcomm.partition.utils import get_skip_decomp_table
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import BUILDERS, HTP_ANNOTATORS
-from etnpu._compat.private.torch import OpOverload, decomposition_table
+from etnpu._compat.private.torch import OpOverload, can_decompose, decomposition_table
 from etnpu.backends.qualcomm._passes.ops.registry import RULES, rule
 from etnpu.backends.qualcomm.cost.model import boundary_cycles, explained_cycles
 from etnpu.backends.qualcomm.utils.target import Target, Trait
@@ -22,7 +22,8 @@ from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import Tracer, Untraceable
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_op
+from etnpu.exir.graph.encoding import FP16_MAX
+from etnpu.exir.graph.kinds import Kind, is_op, kind_of, mutates
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Reason
 from etnpu.exir.graph.stored import Stored
@@ -31,7 +32,6 @@ logger = logging.getLogger(__name__)
 aten = torch.ops.aten
 
 MOST_ROUND_TRIPS = 16  # What the pieces may cost, in hand-offs of the op's tensors to the CPU and back.
-_LARGEST_FP16 = 65504
 _TYPES = {torch.float32, torch.float16, torch.int64, torch.int32, torch.bool}
 
 # Stock's passes, or rules of a later stage, make ops of these that HTP has.
@@ -43,32 +43,33 @@ _LOWERED_LATER = {
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge, aten.logical_or, aten.logical_xor),
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.bitwise_not, aten.__and__, aten.__or__, aten.__xor__),
 }
-# These compute nothing.
+# These compute nothing. Nor do copies and casts.
 _IDLE = {
-    *(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.dropout, aten.lift_fresh_copy, aten.to, aten.type_as),
+    aten.dropout,
     *(aten.zeros_like, aten.ones_like, aten.empty_like, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
 }
-_PRODUCTS = aten.linear, aten.mm, aten.bmm, aten.matmul, aten.convolution
+_PRODUCTS = Kind.MATMUL, aten.linear, aten.convolution
 _UNBOUNDED = aten.div, aten.reciprocal, aten.rsqrt, aten.log, aten.log1p, aten.exp, aten.expm1, aten.pow, aten.tan
 
 
 @functools.cache
 def _is_native(overload: OpOverload) -> bool:
     is_listed = overload in HTP_ANNOTATORS or str(overload) in BUILDERS or overload in get_skip_decomp_table()
-    return is_listed or overload.overloadpacket in _LOWERED_LATER or overload.overloadpacket in _IDLE
+    is_idle = overload.overloadpacket in _IDLE or bool(kind_of(overload) & (Kind.COPY | Kind.CAST))
+    return is_listed or is_idle or overload.overloadpacket in _LOWERED_LATER
 
 
 def _decomposition(overload: Any) -> Callable[..., Any] | None:
     if overload.namespace == "prims":
         return getattr(overload, "impl_aten", None)
-    return overload.decompose if overload._can_decompose() else decomposition_table.get(overload)
+    return overload.decompose if can_decompose(overload) else decomposition_table.get(overload)
 
 
 def _is_lacking(op: Op) -> bool:
     overload = op.aten
     if overload.namespace != "aten" or _is_native(overload) or not op.node.all_input_nodes:
         return False
-    is_pure = not overload._schema.is_mutable and torch.Tag.nondeterministic_seeded not in overload.tags
+    is_pure = not mutates(op.node) and torch.Tag.nondeterministic_seeded not in overload.tags
     return is_pure and isinstance(op.value, torch.Tensor) and _decomposition(overload) is not None
 
 
@@ -92,7 +93,7 @@ def _is_sound(pieces: list[Node], stored: Stored) -> bool:
     unbounded: set[Node] = set()
     for piece in pieces:
         constant = stored.tensor(piece) if piece.op == "get_attr" else None
-        if constant is not None and constant.is_floating_point() and not constant.abs().max() <= _LARGEST_FP16:
+        if constant is not None and constant.is_floating_point() and not constant.abs().max() <= FP16_MAX:
             return False
         reads_one = not unbounded.isdisjoint(piece.all_input_nodes)
         if reads_one and is_op(piece, aten.where, aten.masked_fill):

@@ -12,21 +12,20 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.barrier import barrier
-from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.backends.transforms.rewrite.types import COMPARISONS
+from etnpu.backends.transforms.rewrite.types import ATEN_CASTS, COMPARISONS
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
 
 _EXPONENT_BITS = 5  # Any larger power of a base beyond ±1 overflows int32.
 _BYTES = integers(16, low=0, high=256, dtype=torch.uint8)
-_SLICES = aten.slice_copy, aten.select_copy, aten.split_with_sizes_copy, aten.unbind
 _SHIFTS = aten.__lshift__, aten.bitwise_left_shift, aten.__rshift__, aten.bitwise_right_shift
 _integer_rule = functools.partial(
     rule, when=lambda op: op.dtype in (torch.int32, torch.int64), needs=[static_shapes], why=MISSING_FORM.refusal
@@ -171,7 +170,7 @@ def bytes_to_floats(op: Op, build: Builder) -> Node:
 
 
 @rule(
-    *(aten.to, aten._to_copy, aten.type_as),
+    *ATEN_CASTS,
     when=lambda op: op.dtype == torch.uint8 and op.source.is_float,
     needs=[static_shapes],
     why=MISSING_FORM.refusal,
@@ -196,8 +195,8 @@ def sign_of_mask(op: Op, build: Builder) -> Node:
 
 def _slices_among(op: Op) -> list[Node]:
     def is_slice(part: Op) -> bool:
-        is_view = part.is_(*VIEWS) or part.node.target is operator.getitem
-        return is_slice(part.source) if is_view else part.is_(*_SLICES)
+        is_view = part.is_(Kind.RESHAPE | Kind.PERMUTE) or part.node.target is operator.getitem
+        return is_slice(part.source) if is_view else part.is_(Kind.SLICE | Kind.SPLIT)
 
     return [part for part in op["tensors"] if is_slice(Op(part))]
 

@@ -21,19 +21,16 @@ from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
+from etnpu.exir.graph.kinds import Kind, edge_ops, is_dequantize, is_op, is_quantize, mutates
 from etnpu.exir.graph.op import Op, is_static, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 
-RESHAPES = aten.view_copy, aten.squeeze_copy, aten.unsqueeze_copy
-MOVES = *RESHAPES, aten.permute_copy, aten.expand_copy, aten.slice_copy, aten.select_copy, aten.repeat, aten.flip
-
 
 def _is_empty_result(op: Op) -> bool:
     value = op.node.meta["val"]
-    is_computed = op.name and op.node.all_input_nodes and not op.aten._schema.is_mutable
+    is_computed = op.name and op.node.all_input_nodes and not mutates(op.node)
     return bool(is_computed) and is_static(value) and not value.numel()
 
 
@@ -84,14 +81,12 @@ def stack_before_quantizing(op: Op, build: Builder) -> Node:
 
 
 def _is_moved_into_codes(node: Node) -> bool:
-    readers = node.users
-    return bool(readers) and all(
-        is_quantize(reader) or (is_op(reader, *MOVES, aten.cat) and _is_moved_into_codes(reader)) for reader in readers
-    )
+    moves = (reader for reader in node.users if not is_quantize(reader))
+    return bool(node.users) and all(is_op(move, Kind.MOVE, aten.cat) and _is_moved_into_codes(move) for move in moves)
 
 
 @rule(
-    *MOVES,
+    *edge_ops(Kind.MOVE),
     when=lambda op: is_dequantize(op.source.node) and not op.is_quantized and _is_moved_into_codes(op.node),
     at=Stage.EDGE,
     on=Trait.QNN,
@@ -104,7 +99,7 @@ def piece_of_a_quantized_copy(op: Op, build: Builder) -> Node:
 
 
 @rule(
-    *RESHAPES,
+    *edge_ops(Kind.RESHAPE),
     when=lambda op: op.is_quantized and op.source.is_float,
     at=Stage.BUILD,
     on=Trait.QNN,

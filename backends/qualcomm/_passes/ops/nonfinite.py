@@ -12,6 +12,7 @@ from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
+from etnpu.exir.graph.encoding import FP16_MAX
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Cause, Reason
 
@@ -19,7 +20,6 @@ aten = torch.ops.aten
 
 _INFINITIES = aten.isinf, aten.isposinf, aten.isneginf
 _TESTS = aten.isnan, aten.isfinite, *_INFINITIES
-_LARGEST = torch.finfo(torch.float16).max
 _TELLS_THEM_APART = Reason(Cause.DTYPE, "HTP cannot tell a NaN in an input from an infinity")
 
 
@@ -102,5 +102,5 @@ def nan_to_num(x: Tensor, nan: float | None, posinf: float | None, neginf: float
         return torch.where(_is_beyond(x), nan, x)
     if _is_input(op.source):
         return _TELLS_THEM_APART
-    lowest, highest = -_LARGEST if neginf is None else neginf, nan if posinf is None else posinf
+    lowest, highest = -FP16_MAX if neginf is None else neginf, nan if posinf is None else posinf
     return torch.where(_is_beyond(x), torch.where(x < 0, torch.tensor(lowest, dtype=x.dtype), highest), x)

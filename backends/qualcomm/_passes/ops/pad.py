@@ -13,7 +13,6 @@ from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
-from etnpu.backends.qualcomm._passes.ops.broadcasts import VIEWS
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
@@ -21,11 +20,11 @@ from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import is_known
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 
-_KEEP_UNIFORM = aten._to_copy, aten.view_copy, aten.expand_copy, aten.permute_copy
 _static_sizes = Need("static shapes", lambda op: is_static(op.value))
 
 
@@ -158,7 +157,7 @@ def float_pad_border(op: Op, build: Builder) -> Node | None:
 
 def _uniform_value(op: Op) -> float | None:
     """The one value of a tensor that is filled with it."""
-    while op.is_(*_KEEP_UNIFORM):
+    while op.is_(Kind.CAST | Kind.RESHAPE | Kind.PERMUTE | Kind.EXPAND):
         op = op.source
     if op.is_(aten.full):
         return op["fill_value"]
@@ -199,7 +198,7 @@ def appended_constant(op: Op, build: Builder) -> Node | None:
 
 def _border_values(op: Op) -> list[float]:
     """What a tensor has just been padded with. HTP also takes a join with a uniform constant for a pad."""
-    while op.is_(*VIEWS):
+    while op.is_(Kind.RESHAPE | Kind.PERMUTE):
         op = op.source
     if op.is_(aten.cat):
         return [value for part in op["tensors"] if (value := _uniform_value(Op(part, op.stored))) is not None]

@@ -22,13 +22,12 @@ from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.backends.transforms.rewrite.why import SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import Encoding
-from etnpu.exir.graph.kinds import is_dequantize, is_op, is_quantize
+from etnpu.exir.graph.kinds import Kind, is_dequantize, is_op, is_quantize
 from etnpu.exir.graph.op import Op, is_tensor, same_shape
 
 aten = torch.ops.aten
 
 _NEARLY_SYMMETRIC = 0.15  # Of half the codes. The fault was seen up to 0.08, and not at 0.15.
-_EXPANDS = aten.expand, aten.expand_as, aten.expand_copy, aten.broadcast_to
 
 
 @rule(
@@ -69,7 +68,7 @@ def power_of_negative_zero(op: Op, build: Builder) -> Node:
 
 
 def _has_expanded_divisor(op: Op) -> bool:
-    return is_op(op["other"], *_EXPANDS) and is_tensor(op["self"]) and same_shape(op.source.shape, op.shape)
+    return is_op(op["other"], Kind.EXPAND) and is_tensor(op["self"]) and same_shape(op.source.shape, op.shape)
 
 
 @rule(
