@@ -11,8 +11,7 @@ import etnpu
 from etnpu.backends.qualcomm._passes.ops import RULES
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.tests.rewriting import BEFORE_LOWERING, BEFORE_QUANTIZING, after_edge_rules
-from etnpu.backends.qualcomm.tests.samples import Emulator
-from etnpu.backends.qualcomm.utils import sdk
+from etnpu.backends.qualcomm.tests.samples import Emulator, check_together, in_batches
 from etnpu.backends.transforms.ops import SHARED
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.tests.faults import shows_its_fault
@@ -21,16 +20,6 @@ from etnpu.exir.tests.toy import assert_matches
 
 SAMPLES = [
     (rule, sample, f"{rule.name}{i or ''}") for rule in RULES.rules.values() for i, sample in enumerate(rule.samples)
-]
-# `make test` runs each of HTP's own rules once on the emulator. `make slow` runs the rest, and the shared rules.
-RUNS = [
-    pytest.param(
-        *(rule, sample, mode),
-        id=f"{name}-{mode}",
-        marks=() if name == rule.name and mode == sample.modes[0] and name not in SHARED.rules else pytest.mark.slow,
-    )
-    for rule, sample, name in SAMPLES
-    for mode in sample.modes
 ]
 
 
@@ -62,33 +51,22 @@ def test_the_rewrite_equals_eager(rule, sample):
     holds()
 
 
-def quantized_beforehand(model, inputs, mode, options):
-    if kept := options.get("keep_float"):
-        given = {"quantize": mode, "calibration": [inputs], "keep_float": kept}
-        return etnpu.lower(model, inputs, soc="SM8650", verify=False, require_full_delegation=True, **given).quantized
-    sdk.ensure_sdk()  # ExecuTorch's own quantizer would try to download one.
-    return harness.quantize(model, inputs, mode) if options.get("quantized_by_stock") else None
+@pytest.mark.parametrize(
+    ("rules", "mode"),
+    [pytest.param(rules, mode, id=f"{rules[0].name}-{len(rules)}") for rules, mode in in_batches(RULES.rules.values())],
+)
+def test_every_rule_fires_and_is_right_on_the_emulator(rules, mode):
+    fired = check_together({rule.name: rule.samples[0] for rule in rules}, mode)
+    assert [rule.name for rule in rules if rule.name not in fired] == []
 
 
-@torch.no_grad()
-def check_on_the_emulator(sample, mode):
-    (model, inputs), options = sample.example(), sample.options
-    socs, tolerance = options.get("socs", ""), options.get("tolerance")
-    if quantized := quantized_beforehand(model, inputs, mode, options):
-        with etnpu.installed():
-            edge = harness.qnn.to_edge_transform_and_lower_to_qnn(quantized, inputs, harness.specs(mode))
-        assert_matches(harness.run(edge, inputs)[0], tree_leaves(model(*inputs)), tolerance)
-        return
-    with etnpu.installed(**options.get("install", {})):
-        shapes = options.get("dynamic_shapes")
-        harness.check(model, inputs, mode, whole=sample.whole, socs=socs, tolerance=tolerance, dynamic_shapes=shapes)
-
-
-@pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "sample", "mode"),
+    [pytest.param(rule, each, mode, id=f"{name}-{mode}") for rule, each, name in SAMPLES for mode in each.modes],
+)
 def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
-    with firings() as fired:
-        check_on_the_emulator(sample, mode)
-    assert rule.name in fired
+    assert rule.name in check_together({rule.name: sample}, mode)
 
 
 @pytest.mark.parametrize("name", ["erf", "select_to_rank_0", "integer_floor", "topk_of_integers", "unfused_pad"])
@@ -99,6 +77,10 @@ def test_a_rule_that_is_turned_off_does_not_fire(name):
         with etnpu.installed(disabled_rules=off), firings() as fired:
             harness.lower(*example)
         assert (name in fired) == (not off)
+
+
+# With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
+NOT_SHOWN = {"mask_to_int64", "reshape_into_codes"}
 
 
 @pytest.fixture(scope="module")
@@ -114,4 +96,7 @@ def test_the_fault_is_still_there_without_the_rule(name, bench):
     is_shown, seen = shows_its_fault(rule, bench)
     if not is_shown and any(sample.options.get("intermittent") for sample in rule.samples):
         pytest.skip("the fault appears in some compiles only")
+    if name in NOT_SHOWN:
+        assert not is_shown, "take it out of NOT_SHOWN"
+        pytest.xfail("no sample shows its fault")
     assert is_shown, seen

@@ -22,8 +22,9 @@ LEAST_GAIN = 1.5
 _NATIVE_DEATHS = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGFPE, -signal.SIGILL}
 _OUTLIVED = {"crashed": Symptom.CRASH, "HTP failed to compile": Symptom.REFUSED, "Arm's backend failed": Symptom.RAISES}
 _RUNNERS = ("executorch.runtime", "etnpu.backends.arm.tosa.reference_model")
-_STOCK = ("executorch.", "torchao.", "torch.ao.")
-_BYSTANDERS = ("torch.", "sympy.", "contextlib", "copy")
+# The last two run a graph. It ran in eager, so it has been lowered wrongly.
+_STOCK = ("executorch.", "torchao.", "torch.fx.graph_module", "torch.fx.interpreter")
+_BYSTANDERS = ("torch.", "etnpu.exir.speed.", "sympy.", "contextlib", "copy")
 
 
 class Trial(NamedTuple):
@@ -47,7 +48,7 @@ class Bench:
     def is_whole(self, program):
         return True
 
-    def cycles(self, program):
+    def cycles(self, program, off):
         raise NotImplementedError
 
     @torch.no_grad()
@@ -73,9 +74,9 @@ def shows_its_fault(rule, bench):
             while stand_ins:  # A rule that steps in for the missing one would hide the fault, so it goes too.
                 off |= stand_ins
                 symptoms, fired, more_cycles = trial(rule, bench, sample, mode, off)
+                seen[name] |= symptoms | ({"cycles": (cycles, more_cycles)} if cycles else {})
                 if more_cycles > LEAST_GAIN * cycles:
                     symptoms[Symptom.SLOW] = f"{more_cycles:,} against {cycles:,}"
-                seen[name] |= symptoms
                 if rule.why.symptom in symptoms:
                     return True, seen
                 stand_ins = fired - usual - off
@@ -94,7 +95,7 @@ def trial(rule, bench, sample, mode, off):
             program = bench.lower(sample, mode, model, copy.deepcopy(inputs), off)
             if sample.whole and not bench.is_whole(program):
                 symptoms[Symptom.REFUSED] = "it is not one delegate"
-            cycles = bench.cycles(program) if rule.why.symptom is Symptom.SLOW else 0
+            cycles = bench.cycles(program, off) if rule.why.symptom is Symptom.SLOW else 0
             symptoms |= _differences(bench.run(program, inputs), wanted, bench.tolerance(sample, mode))
         for text in (str(each.message) for each in warned):
             symptoms |= {symptom: text for words, symptom in _OUTLIVED.items() if words in text}
@@ -133,6 +134,7 @@ def _noting_errors(symptoms):
     except Exception as error:
         origin = _origin(error)
         if not origin.startswith(_RUNNERS + _STOCK):
+            error.add_note(f"This arose in {origin}, so it is no symptom.")
             raise
         symptoms[Symptom.CRASH if origin.startswith(_RUNNERS) else Symptom.RAISES] = f"{origin}: {error!r}"
 
@@ -143,4 +145,4 @@ def _origin(error):
     while error:
         modules += (frame.f_globals.get("__name__", "torch.fx") for frame, _ in traceback.walk_tb(error.__traceback__))
         error = error.__cause__
-    return next(name for name in reversed(modules) if name.startswith(_STOCK) or not name.startswith(_BYSTANDERS))
+    return next(name for name in reversed(modules) if name.startswith(_STOCK) or not f"{name}.".startswith(_BYSTANDERS))

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 @unfixable(
     otherwise=cpu("TOSA has no empty tensors", Cause.SHAPE),
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x: (x[:, :0] @ x[:0] + 1, x.split([3, 0])[0]), (3, 4), modes="tosa-fp", whole=False)],
 )
 def empty_tensor(op: Op) -> bool:
@@ -54,7 +54,7 @@ def log1p(op: Op, build: Builder) -> Node:
     when=lambda op: op["dim"] != 1,
     needs=[floats, static_shapes],
     at=Stage.ANNOTATION,
-    why=STOCK_BUG.wrong_values,
+    why=STOCK_BUG.exception,
     samples=[sample(lambda x, y: F.cosine_similarity(x, x + y, dim=2), (2, 4, 8), (8,), modes="tosa-int")],
 )
 def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:

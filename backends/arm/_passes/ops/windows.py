@@ -97,7 +97,7 @@ def _leaves_rows(op: Op) -> bool:
     when=_leaves_rows,
     needs=[static_shapes],
     at=Stage.EDGE,
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.crash,
     samples=[
         sample(
             lambda x: (F.avg_pool2d(x, 1, 2, ceil_mode=True), F.max_pool2d(x, 2, 3, ceil_mode=True)),

@@ -27,6 +27,7 @@ FAMILIES = {
     "resize": "Resizing",
     "cliffs": "Slow forms",
     "pad": "Padding",
+    "fusions": "Ops that are kept apart by an op between them",
     "movement": "Copies",
     "dynamic": "Dynamic shapes",
     "scatter": "Scatter",

@@ -9,22 +9,20 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from executorch.backends.qualcomm.utils.constants import QCOM_INSERTED_PERMUTE
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier, encoded_barrier
+from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.pointwise import encode_anew
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
-from etnpu.backends.qualcomm.utils.target import TILE_SIDE, Trait
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import is_dequantize, is_op
-from etnpu.exir.graph.op import Op, is_static
+from etnpu.exir.graph.kinds import is_dequantize
+from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
-_LEAST_SAFE_SIDE = 14
 _MOST_MAGNIFICATION = 1024  # The fault was seen at 8,000, and not at 4,000.
 
 
@@ -154,51 +152,6 @@ def extreme_of_two_images(op: Op, build: Builder) -> Node:
     """In 8 bits and at some heights, a convolution reads garbage from it. It becomes a comparison and a select."""
     is_first = build(aten.gt.Tensor if op.is_(aten.maximum) else aten.lt.Tensor, op["self"], op["other"])
     return build.as_original(build(aten.where.self, is_first, op["self"], op["other"]))
-
-
-def _gated_operand(op: Op) -> str | None:
-    """Of `x * sigmoid(x)`, in either order, the name of `x`."""
-    pairs = ("self", "other"), ("other", "self")
-    return next((x for x, gate in pairs if is_op(op[gate], aten.sigmoid) and op[gate].args[0] is op[x]), None)
-
-
-def _is_large_feature_map(x: Op) -> bool:
-    """A convolution's result as it is stored, at sizes that were right in every trial. These hold most cycles."""
-    if not (x.rank == 4 and QCOM_INSERTED_PERMUTE in x.node.meta and x.source.is_(aten.convolution)):
-        return False
-    _, height, width, _ = x.shape
-    return min(height, width) >= _LEAST_SAFE_SIDE and height <= 4 * width
-
-
-def _is_tall_16_bit_silu(op: Op) -> bool:
-    is_tall = op.rank > 2 and is_static(op.value) and op.shape[-3] > TILE_SIDE
-    name = _gated_operand(op) if is_tall and op.encoding and op.encoding.bits > 8 else None
-    return name is not None and not _is_large_feature_map(op.operand(name))
-
-
-@rule(
-    aten.mul.Tensor,
-    when=_is_tall_16_bit_silu,
-    at=Stage.LAID_OUT,
-    otherwise=cpu("HTP's 16-bit SiLU is wrong on a tensor of several tiles"),
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[
-        sample(
-            lambda conv, x: (conv(F.silu(conv(x))), F.silu(x[..., :7, :])),
-            (1, 32, 9, 9),
-            layer=lambda: torch.nn.Conv2d(32, 32, 1),
-            modes="16a8w",
-            tolerance=0.02,
-        )
-    ],
-)
-def tall_silu(op: Op, build: Builder) -> Node:
-    """In 16 bits and over 8 rows, the op that HTP fuses `x * sigmoid(x)` into is wrong for some shapes and neighbours.
-
-    An op is put between `x` and the product, unless `x` is a convolution's result of at least 14 by 14.
-    """
-    name: Any = _gated_operand(op)
-    return build.update(**{name: encoded_barrier(build, op.operand(name))})
 
 
 @rule(

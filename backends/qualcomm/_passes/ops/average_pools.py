@@ -57,7 +57,7 @@ def _average_pools(x: Tensor) -> list[Tensor]:
     when=_has_inexact_window,
     needs=[static_shapes, floats],
     otherwise=cpu("HTP averages these windows wrongly"),
-    why=QNN_2_51_FAULT.wrong_values,
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(lambda x: aten.avg_pool3d(x, [2], [1], [1], True, False, 2), (1, 2, 4, 5, 3), tolerance=0.02)],
 )
 @formula

@@ -7,11 +7,9 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.transforms.ops.frames import rerun, reshaped
 from etnpu.backends.transforms.rewrite.rule import Stage, static_shapes
@@ -21,8 +19,6 @@ from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, is_tensor, shape_of
 
 aten = torch.ops.aten
-
-_RETILING = aten.native_layer_norm, aten.rms_norm, aten.sigmoid  # HTP folds a long row into a tile for these.
 
 
 def _untiled(operand: Any) -> Any:
@@ -109,25 +105,25 @@ def product_of_one_term(op: Op, build: Builder) -> Node:
     return build(aten.mul.Tensor, *op.args)
 
 
-def _in_four_dims(node: Node) -> list[int]:
+def in_four_dims(node: Node) -> list[int]:
     return [1] * (4 - len(shape_of(node))) + shape_of(node)
 
 
 def _as_column(node: Node) -> list[int]:
-    batch, height, width, depth = _in_four_dims(node)
+    batch, height, width, depth = in_four_dims(node)
     return [batch, width, height, depth]
 
 
 def _is_viewed_as(node: Node, shape: list[int]) -> bool:
     views = [user for user in node.users if is_op(user, Kind.RESHAPE | Kind.PERMUTE)]
-    return any(_in_four_dims(view) == shape or _is_viewed_as(view, shape) for view in views)
+    return any(in_four_dims(view) == shape or _is_viewed_as(view, shape) for view in views)
 
 
 def _is_row_that_becomes_a_column(op: Op) -> bool:
     is_wide = op.encoding.bits > 8 if op.encoding else op.dtype == torch.int32
     if not is_wide or op.rank > 4 or not all(is_tensor(op[name]) for name in ("self", "other")):
         return False
-    _, height, width, _ = _in_four_dims(op.node)
+    _, height, width, _ = in_four_dims(op.node)
     return height == 1 < width and _is_viewed_as(op.node, _as_column(op.node))
 
 
@@ -145,45 +141,3 @@ def _is_row_that_becomes_a_column(op: Op) -> bool:
 def row_that_becomes_a_column(op: Op, build: Builder) -> Node:
     """In 16 bits and int32, it is wrong if `[N, 1, W, C]` is then viewed as `[N, W, 1, C]`. It runs in that shape."""
     return reshaped(op, build, self=_as_column(op["self"]), other=_as_column(op["other"]))
-
-
-def _repeats_a_row(op: Op) -> bool:
-    if not op.is_(aten.add.Tensor, aten.mul.Tensor) or op.rank > 4 or (op.encoding and op.encoding.bits <= 8):
-        return False
-    _, height, width, _ = _in_four_dims(op.node)
-    return height > 1 and width > 4 and any(_in_four_dims(each)[1:3] == [1, width] for each in op.node.all_input_nodes)
-
-
-def _is_retiled(op: Op) -> bool:
-    """Whether a later op's reshape can move up to `op`. Another such broadcast stops it, once that is mended."""
-    waiting, seen = [op.node], set[Node]()
-    while waiting:
-        for user in map(Op, set(waiting.pop().users) - seen):
-            seen.add(user.node)
-            if user.is_(*_RETILING):
-                return True
-            is_pointwise = user.aten and torch.Tag.pointwise in user.aten.tags
-            if user.is_(Kind.RESHAPE | Kind.PERMUTE | Kind.CAST) or (is_pointwise and not _repeats_a_row(user)):
-                waiting.append(user.node)
-    return False
-
-
-@rule(
-    aten.add.Tensor,
-    aten.mul.Tensor,
-    when=lambda op: _repeats_a_row(op) and _is_retiled(op),
-    at=Stage.LAID_OUT,
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[
-        sample(lambda x, p: F.layer_norm(x + p, (32,)), (2, 16, 32), (16, 32)),
-        sample(lambda x, p: F.rms_norm((x * p + x).view(48, 32), (32,)), (2, 24, 32), (24, 32)),
-        sample(lambda x, p: (x + p).half().float().sigmoid(), (2, 16, 32), (16, 32), modes="fp16"),
-        sample(lambda x, p: (p + x).sigmoid(), (2, 3, 16, 8), (2, 1, 16, 1), modes="fp16"),
-    ],
-)
-def row_repeated_before_a_norm(op: Op, build: Builder) -> Node:
-    """In fp16 and 16 bits, HTP misreads a broadcast such as positions over a batch if a norm or a sigmoid follows.
-
-    An op is put after it.
-    """
-    return build.encode(barrier(build, rerun(op, build)), op.encoding)

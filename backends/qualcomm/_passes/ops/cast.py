@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
-from torch import nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.integer import is_nonzero
-from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats
@@ -24,7 +21,6 @@ from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.kinds import is_dequantize, is_quantize
 from etnpu.exir.graph.op import CASTS, Op, is_integer
 from etnpu.exir.graph.provenance import get_note
-from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 
@@ -81,7 +77,7 @@ def float_to_integer(op: Op, build: Builder) -> Node:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's cast takes the values for quantized codes"),
-    why=QNN_2_51_FAULT.wrong_values,
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(lambda i, x: (i.float() * x, (i > 0).float().exp()), integers(8), (8,), modes="8a8w 16a8w")],
 )
 def cast_to_quantized(op: Op, qnn: OpSequence) -> Any:
@@ -118,27 +114,6 @@ def mask_to_int64(op: Op, qnn: OpSequence) -> Any:
     return qnn.add(qnn_ops.OpCast, [qnn.step(qnn_ops.OpCast, qnn.tensor(op["self"]), dtype=torch.int32)], qnn.result())
 
 
-@rule(
-    *CASTS,
-    when=lambda op: op.is_quantized and op.source.is_float and op.source.is_(aten.rms_norm),
-    at=Stage.LAID_OUT,
-    why=QNN_2_51_FAULT.refusal,
-    samples=[
-        sample(
-            lambda linear, x: linear(F.rms_norm(x, [512])).tanh(),
-            (1, 32, 512),
-            layer=lambda: nn.Linear(512, 1024),
-            modes="16a8w",
-            keep_float="rms_norm",
-            tolerance=0.02,
-        )
-    ],
-)
-def float_norm_to_quantized(op: Op, build: Builder) -> Node:
-    """HTP fuses the two, and then fails to compile a wide layer that follows. An op is put between them."""
-    return build.update(self=barrier(build, op["self"]))
-
-
 def _casts_codes_to_integer(op: Op) -> bool:
     """HTP refuses 16 bits, so the CPU casts those of them that fp16 would round too coarsely."""
     source = op.source.encoding
@@ -166,16 +141,6 @@ def quantized_to_integer(op: Op, qnn: OpSequence) -> Any:
     if op.dtype != torch.int32:
         whole = qnn.step(qnn_ops.OpCast, whole, dtype=torch.int32)
     return qnn.add(qnn_ops.OpCast, [whole], qnn.result())
-
-
-@unfixable(
-    otherwise=cpu("an int64 tensor of rank 5 crashes HTP's compiler", Cause.SHAPE),
-    why=QNN_2_51_FAULT.crash,
-    samples=[sample(lambda i: i.flip(0), integers(2, 2, 2, 2, 2), modes="fp16", whole=False)],
-)
-def int64_of_rank_5(op: Op) -> bool:
-    """A cast to int64 of rank 5, or a view of such a tensor, crashes HTP's compiler."""
-    return any(tensor.dtype == torch.int64 and tensor.dim() >= 5 for tensor in op.tensors)
 
 
 @rule(
@@ -207,7 +172,7 @@ def _converts(clone: Op) -> bool:
     when=_converts,
     at=Stage.EDGE,
     on=Trait.QNN,
-    why=STOCK_BUG.wrong_values,
+    why=STOCK_BUG.refusal,
     samples=[
         sample(
             lambda x, i: ((y := x.tanh()).scatter(1, i, 30.0) / 30, y * 2),

@@ -15,7 +15,6 @@ from torch import nn
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
@@ -145,36 +144,6 @@ def conv_without_batch(op: Op, build: Builder) -> Node:
     return build(aten.squeeze.dim, build.again(input=build(aten.unsqueeze.default, op["input"], 0)), 0)
 
 
-def _views_linear_in_five_dims(op: Op) -> bool:
-    source = op.source
-    while source.is_(aten.view_copy, aten.relu, aten.hardtanh, aten.clamp):  # HTP fuses these too.
-        source = source.source
-    return (
-        op.rank == 5
-        and source.is_(aten.linear, aten.matmul, aten.mm)
-        and op.shape[-1] in (1, source.shape[-1])
-        and source.rank < 5
-    )
-
-
-@rule(
-    aten.view_copy,
-    when=_views_linear_in_five_dims,
-    at=Stage.LAID_OUT,
-    otherwise=cpu("HTP fuses a linear layer and this view of it wrongly"),
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[
-        sample(operator.call, (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), tolerance=0.01),
-        sample(lambda layer, x: layer(x).relu(), (4, 4, 2, 4, 2), layer=lambda: nn.Linear(2, 4), modes="8a8w"),
-        sample(lambda x: (x @ torch.tensor([[1.0, 2], [3, -4]])).view(1, 4, 2, 2, 1), (8, 2), modes="fp16"),
-    ],
-)
-def linear_of_rank_5(op: Op, build: Builder) -> Node:
-    """HTP fuses a matrix product with a view of rank 5, and then crashes or is wrong. An op is put between them."""
-    with build.encoded(op.encoding):
-        return build.update(self=barrier(build, op["self"]))
-
-
 @unfixable(
     aten.convolution,
     otherwise=cpu("HTP computes this grouped transposed convolution wrongly: use one group"),
@@ -234,7 +203,7 @@ def _ternary_convolution() -> nn.Module:
     when=lambda op: op["dtype"] == torch.int8 and op["quant_max"] - op["quant_min"] < 4,
     at=Stage.EDGE,
     on=Trait.BEFORE_V73,
-    why=QNN_2_51_FAULT.wrong_values,
+    why=QNN_2_51_FAULT.refusal,
     samples=[
         sample(operator.call, (1, 32, 6, 6), layer=_ternary_convolution, modes="16a2w", socs=soc)
         for soc in ("SM8350", "SM8450")

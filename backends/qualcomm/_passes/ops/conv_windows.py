@@ -38,9 +38,9 @@ aten = torch.ops.aten
     why=STOCK_BUG.exception,
     samples=[
         sample(
-            lambda x, w: F.conv_transpose2d(x, w, None, 1, 2, 2, 1, 3),
+            operator.call,
             (1, 2, 4, 4),
-            (2, 3, 2, 2),
+            layer=lambda: nn.ConvTranspose2d(2, 3, 2, padding=2, output_padding=2, dilation=3),
             modes="fp16",
             whole=False,
         )
@@ -160,9 +160,8 @@ def output_padding(op: Op, build: Builder) -> Node:
     why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
-            lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), (1, 0), 1),
-            (1, 1, 5, 2),
-            (1, 32, 3, 3),
+            lambda x, w, bias: F.conv_transpose2d(x, w, bias, (2, 3), (1, 0), 1),
+            *((1, 1, 5, 2), (1, 32, 3, 3), (32,)),
             modes="fp16",
             whole=False,
         )

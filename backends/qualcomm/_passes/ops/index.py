@@ -57,7 +57,7 @@ def is_single_lookup(op: Op) -> bool:
     at=Stage.ATEN | Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("HTP looks up by one tensor of positions, and these indices cannot be merged"),
-    why=STOCK_BUG.wrong_values,
+    why=STOCK_BUG.refusal,
     samples=[
         sample(
             lambda x, rows, columns: (x[rows, columns], x[:, rows[:, None], columns], x[rows, :, columns]),

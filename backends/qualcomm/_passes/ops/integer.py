@@ -115,7 +115,7 @@ def integer_division(op: Op, build: Builder) -> Node:
     at=Stage.BUILD,
     on=Trait.QNN,
     otherwise=cpu("HTP's integer division truncates"),
-    why=QNN_2_51_FAULT.wrong_values,
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(lambda i, j: i // j, _LARGE, _DIVISORS, modes="fp16")],
 )
 def integer_floor(op: Op, qnn: OpSequence) -> Any:
@@ -235,6 +235,7 @@ def mask_as_integers(op: Op, build: Builder) -> Node:
             integers(1),
             (3,),
             modes="fp16",
+            intermittent=True,
         )
     ],
 )

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.barrier import barrier
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, positions, sample
@@ -19,7 +16,6 @@ from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.types import ATEN_CASTS, COMPARISONS
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_integer, is_tensor
 
 aten = torch.ops.aten
@@ -173,7 +169,7 @@ def bytes_to_floats(op: Op, build: Builder) -> Node:
     *ATEN_CASTS,
     when=lambda op: op.dtype == torch.uint8 and op.source.is_float,
     needs=[static_shapes],
-    why=MISSING_FORM.refusal,
+    why=MISSING_FORM.wrong_values,
     samples=[sample(lambda x: (x * 3).byte(), distinct(16))],
 )
 def floats_to_bytes(op: Op, build: Builder) -> Node:
@@ -191,30 +187,3 @@ def floats_to_bytes(op: Op, build: Builder) -> Node:
 def sign_of_mask(op: Op, build: Builder) -> Node:
     """It is a copy."""
     return build(aten.clone.default, op["self"])
-
-
-def _slices_among(op: Op) -> list[Node]:
-    def is_slice(part: Op) -> bool:
-        is_view = part.is_(Kind.RESHAPE | Kind.PERMUTE) or part.node.target is operator.getitem
-        return is_slice(part.source) if is_view else part.is_(Kind.SLICE | Kind.SPLIT)
-
-    return [part for part in op["tensors"] if is_slice(Op(part))]
-
-
-@rule(
-    aten.cat,
-    when=lambda op: op.dtype == torch.int32 and 0 < len(_slices_among(op)) < len(op["tensors"]),
-    at=Stage.LAID_OUT,
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[
-        sample(
-            lambda i: (F.pad(i[:, 6:11], [1, 2]), F.pad(i.split(4, 1)[1], [2, 0])),
-            integers(3, 16, low=1, dtype=torch.int32),
-            modes="fp16",
-        )
-    ],
-)
-def padded_slice(op: Op, build: Builder) -> Node:
-    """HTP takes zeros beside a slice for the rest of its source. An op is put between the slice and the join."""
-    apart = {part: barrier(build, part) for part in _slices_among(op)}
-    return build.update(tensors=[apart.get(part, part) for part in op["tensors"]])

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
 from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     UNIT_WINDOW,
     is_padded,
@@ -31,7 +29,7 @@ from etnpu.exir.graph.op import Op, is_static
 aten = torch.ops.aten
 
 _MAX_POOL = aten.max_pool2d_with_indices
-_NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
+NEGATIVE = between(-6, -2, 1, 2, 6, 6)  # A zero in place of the padding would win.
 _no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
 
 
@@ -39,7 +37,7 @@ _no_indices = Need("that its indices are not used", lambda op: not op.uses(1))
     aten.max_pool3d,
     needs=[static_shapes, floats],
     otherwise=as_usual(hidden_from=[stock.DecomposeMaxPool3d]),
-    why=MISSING_FORM.refusal,
+    why=MISSING_FORM.exception,
     samples=[
         sample(
             lambda x: (F.max_pool3d(x, 2), F.max_pool3d(x[0], (3, 3, 1), 2, (1, 1, 0), ceil_mode=True)), (2, 3, 4, 6, 5)
@@ -64,7 +62,7 @@ def max_pool3d(op: Op, build: Builder) -> Node:
     when=lambda op: not op["stride"],
     at=Stage.ENCODED,
     on=Trait.QNN,
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.refusal,
     samples=[sample(lambda x: (F.max_pool2d(x, 2), F.avg_pool3d(x[None], 2)), (1, 2, 5, 7))],
 )
 def pool_without_stride(op: Op, build: Builder) -> Node:
@@ -152,7 +150,7 @@ def wide_max_pool(op: Op, build: Builder) -> Node:
     return build.update(self=narrowed, kernel_size=[height, 3])
 
 
-def _misses_end_padding(pool: Op, starts: Sequence[int]) -> bool:
+def misses_end_padding(pool: Op, starts: Sequence[int]) -> bool:
     """Whether HTP's fp16 pool would read stale data in place of the end of a pad that starts with these amounts."""
     is_even = any(size % 2 == 0 for size in window_of(pool, "kernel_size"))
     return is_even and 2 in window_of(pool, "stride") and any(start % 2 for start in starts)
@@ -193,7 +191,7 @@ _LOSES_PADDING = cpu("HTP loses the value of the padding in this fp16 max pool")
     samples=[
         sample(
             lambda x: (F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 3, 2, ceil_mode=True)),
-            _NEGATIVE,
+            NEGATIVE,
             modes="fp16",
             socs=socs,
         )
@@ -207,13 +205,13 @@ def float_max_pool_padding(op: Op, build: Builder) -> Node:
 
 @rule(
     _MAX_POOL,
-    when=lambda op: op.is_float and _misses_end_padding(op, op["padding"]),
+    when=lambda op: op.is_float and misses_end_padding(op, op["padding"]),
     needs=_edges_can_repeat,
     at=Stage.ENCODED,
     on=Trait.QNN,
     otherwise=_LOSES_PADDING,
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[sample(lambda x: [F.max_pool2d(x, kernel, 2, 1) for kernel in (2, 4, (3, 2))], _NEGATIVE, modes="fp16")],
+    samples=[sample(lambda x: [F.max_pool2d(x, kernel, 2, 1) for kernel in (2, 4, (3, 2))], NEGATIVE, modes="fp16")],
 )
 def even_max_pool_padding(op: Op, build: Builder) -> Node:
     """In fp16, an even kernel with a stride of 2 reads stale data for the padding. The edges are repeated instead."""
@@ -227,48 +225,18 @@ def even_max_pool_padding(op: Op, build: Builder) -> Node:
     at=Stage.ENCODED,
     on=Trait.QNN,
     otherwise=cpu("QNN's max pool pads with zero"),
-    why=QNN_2_51_FAULT.wrong_values,
+    why=QNN_2_51_FAULT.refusal,
     samples=[
-        sample(lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, (3, 2), padding=(1, 0))), _NEGATIVE)
+        sample(lambda x: F.max_pool2d(x, 2, 2, 1, ceil_mode=True), between(-6, -2, 1, 2, 5, 5), modes="8a8w"),
+        sample(lambda x: (F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x, (3, 2), None, (1, 0))), NEGATIVE),
     ],
 )
 def max_pool_padding(op: Op, build: Builder) -> Node:
-    """QNN pads with zero, so the padding moves into a pad of the lowest value."""
+    """HTP refuses some padding under `ceil_mode`. All padding moves into a pad of the lowest value."""
     (top, left), (bottom, right) = _margins(op)
     lowest = op.encoding.range[0] if op.encoding else -math.inf
     padded = build(aten.constant_pad_nd.default, op["self"], [left, right, top, bottom], lowest)
     return _pool_unpadded(build, build.encode(padded, op.encoding))
-
-
-def _pad_before(pool: Op) -> Op | None:
-    return pool.source if pool.source.is_(aten.constant_pad_nd) else None
-
-
-def _pool_of_pad(amounts: tuple[int, ...], kernel: int, **options: Any) -> Any:
-    return sample(lambda x: F.max_pool2d(F.pad(x * 2, amounts, value=-19.0), kernel), _NEGATIVE, **options)
-
-
-def _misreads_pad(pool: Op) -> bool:
-    if (pad := _pad_before(pool)) is None:
-        return False
-    starts, ends = pad["pad"][::2], pad["pad"][1::2]
-    return any(start > end for start, end in zip(starts, ends)) or (pad.is_float and _misses_end_padding(pool, starts))
-
-
-@rule(
-    _MAX_POOL,
-    when=_misreads_pad,
-    at=Stage.DELEGATE,
-    otherwise=cpu("HTP fuses the pad before this max pool wrongly"),
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[_pool_of_pad((1, 0, 1, 0), 2, modes="fp16 8a8w"), _pool_of_pad((1, 1, 1, 1), 2, modes="fp16")],
-)
-def max_pool_of_pad(op: Op, build: Builder) -> Node:
-    """After the model's own pad, HTP reads stale data with an even kernel in fp16, or loses the last column.
-
-    An op is put between them.
-    """
-    return build.update(self=encoded_barrier(build, op.source))
 
 
 @unfixable(
@@ -276,9 +244,16 @@ def max_pool_of_pad(op: Op, build: Builder) -> Node:
     otherwise=_LOSES_PADDING,
     on=Trait.V68,
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[_pool_of_pad((1, 1, 1, 1), 3, modes="fp16", socs="SM8350", whole=False)],
+    samples=[
+        sample(
+            lambda x: F.max_pool2d(F.pad(x, (1,) * 4, value=-math.inf), 3, 1),
+            between(-6, -2, 1, 32, 8, 8),
+            modes="fp16",
+            socs="SM8350",
+            whole=False,
+        )
+    ],
 )
 def float_max_pool_of_pad(op: Op) -> bool:
     """In fp16, the model's own pad before it turns into zeros."""
-    pad = _pad_before(op)
-    return pad is not None and pad.is_float and pad["value"] != 0
+    return op.source.is_(aten.constant_pad_nd) and op.source.is_float and op.source["value"] != 0

@@ -19,7 +19,7 @@ from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.backends.transforms.rewrite.why import MISSING_FORM, SPEED, STOCK_BUG
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import Kind, edge_ops, is_dequantize, is_op, is_quantize, mutates
 from etnpu.exir.graph.op import Op, is_static, per_dim, shape_of
@@ -192,13 +192,19 @@ def unfold(x: Tensor, op: Op) -> Tensor:
     needs=[Need("a static shape", lambda op: is_static(op.value))],
     at=Stage.EDGE,
     on=Trait.QNN,
-    why=SPEED,
+    why=STOCK_BUG.crash,
     samples=[
-        sample(lambda x, y: torch.full_like(x, 2) * y, (3, 4), (4,), modes="fp16", install={"fold_constants": False})
+        sample(
+            lambda i, x: (torch.fill(i + 1, 3), x.tanh()),
+            integers(4, dtype=torch.int32),
+            (4,),
+            modes="8a8w",
+            whole=False,
+        )
     ],
 )
 def full_like(op: Op, build: Builder) -> Node:
-    """It becomes `full`, so that no delegate is passed a tensor only for its shape."""
+    """A delegate that is passed a tensor only for its shape can fail when it runs. It becomes `full`."""
     return build(aten.full.default, op.shape, op["fill_value"], dtype=op.dtype)
 
 
@@ -326,7 +332,7 @@ def uneven_split(op: Op, build: Builder) -> list[Node]:
     aten.fill_.Scalar,
     otherwise=as_usual(hidden_from=[stock.DecomposeFill]),
     on=Trait.QNN,
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.wrong_values,
     samples=[
         sample(
             lambda i, x: (torch.fill(i + 1, 3.5), x.tanh()),

@@ -162,7 +162,7 @@ def batch_norm(op: Op, build: Builder) -> Node:
     when=lambda op: not op["use_input_stats"],
     otherwise=cpu("QNN's instance norm ignores running statistics"),
     on=Trait.QNN,
-    why=STOCK_BUG.wrong_values,
+    why=STOCK_BUG.refusal,
     samples=[sample(operator.call, (2, 3, 5), layer=_batch_norm(3, nn.InstanceNorm1d))],
 )
 def tracked_instance_norm(op: Op, build: Builder) -> Node:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Node
 
-from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.barrier import encoded_barrier
-from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import integers, sample
 from etnpu.backends.transforms.rewrite.tracing import is_known
-from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, is_static
@@ -38,7 +35,7 @@ def _sides(op: Op) -> list[tuple[int, int, int]]:
     aten.constant_pad_nd,
     when=lambda op: op.get("mode", "constant") == "constant" and min(op["pad"], default=0) < 0,
     needs=[static_shapes],
-    why=MISSING_FORM.refusal,
+    why=MISSING_FORM.wrong_values,
     samples=[sample(lambda x: (F.pad(x, (-1, 2, 0, -2), value=2.0), F.pad(x, (0, -1))), (1, 2, 5, 6))],
 )
 def negative_pad(op: Op, build: Builder) -> Node:
@@ -67,18 +64,6 @@ def circular_pad(op: Op, build: Builder) -> Node:
         parts = [build.cut(result, dim, start, end) for start, end in spans if end > start]
         result = build(aten.cat.default, parts, dim) if len(parts) > 1 else result
     return result
-
-
-@unfixable(
-    aten.pad,
-    otherwise=as_usual(hidden_from=[stock.DecomposePad]),
-    on=Trait.QNN,
-    why=STOCK_BUG.exception,
-    samples=[sample(lambda x: F.pad(x, (1,) * 6), (1, 2, 5, 7), modes="fp16", whole=False)],
-)
-def unbatched_3d_pad(op: Op) -> bool:
-    """Stock takes a pad of three dims to have a batch."""
-    return len(op["pad"]) == 6 and op.rank != 5
 
 
 def _last_axis(op: Op) -> int:
@@ -116,19 +101,6 @@ _border_rule = functools.partial(
 )
 
 
-@rule(
-    aten.constant_pad_nd,
-    when=lambda op: op.encoding and op.encoding.saturate(op["value"]) != op["value"],
-    at=Stage.DELEGATE,
-    otherwise=cpu("HTP wraps a pad's value that is outside its quantized range"),
-    why=STOCK_BUG.wrong_values,
-    samples=[sample(lambda x: F.pad(x, (2, 0), value=-math.inf).softmax(-1), (3, 4), modes="16a8w", tolerance=0.01)],
-)
-def pad_value_out_of_range(op: Op, build: Builder) -> Node | None:
-    """A value outside the quantized range would wrap around. It saturates."""
-    return build.update(value=op.encoding.saturate(op["value"])) if op.encoding else None
-
-
 @_border_rule(
     aten.constant_pad_nd,
     when=lambda op: op.is_quantized,
@@ -155,7 +127,7 @@ def float_pad_border(op: Op, build: Builder) -> Node | None:
     return _with_border(op, build, _end_of_last_axis(op), op["value"])
 
 
-def _uniform_value(op: Op) -> float | None:
+def uniform_value(op: Op) -> float | None:
     """The one value of a tensor that is filled with it."""
     while op.is_(Kind.CAST | Kind.RESHAPE | Kind.PERMUTE | Kind.EXPAND):
         op = op.source
@@ -177,7 +149,7 @@ def _appended(cat: Op) -> Op:
 
 @_border_rule(
     aten.cat,
-    when=lambda op: not op.is_float and op.dtype != torch.bool and _uniform_value(_appended(op)) is not None,
+    when=lambda op: not op.is_float and op.dtype != torch.bool and uniform_value(_appended(op)) is not None,
     why=QNN_2_51_FAULT.wrong_values,
     samples=[
         sample(
@@ -190,62 +162,7 @@ def _appended(cat: Op) -> Op:
 )
 def appended_constant(op: Op, build: Builder) -> Node | None:
     """Appending a uniform constant to codes or integers has the same fault, and gets the same select."""
-    dim, value = _last_axis(op), _uniform_value(_appended(op))
+    dim, value = _last_axis(op), uniform_value(_appended(op))
     if value is None or op["dim"] % op.rank != dim:
         return None
     return _with_border(op, build, _appended(op).shape[dim], value)
-
-
-def _border_values(op: Op) -> list[float]:
-    """What a tensor has just been padded with. HTP also takes a join with a uniform constant for a pad."""
-    while op.is_(Kind.RESHAPE | Kind.PERMUTE):
-        op = op.source
-    if op.is_(aten.cat):
-        return [value for part in op["tensors"] if (value := _uniform_value(Op(part, op.stored))) is not None]
-    return [op["value"]] if op.is_(aten.constant_pad_nd) else []
-
-
-def _misreads_pad(op: Op) -> bool:
-    values = _border_values(op.source)
-    return any(values) if op.is_(aten.convolution) and not op["transposed"] else bool(values)
-
-
-def _averages_of_pads(x: Tensor) -> list[Tensor]:
-    return [
-        F.avg_pool2d(F.pad(x, (2, 2, 2, 2)), 2),
-        F.avg_pool2d(F.pad(x[0], (1, 0, 1, 0), value=1.0)[None], 3),
-        F.avg_pool3d(F.pad(x[None], (1,) * 6), 2),
-        F.adaptive_avg_pool2d(F.pad(x, (4, 0, 4, 0)), 1),
-        F.avg_pool2d(torch.cat([torch.zeros(1, 4, 2, 16), x], 2), 2),
-        F.pad(x, (3, 2, 2, 1)).mean((2, 3), keepdim=True),
-    ]
-
-
-def _convolutions_of_pads(layers: nn.ModuleList, x: Tensor) -> list[Tensor]:
-    pads = F.pad(x, (1, 1, 1, 1), value=1.0), F.pad(x, (2, 1, 1, 2)), F.pad(F.pad(x, (2, 2, 2, 2)), (2, 2, 2, 2))
-    return [layer(padded) for layer, padded in zip(layers, pads)]
-
-
-def _convolutions() -> nn.ModuleList:
-    layers = nn.Conv2d(16, 16, 3, 1, 1), nn.ConvTranspose2d(16, 16, 6, 3, (0, 1)), nn.Conv2d(16, 16, 4, 2, groups=16)
-    return nn.ModuleList(layers)
-
-
-@rule(
-    *(aten.avg_pool2d, aten.avg_pool3d, aten.adaptive_avg_pool2d, aten.mean, aten.sum),
-    *(aten.convolution, aten.constant_pad_nd),
-    when=_misreads_pad,
-    at=Stage.DELEGATE,
-    otherwise=cpu("HTP fuses the pad before this op wrongly"),
-    why=QNN_2_51_FAULT.wrong_values,
-    samples=[
-        sample(_averages_of_pads, (1, 4, 16, 16), modes="fp16 16a8w"),
-        sample(_convolutions_of_pads, (1, 16, 12, 16), layer=_convolutions, modes="fp16 8a8w"),
-    ],
-)
-def unfused_pad(op: Op, build: Builder) -> Node:
-    """HTP fuses a pad wrongly into a mean, a pad or a transposed convolution, and one not of zeros into any.
-
-    An op is put between them.
-    """
-    return build.update(**{"input" if "input" in op else "self": encoded_barrier(build, op.source)})

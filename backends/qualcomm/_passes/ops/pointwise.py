@@ -116,7 +116,8 @@ def _floors_16_bits(op: Op) -> bool:
     return op.dtype.is_floating_point and op.encoding is not None and op.encoding.bits > 8
 
 
-_TRUNCATED_QUOTIENT = cpu("HTP's 16-bit floor division rounds toward zero")
+_WRONG_QUOTIENT = cpu("HTP's 16-bit floor division can be off by one")
+_WHOLE = functools.partial(torch.arange, -12.0, 12.0)
 
 
 @rule(
@@ -124,12 +125,12 @@ _TRUNCATED_QUOTIENT = cpu("HTP's 16-bit floor division rounds toward zero")
     when=_floors_16_bits,
     at=Stage.BUILD,
     on=Trait.FP16,
-    otherwise=_TRUNCATED_QUOTIENT,
+    otherwise=_WRONG_QUOTIENT,
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[sample(lambda x: (x // 2, x // -0.5), distinct(24), modes="16a8w")],
+    samples=[sample(lambda x: (x // 2, x // -0.5), each, modes="16a8w") for each in (_WHOLE, distinct(24))],
 )
 def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
-    """In 16 bits, `//` rounds toward zero. It is computed in fp16, which keeps whole quotients whole."""
+    """In 16 bits, `//` can be off by one where the quotient is whole. It is computed in fp16, which keeps it whole."""
     quotient = qnn.step(qnn_ops.OpElementWiseDivide, *map(qnn.dequantized, op.args))
     return qnn.quantized(qnn.step(qnn_ops.OpElementWiseFloor, quotient))
 
@@ -139,12 +140,12 @@ def floor_division_in_float(op: Op, qnn: OpSequence) -> Any:
     when=_floors_16_bits,
     at=Stage.EDGE,
     on=Trait.V68_OR_NO_FP16,
-    otherwise=_TRUNCATED_QUOTIENT,
-    why=QNN_2_51_FAULT.wrong_values,
+    otherwise=_WRONG_QUOTIENT,
+    why=QNN_2_51_FAULT.refusal,
     samples=[sample(lambda x: x // -0.7, distinct(24), modes="16a8w", socs=soc) for soc in ("SM7675", "SM8350")],
 )
 def floor_division_in_16_bits(op: Op, build: Builder) -> Node:
-    """The same fault, with no floor in fp16 to turn to. It becomes a quantized division and a floor."""
+    """V68 cannot compile it, and there is no floor in fp16 to turn to. It becomes a quantized division and a floor."""
     result: Any = op.encoding
     low, high = result.range
     return build(aten.floor.default, build.encode(build(aten.div.Tensor, *op.args), result.spanning(low - 1, high + 1)))

@@ -80,7 +80,7 @@ def integer_against_fraction(op: Op, build: Builder) -> Node:
     *COMPARISONS,
     when=lambda op: not op.is_(aten.where.default) and narrower_operands(op),
     on=Trait.QNN,
-    why=STOCK_BUG.wrong_values,
+    why=STOCK_BUG.refusal,
     samples=[
         sample(lambda m, i, x: (m * 5, i * 0.5, x * m, x.where(m, i), i < x), masks(8), integers(8), distinct(8)),
     ],

@@ -10,7 +10,6 @@ from torch.fx import Node
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
@@ -39,7 +38,7 @@ def reduction_of_scalar(op: Op, build: Builder) -> Node:
     aten.all,
     when=lambda op: op.dtype == torch.bool and op.get("dim") not in ([], ()),
     needs=[static_shapes, has_dims],
-    why=MISSING_FORM.refusal,
+    why=MISSING_FORM.wrong_values,
     samples=[sample(lambda m: (m.any(), m.all(1), m.any(0, True)), masks(6, 2), modes="fp16")],
 )
 def any_or_all(op: Op, build: Builder) -> Node:
@@ -56,7 +55,7 @@ def any_or_all(op: Op, build: Builder) -> Node:
     at=Stage.EDGE,
     on=Trait.QNN,
     otherwise=cpu("QNN's builder crashes on the indices of a maximum or minimum"),
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.crash,
     samples=[sample(lambda x: (*x.max(1), x.min(-1, True).indices), distinct(2, 3, 4), modes="fp16")],
 )
 def extreme_with_indices(op: Op, build: Builder) -> list[Node | None]:
@@ -130,7 +129,9 @@ def reduction_over_unit_dims(op: Op, build: Builder) -> Node:
     if op["keepdim"]:
         return build.update(dim=counted)
     left = [dim for dim in range(source.rank) if dim in counted or dim not in _plain_dims(op)]
-    return reshaped(op, build, self=[source.shape[dim] for dim in left], dim=[left.index(dim) for dim in counted])
+    with build.encoded(source.encoding):
+        squeezed = build.reshape(source.node, [source.shape[dim] for dim in left])
+    return build.update(self=squeezed, dim=[left.index(dim) for dim in counted])
 
 
 @unfixable(

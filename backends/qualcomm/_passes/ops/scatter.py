@@ -67,7 +67,6 @@ def _what_its_encoding_lacks(op: Op) -> str | None:
             modes="16a8w",
             whole=False,
             quantized_by_stock=True,
-            tolerance=1,
         )
     ],
 )
@@ -128,7 +127,7 @@ def _ranks(op: Op) -> set[int]:
     when=lambda op: min(_ranks(op)) == 0 or max(_ranks(op)) > MAX_RANK,
     needs=[static_sizes, held_types],
     otherwise=cpu("a scatter of rank 5 crashes HTP's compiler", Cause.SHAPE),
-    why=QNN_2_51_FAULT.crash,
+    why=QNN_2_51_FAULT.refusal,
     samples=[
         sample(
             lambda x, i: x.scatter(4, i.long(), 2.0), (2, 2, 2, 2, 3), lambda: torch.randint(3, (2, 2, 2, 2, 1)).int()
