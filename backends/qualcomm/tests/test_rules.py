@@ -80,7 +80,7 @@ def test_a_rule_that_is_turned_off_does_not_fire(name):
 
 
 # With QNN 2.51, the samples of these are right without them. Each wants a sample that shows its fault, or can go.
-NOT_SHOWN = {"mask_to_int64", "reshape_into_codes"}
+NOT_SHOWN = {"mask_to_int64", "output_padding_of_a_computed_weight", "reshape_into_codes"}
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ _OUTLIVED = {"crashed": Symptom.CRASH, "HTP failed to compile": Symptom.REFUSED,
 _RUNNERS = ("executorch.runtime", "etnpu.backends.arm.tosa.reference_model")
 # The last two run a graph. It ran in eager, so it has been lowered wrongly.
 _STOCK = ("executorch.", "torchao.", "torch.fx.graph_module", "torch.fx.interpreter")
+_STOCK += ("etnpu.backends.arm._passes.ops.int64_range",)  # It only rewords an error of stock's.
 _BYSTANDERS = ("torch.", "etnpu.exir.speed.", "sympy.", "contextlib", "copy")
 
 
@@ -115,6 +116,8 @@ def trial(rule, bench, sample, mode, off):
 
 def _differences(got, wanted, tolerance):
     assert len(got) >= len(wanted), "the bench lost outputs"
+    if (shapes := [each.shape for each in got[-len(wanted) :]]) != [each.shape for each in wanted]:
+        return {Symptom.WRONG: f"the shapes are {shapes}"}
     try:
         assert_matches(got, wanted, tolerance)
     except AssertionError as error:

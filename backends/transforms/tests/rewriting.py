@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import tempfile
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -40,13 +41,19 @@ def op_names(module):
 
 @contextlib.contextmanager
 def firings():
-    """Yields a set, which gets the name of each rule that rewrites, refuses or hides a node."""
+    """Yields a set, which gets the name of each rule that rewrites, refuses or hides a node.
+
+    Ops are checked in a forked child, whose rules arrive through a file when the block ends.
+    """
     fired, handler, level = set(), logging.Handler(), logger.level
-    handler.emit = lambda record: fired.add(record.rule)
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    try:
-        yield fired
-    finally:
-        logger.setLevel(level)
-        logger.removeHandler(handler)
+    with tempfile.TemporaryFile("a+", buffering=1) as names:
+        handler.emit = lambda record: (fired.add(record.rule), print(record.rule, file=names))
+        logger.addHandler(handler)
+        logger.setLevel(logging.DEBUG)
+        try:
+            yield fired
+        finally:
+            logger.setLevel(level)
+            logger.removeHandler(handler)
+            names.seek(0)
+            fired.update(names.read().split())

@@ -14,8 +14,8 @@ from etnpu.backends.transforms.rewrite.rule import Registry
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.why import STOCK_BUG, Symptom
 from etnpu.backends.transforms.tests.faults import Bench, shows_its_fault, trial
-from etnpu.exir import options
 from etnpu.exir.backend.apart import Crash
+from etnpu.exir.options import Options
 from etnpu.exir.passes.repair import NoKernelError
 
 REMAINDER = RULES.rules["cpu_integer_remainder"]
@@ -25,8 +25,7 @@ class Kernels(Bench):
     def lower(self, sample, mode, model, inputs, off):
         config = exir.EdgeCompileConfig(_check_ir_validity=False)
         edge = exir.to_edge(torch.export.export(model, inputs), compile_config=config)
-        with options.changed(disabled_rules=frozenset(off)):
-            mend_cpu_ops(edge.exported_program())
+        mend_cpu_ops(edge.exported_program(), Options(disabled_rules=frozenset(off)))
         return edge.to_executorch().buffer
 
     def run(self, program, inputs):

@@ -54,7 +54,7 @@ def log1p(op: Op, build: Builder) -> Node:
     when=lambda op: op["dim"] != 1,
     needs=[floats, static_shapes],
     at=Stage.ANNOTATION,
-    why=STOCK_BUG.exception,
+    why=STOCK_BUG.wrong_values,
     samples=[sample(lambda x, y: F.cosine_similarity(x, x + y, dim=2), (2, 4, 8), (8,), modes="tosa-int")],
 )
 def cosine_similarity_along_a_dim(op: Op, build: Builder) -> Node:
