@@ -20,7 +20,7 @@ from pretrained_models import CLASSIFIERS, MODELS, Case
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import etnpu
-from etnpu._quantize.scores import sqnr
+from etnpu._judge.scores import sqnr
 from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 
 SCHEMES = ("stock 8a8w", "stock 16a8w", "fp16", "8a8w", "16a8w", "auto")

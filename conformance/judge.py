@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from conformance.modes import Mode
 from conformance.targets import Call, Outputs, Target, fresh
-from etnpu._verify.error import relative_error
+from etnpu._judge.error import relative_error
 from etnpu.exir.passes.repair import NoKernelError
 from etnpu.exir.tests.toy import cpu_ops, delegates
 

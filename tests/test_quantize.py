@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import etnpu
+from etnpu._judge.scores import sqnr
 from etnpu._quantize.plan import Plan
-from etnpu._quantize.scores import sqnr
 from etnpu._quantize.search import Search
 from etnpu._verify.execution import run_lowered
 from etnpu.backends.transforms.rewrite.driver import without_rules

@@ -9,12 +9,12 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 from etnpu._backends import backend_for
+from etnpu._judge.scores import sqnr
 from etnpu._quantize import side_branch, smoothing, tables
 from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.held_out import share_of, split
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.rounding import rounded_weights
-from etnpu._quantize.scores import sqnr
 from etnpu._quantize.statistics import layers
 from etnpu._quantize.study import Study
 from etnpu._quantize.workbench import Workbench

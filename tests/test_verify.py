@@ -15,8 +15,8 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import etnpu
+from etnpu._judge.error import relative_error
 from etnpu._verify import backend_fault, graphs
-from etnpu._verify.error import relative_error
 from etnpu._verify.simulation import record, simulate
 from etnpu.backends.arm.tests import harness as arm
 from etnpu.backends.qualcomm.tests import harness as htp

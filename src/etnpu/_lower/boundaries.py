@@ -20,11 +20,11 @@ from etnpu._compat.executorch_1_6.compilers import compile_again
 from etnpu._compat.private.exir import constant_methods_of, set_constant_methods, set_programs
 from etnpu._errors import CheckError, InputError, brief, suggestion
 from etnpu._inputs import describe_input, flat_inputs
+from etnpu._judge.error import relative_error
 from etnpu._lower.compilation import Compiled
 from etnpu._lower.job import Job
 from etnpu._report.collect import BOUNDARIES
 from etnpu._report.records import Boundary
-from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_lowered
 from etnpu._verify.result import percent
 from etnpu.exir.backend.apart import Crash

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from etnpu._errors import CheckError, InputError
+from etnpu._judge.goal import Goal
+from etnpu._judge.scores import Outputs, powers
 from etnpu._lower.compilation import Compiled, compile_programs
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.prepared import Prepared
 from etnpu._lower.quantization import converted, first_plan, workbench
 from etnpu._quantize.calibrated import by_plan
-from etnpu._quantize.goal import Goal
 from etnpu._quantize.held_out import share_of
-from etnpu._quantize.scores import Outputs, powers
 from etnpu._quantize.search import Found, Search
 from etnpu._report import wording
 from etnpu._report.records import Quantization

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from etnpu._judge.scores import decibels, powers, signal_and_noise, sqnr
 from etnpu._quantize.encodings import Encodings
-from etnpu._quantize.scores import decibels, powers, signal_and_noise, sqnr
 from etnpu._quantize.selection import module_path
 from etnpu._quantize.sensitivity import measure_sensitivity
 from etnpu._quantize.simulation import Simulation

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
+from etnpu._judge.goal import Goal
 from etnpu._quantize import side_branch, smoothing
-from etnpu._quantize.goal import Goal
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.study import LADDER, Study
 from etnpu._quantize.tables import large_tables

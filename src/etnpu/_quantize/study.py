@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 
 from torch.fx import Node
 
+from etnpu._judge.goal import Run
+from etnpu._judge.scores import Outputs, powers
 from etnpu._quantize.assignment import Assignment
 from etnpu._quantize.encodings import Encodings
-from etnpu._quantize.goal import Run
 from etnpu._quantize.plan import Plan
-from etnpu._quantize.scores import Outputs, powers
 from etnpu._quantize.selection import module_path
 from etnpu._quantize.sensitivity import measure_sensitivity
 from etnpu._quantize.simulation import Mix, Simulation

@@ -10,8 +10,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from etnpu._judge.scores import decibels
 from etnpu._quantize.graph import plain_graph
-from etnpu._quantize.scores import decibels
 from etnpu._range.probe import Probe
 from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.retype import SENTINEL

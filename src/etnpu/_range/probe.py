@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from etnpu._compat.private.torch import tree_map_only
-from etnpu._quantize.scores import sqnr
+from etnpu._judge.scores import sqnr
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, needs_bfloat16

@@ -24,8 +24,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._errors import is_lack_of_memory
+from etnpu._judge.error import relative_error
 from etnpu._verify import graphs
-from etnpu._verify.error import relative_error
 from etnpu._verify.execution import run_part
 from etnpu._verify.simulation import State, folded_encodings, record, simulate
 from etnpu.exir.backend.apart import Crash

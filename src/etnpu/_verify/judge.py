@@ -10,10 +10,10 @@ from typing import Any
 from torch.fx import Node
 
 from etnpu._inputs import Call, flat_inputs
+from etnpu._judge.decisions import Decision, behind
+from etnpu._judge.error import peak, relative_error
 from etnpu._verify import graphs
-from etnpu._verify.decisions import Decision, behind
 from etnpu._verify.eager import Eager
-from etnpu._verify.error import peak, relative_error
 from etnpu._verify.simulation import State, simulate
 from etnpu.exir.graph.op import Op
 

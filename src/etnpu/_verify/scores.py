@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._inputs import Call
-from etnpu._quantize.scores import decibels, signal_and_noise
+from etnpu._judge.scores import decibels, signal_and_noise
 from etnpu._verify import graphs
 from etnpu.exir.graph.kinds import Kind, is_op
 

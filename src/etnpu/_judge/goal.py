@@ -9,7 +9,7 @@ from typing import Any
 
 from etnpu._compat.private.torch import TreeSpec, tree_unflatten
 from etnpu._errors import InputError
-from etnpu._quantize.scores import Outputs, sqnr
+from etnpu._judge.scores import Outputs, sqnr
 from etnpu._runner import Inputs
 
 Metric = Callable[[list[Any], list[Any]], float]  # Of the quantized and the float outputs, by sample. Higher is better.

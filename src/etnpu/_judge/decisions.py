@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from etnpu._judge.error import peak, relative_error
 from etnpu._verify import graphs
-from etnpu._verify.error import peak, relative_error
 from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op
 
