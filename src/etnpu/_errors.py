@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from etnpu._lower.result import LoweredModel
     from etnpu._report.result import Report
     from etnpu._verify.result import Verification
 
@@ -23,11 +24,16 @@ class InputError(ValueError):
 
 
 class CheckError(RuntimeError):
-    """The lowered program is wrong and could not be mended, or is not fully delegated as was required."""
+    """The lowered program is wrong and could not be mended, or is not fully delegated as was required.
 
-    def __init__(self, message: str, report: Report | None = None, verification: Verification | None = None) -> None:
+    `result` is what `etnpu.lower` would have returned, for a caller who accepts it.
+    """
+
+    def __init__(self, message: str, result: LoweredModel | None = None) -> None:
         super().__init__(message)
-        self.report, self.verification = report, verification
+        self.result = result
+        self.report: Report | None = result.report if result else None
+        self.verification: Verification | None = result.verification if result else None
 
 
 class CompilerCrashError(RuntimeError):

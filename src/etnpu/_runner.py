@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -13,11 +13,21 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from etnpu._compat.private.torch import tree_leaves
+from etnpu._draws import same_draws
 from etnpu._inputs import Sample, flat_inputs
 from etnpu._state import cloned
 from etnpu.exir.graph.aliases import Aliases
 
 Inputs = Sequence[Any]  # One value for each placeholder.
+Watch = Callable[[Node, Tensor], object]
+
+
+class FromState(list):
+    """The inputs of a call that starts from `state`, by name, and not from what the calls before it have left."""
+
+    def __init__(self, inputs: Inputs, state: Mapping[str, Tensor]) -> None:
+        super().__init__(inputs)
+        self.state = state
 
 
 class Picked(Sequence[Inputs]):
@@ -42,7 +52,7 @@ def as_inputs(program: ExportedProgram, samples: Sequence[Sample]) -> Sequence[I
 class Runner(Interpreter):
     """Samples are successive calls, from the module's first state. Neither they nor the module change."""
 
-    def __init__(self, module: GraphModule, watch: Callable[[Node, Tensor], object] | None = None) -> None:
+    def __init__(self, module: GraphModule, watch: Watch | None = None) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self._watch = watch
@@ -50,9 +60,12 @@ class Runner(Interpreter):
 
     def outputs(self, samples: Iterable[Inputs]) -> Iterator[list[Any]]:
         self._state = cloned(self.state)
+        draws = same_draws([self.graph])
         for sample in samples:
             self._state = {name: tensor.detach() for name, tensor in self._state.items()}
-            results = tree_leaves(self.run(*cloned(list(sample)), enable_io_processing=False))
+            self._state |= {name: x.clone() for name, x in state_for(sample, self._state).items()}
+            with draws:
+                results = tree_leaves(self.run(*cloned(list(sample)), enable_io_processing=False))
             yield cloned(results) if self._state else results
 
     def run_all(self, samples: Iterable[Inputs]) -> None:
@@ -92,3 +105,9 @@ class Runner(Interpreter):
 
 def is_real(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() > 0
+
+
+def state_for(sample: Inputs, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The values that parts of `state` take before this call."""
+    given = sample.state if isinstance(sample, FromState) else {}
+    return {name: given[name].to(tensor.dtype) for name, tensor in state.items() if name in given}

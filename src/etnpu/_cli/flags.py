@@ -24,9 +24,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--quantize", metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w, or auto to search")
     add("--calibration", metavar="PATH", help="real inputs: a .npy, .npz, .pt or .safetensors file, or a folder")
     add("--evaluation", metavar="PATH", help="other real inputs, by which the result is judged")
-    add(
-        "--min-sqnr", type=float, metavar="DB", help="what the cheapest mix of --quantize auto must reach (default: 25)"
-    )
+    add("--min-sqnr", type=float, metavar="DB", help="what each output must reach (default for auto: 25)")
     add("--block-size", type=int, metavar="N", help="how many 4-bit weights share a scale (default: 32)")
     for flag, bits in (("--keep-float", "in float"), ("--keep-16bit", "in 16 bits")):
         add(flag, nargs="+", action="extend", metavar="NAME", help=f"keep these modules or ops {bits}")
@@ -40,9 +38,10 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     boundaries.add_argument("--quantized-io", action="store_true", help="take and return codes in place of floats")
 
     add = parser.add_argument_group("checks").add_argument
-    add("--verify", action="store_true", help="run the result on the desktop, compare it with PyTorch, and mend it")
-    add("--tolerance", type=_share, metavar="SHARE", help="for --verify (default: 0.02, or 0.1 if quantized)")
-    add("--max-checked-samples", type=int, metavar="N", help="how many samples --verify runs (default: 8)")
+    add("--verify", action=argparse.BooleanOptionalAction, help="compare the result with PyTorch and mend it (default)")
+    add("--check-output", dest="checked_outputs", nargs="+", action="extend", metavar="NAME", help="judge only these")
+    add("--tolerance", type=_share, metavar="SHARE", help="the largest error (default: 0.02, or 0.1 if quantized)")
+    add("--max-checked-samples", type=int, metavar="N", help="how many samples the check runs (default: 8)")
     add("--no-mend", dest="mend", action="store_false", help="fail on a wrong op, in place of moving it to the CPU")
     add("--reproductions", metavar="FOLDER", help="save a script for each wrong op, with none of the model's weights")
     add("--require-full-delegation", action="store_true", help="fail if the CPU has to compute anything")
@@ -84,6 +83,8 @@ def with_flags(text: str) -> str:
         name, value = found.groups()
         if name not in flags:
             return found[0]
+        if isinstance(flags[name], argparse.BooleanOptionalAction):
+            return flags[name].option_strings[value == "False"]
         return flags[name].option_strings[-1] + (f" {value}" if value and flags[name].nargs != 0 else "")
 
     return _OPTION.sub(flag, text)

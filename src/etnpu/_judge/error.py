@@ -1,4 +1,4 @@
-"""The one measure of difference that verification uses."""
+"""The difference between two tensors, each taken as a whole."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
+from etnpu.backends.transforms.precision.retype import SENTINEL
 from etnpu.exir.graph.encoding import FP16_MAX
-
-_AS_GOOD_AS_INFINITE = 1e30  # Masks are filled with the lowest float32 as often as with -inf.
 
 
 def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0.0) -> float:
@@ -28,7 +27,7 @@ def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0
         return float(not torch.equal(got.long(), wanted.long()))
 
     got, wanted = got.double(), wanted.double()
-    saturated = (wanted.abs() >= _AS_GOOD_AS_INFINITE) & (got * wanted.sign() >= FP16_MAX)  # HTP has no infinity.
+    saturated = (wanted.abs() >= SENTINEL) & (got * wanted.sign() >= FP16_MAX)  # HTP has no infinity.
     counted = ~(saturated | (got.isnan() & wanted.isnan()))
     if not counted.any():
         return 0.0
@@ -36,10 +35,3 @@ def relative_error(got: Any, wanted: Any, *, step: float = 0.0, scale: float = 0
     if not math.isfinite(difference):
         return math.inf
     return max(difference - step, 0.0) / max(float(wanted[counted].abs().max()), scale, 1e-6)
-
-
-def peak(values: Any) -> float:
-    """The largest magnitude, masks and NaN apart."""
-    if not isinstance(values, torch.Tensor) or not values.is_floating_point() or not values.numel():
-        return 0.0
-    return float(values.abs().where(values.abs().double() < _AS_GOOD_AS_INFINITE, 0).max())

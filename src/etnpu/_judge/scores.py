@@ -1,19 +1,22 @@
-"""How close a quantized model's outputs are to the float model's."""
+"""How close a model's outputs are to the float model's, over all samples."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from etnpu._judge.scale import WHOLE, Scale, Scales
 from etnpu._runner import is_real
 
 Outputs = Sequence[Sequence[Any]]  # For each sample, the flat outputs.
+Weigh = Callable[[Tensor], Tensor]
 
 _MOST_DECIBELS = 200.0
-_SENTINEL = 1e30
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -24,20 +27,37 @@ def decibels(signal: float, noise: float) -> float:
     return max(-_MOST_DECIBELS, min(10 * math.log10(ratio), _MOST_DECIBELS)) if ratio > 0 else -_MOST_DECIBELS
 
 
-def signal_and_noise(got: Tensor, want: Tensor, *, below: float = _SENTINEL) -> tuple[float, float]:
-    """Sums of squares. Where `want` is a mask or not finite, nothing counts."""
-    counts = want.abs() < below
-    got, want = got[counts].double(), want[counts].double()
-    return float(want.square().sum()), float((got - want).square().sum())
+def sqnr(got: Iterable[Sequence[Any]], want: Outputs, scales: Scales | None = None) -> float:
+    """That of the worst part of any float output, over all samples. Without `scales`, each output is one part."""
+    sums = (each for each in _sums(got, want, scales) if each is not None)
+    ratios = (decibels(signal, noise) for each in sums for signal, noise in each.T.tolist() if signal)
+    return min(ratios, default=_MOST_DECIBELS)
 
 
-def sqnr(got: Iterable[Sequence[Any]], want: Outputs) -> float:
-    """That of the worst float output, over all samples."""
-    rows = [[signal_and_noise(a, b) if is_real(b) else (0, 0) for a, b in zip(*pair)] for pair in zip(got, want)]
-    totals = [[sum(values) for values in zip(*column)] for column in zip(*rows)]
-    return min((decibels(signal, noise) for signal, noise in totals if signal), default=_MOST_DECIBELS)
+def largest_error(got: Iterable[Sequence[Any]], want: Outputs, scales: Scales, bits: int | None = None) -> float:
+    """Of any float output."""
+    triples = (triple for pair in zip(got, want) for triple in zip(scales, *pair))
+    return max((scale.error(a, b, bits) for scale, a, b in triples if scale and is_real(b)), default=0.0)
 
 
-def powers(outputs: Outputs) -> list[float]:
-    """Each output's sum of squares, averaged over the samples."""
-    return [sum(signal_and_noise(y, y)[0] for y in column if is_real(y)) / len(outputs) for column in zip(*outputs)]
+def noise_weights(want: Outputs, scales: Scales) -> list[Weigh | None]:
+    """For each output, what gives the factors by which its errors are to be taken as shares of their part's signal."""
+
+    def weigh(scale: Scale, sums: Tensor, value: Tensor) -> Tensor:
+        factors = (sums[0] / len(want)).rsqrt().nan_to_num(0, 0, 0)[scale.parts].to(value.dtype)
+        return factors.where(~scale.masks(value.detach()), 0)
+
+    pairs = zip(scales, _sums(want, want, scales))
+    return [
+        functools.partial(weigh, scale, sums) if scale and sums is not None and sums[0].any() else None
+        for scale, sums in pairs
+    ]
+
+
+def _sums(got: Iterable[Sequence[Any]], want: Outputs, scales: Scales | None) -> list[Tensor | None]:
+    totals: dict[int, Any] = {}
+    for pair in zip(got, want):
+        for at, (scale, a, b) in enumerate(zip(scales or itertools.repeat(WHOLE), *pair)):
+            if scale and is_real(b) and isinstance(a, Tensor) and a.shape == b.shape:
+                totals[at] = totals.get(at, 0) + scale.signal_and_noise(a, b)
+    return [totals.get(at) for at in range(len(want[0]) if want else 0)]

@@ -80,8 +80,8 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         nhwc_inputs: The names of the inputs to take as [N, H, W, C], or True for every image.
         quantized_io: Take and return codes in place of floats.
         share_weights: Let several methods share one copy of their weights.
-        min_sqnr: The decibels that the mix of "auto" must reach. The default is 25.
-        metric: A function of the result's outputs and the float model's, each a list by sample. Higher is better.
+        min_sqnr: The decibels that each part of each output must reach. The default is 25 for "auto".
+        metric: A function of the result's outputs and the float model's, each a list by sample. It replaces `tolerance`.
         min_metric: The least that `metric` must return.
         block_size: How many 4-bit weights share a scale. The default is 32.
         keep_float: Modules, classes of modules or ops that are not quantized.
@@ -90,6 +90,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         bfloat16_as_float16: Run bfloat16 ops on HTP in fp16, and not on the CPU.
         verify: Run the result on the desktop, and compare it with `model`.
         tolerance: The largest error that passes. The default is 0.02, or 0.1 if quantized.
+        checked_outputs: The positions or names of the outputs that count. By default all do.
         max_checked_samples: How many samples of each method the check runs.
         mend: Leave a wrong op on the CPU and lower again, in place of failing.
         reproductions: A folder that gets a script for each op at fault, with none of the model's weights.
@@ -104,7 +105,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
 
     Raises:
         InputError: An option, a file or a sample cannot be used, or the model cannot be exported.
-        CheckError: The result is wrong and could not be mended, or is not as was required.
+        CheckError: The result is wrong, or is not as was required. The error holds it as `result`.
         CompilerCrashError: The vendor's compiler crashed, and no op is to blame.
         MemoryError: Memory ran out.
     """

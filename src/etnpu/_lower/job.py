@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.export import ExportedProgram
 
+from etnpu._errors import InputError
 from etnpu._inputs import Sample
-from etnpu._lower.settings import Settings
+from etnpu._judge.demand import Demand
+from etnpu._lower.settings import AUTO, Settings
 from etnpu._lower.skips import Skips
 from etnpu._progress import Announce
+from etnpu._quantize.held_out import share_of
+from etnpu._quantize.plan import Plan
 from etnpu._verify.eager import Model
 from etnpu.exir.backend.backend import Chip
 
 Programs = Mapping[str, ExportedProgram]  # by method
+DEFAULT_MIN_SQNR = 25.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Method:
     example: Sample | None
     calibration: Sequence[Sample]
     evaluation: Sequence[Sample]
+    judged: Collection[int] | None = None  # The outputs that count. None is all of them.
 
     @property
     def samples(self) -> Sequence[Sample]:
@@ -40,6 +48,34 @@ class Job:
     skips: Skips
     methods: Mapping[str, Method]  # In the order in which they are called.
     announce: Announce
+
+    @functools.cached_property
+    def plan(self) -> Plan | None:
+        given = self.settings.plan
+        return given if given is None or isinstance(given, Plan) else Plan.load(given)
+
+    @property
+    def held_out(self) -> int:
+        """How many of the calibration samples are set aside to score on."""
+        method = next(iter(self.methods.values()))
+        if self.settings.scheme == AUTO and not method.evaluation:
+            return share_of(len(method.calibration))
+        return self.plan.held_out if self.plan else 0
+
+    @functools.cached_property
+    def demand(self) -> Demand:
+        """What the options ask for, or else the plan."""
+        given, plan = self.settings, self.plan
+        asked = Demand(given.tolerance, given.min_sqnr, given.metric, given.min_metric)
+        if given.scheme == AUTO and not asked.has_target:
+            return dataclasses.replace(asked, min_sqnr=DEFAULT_MIN_SQNR)
+        if plan is None or given.min_metric is not None or (asked != Demand() and not given.metric):
+            return asked
+        if (plan.min_metric is None) != (given.metric is None):
+            has = "has no `min_metric`" if given.metric else "was made for a `metric`"
+            raise InputError(f"The plan {has}. Give `metric` and `min_metric`, or `min_sqnr`, or `tolerance`.")
+        stored = Demand(plan.tolerance, plan.min_sqnr, given.metric, plan.min_metric)
+        return dataclasses.replace(stored, **{k: v for k, v in vars(asked).items() if v is not None})
 
     @property
     def shares_weights(self) -> bool:

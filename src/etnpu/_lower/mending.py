@@ -7,10 +7,10 @@ import warnings
 
 from torch.fx import Node
 
+from etnpu._lower.compilation import Compiled
 from etnpu._lower.job import Job
 from etnpu._lower.preparation import prepare
 from etnpu._lower.prepared import Prepared
-from etnpu._report.result import Report
 from etnpu._verify import advice
 from etnpu._verify.backend_fault import Fault
 from etnpu._verify.diagnosis import Finding
@@ -25,8 +25,8 @@ from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
 
 
 class WrongResult(Exception):
-    def __init__(self, finding: Finding, prepared: Prepared, report: Report) -> None:
-        self.finding, self.prepared, self.report = finding, prepared, report
+    def __init__(self, finding: Finding, compiled: Compiled) -> None:
+        self.finding, self.compiled = finding, compiled
 
 
 class Mender:

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import os
-import re
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
-from etnpu._compat.private.torch import OpOverload
+from etnpu._draws import is_random
 from etnpu._errors import InputError, brief
 from etnpu._inputs import Call, Sample, flat_inputs
 from etnpu._lower.constants import with_written_constants_as_buffers
 from etnpu._lower.job import Method
 from etnpu._lower.settings import Settings
 from etnpu._lower.shared_state import with_state_written_by_all
+from etnpu._outputs import chosen_outputs
 from etnpu._progress import Announce
 from etnpu._samples.samples import samples_for
 from etnpu._state import cloned, keeping
 from etnpu._verify.eager import Model
-from etnpu.exir.graph.arguments import arguments
+from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.provenance import describe
 
 _SAMPLES = ("calibration", "evaluation")
 
@@ -42,26 +43,28 @@ def methods_of(model: Model, inputs: Any, kwargs: Any, settings: Settings, annou
         if is_made_static or not isinstance(model, ExportedProgram):
             announce("Exporting" if name == "forward" else f"Exporting {name}")
             program = _export(model.module() if isinstance(model, ExportedProgram) else model, example, name)
+        _refuse_training_mode(program)
         programs[name], examples[name] = program, example
+    chosen = chosen_outputs(programs, settings.checked_outputs)
     for name, marked in (with_state_written_by_all(programs) if len(programs) > 1 else programs).items():
         program, example = with_written_constants_as_buffers(marked), examples[name]
         calibration, evaluation = (data[option].of(name, program) for option in _SAMPLES)
-        methods[name] = Method(program, model, example, calibration, evaluation)
+        methods[name] = Method(program, model, example, calibration, evaluation, chosen[name])
         if settings.verify and not methods[name].samples:
             raise InputError("The exported program holds no example inputs to verify with. Add `evaluation`.")
-    if any(is_in_training_mode(method.program) for method in methods.values()):
-        warnings.warn("The model was exported in training mode. Call model.eval() before exporting it.", stacklevel=1)
     return methods
 
 
-def is_in_training_mode(program: ExportedProgram) -> bool:
-    """Whether a dropout drops or a batch norm updates its statistics."""
-    for node in program.graph.nodes:
-        if isinstance(node.target, OpOverload) and re.search("dropout|batch_norm", node.target.name()):
-            given = arguments(node)
-            if (given.get("train") and given.get("p")) or (given.get("training") and given.get("running_mean")):
-                return True
-    return False
+def _refuse_training_mode(program: ExportedProgram) -> None:
+    """A dropout that drops, or a batch norm that updates its statistics."""
+    for module in program.graph_module.modules():
+        for op in map(Op, module.graph.nodes) if isinstance(module, GraphModule) else ():
+            drops = is_random(op.node) and bool(op.get("train") or op.get("dropout_p"))
+            if drops or ("batch_norm" in op.name and op.get("training") and op.get("running_mean")):
+                raise InputError(
+                    f"The model is in training mode at {describe(op.node)}, so its results would vary from call to "
+                    "call. Call model.eval() before exporting it, and give a functional op training=self.training."
+                )
 
 
 def _examples(inputs: Any, kwargs: Any) -> dict[str, Sample | None]:

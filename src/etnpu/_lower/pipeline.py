@@ -13,6 +13,8 @@ import torch
 
 from etnpu._errors import CheckError, InputError
 from etnpu._install import install, installed
+from etnpu._lower.accuracy import Verdict, confirm, goal_of
+from etnpu._lower.advice import by_noise
 from etnpu._lower.boundaries import nhwc_positions, with_boundaries
 from etnpu._lower.checking import check_lowered
 from etnpu._lower.compilation import Compiled, compile_programs
@@ -22,7 +24,7 @@ from etnpu._lower.methods import methods_of
 from etnpu._lower.prepared import Prepared
 from etnpu._lower.reproduction import save_reproduction
 from etnpu._lower.result import LoweredModel
-from etnpu._lower.settings import Settings
+from etnpu._lower.settings import AUTO, Settings
 from etnpu._lower.skips import Skips
 from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
@@ -32,6 +34,7 @@ from etnpu._report.result import Report
 from etnpu._report.summary import not_fully_delegated, nothing_delegated, summarize
 from etnpu._verify import advice
 from etnpu._verify.eager import Model
+from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
 from etnpu.exir.backend.faults import retrying
 from etnpu.exir.graph.reasons import Cause
@@ -48,18 +51,17 @@ def lower_with(settings: Settings, model: Model, inputs: Any, kwargs: Any, annou
         except WrongResult as wrong:
             tried = f"\nThe model was lowered {mender.rounds} times, and is still wrong." * (mender.rounds > 1)
             verification = wrong.finding.verification
-            raise _failure(job, wrong.prepared, wrong.report, f"{verification}{tried}", verification) from None
+            raise _failure(f"{verification}{tried}", _result(job, mender, wrong.compiled, verification)) from None
 
 
 def _round(job: Job, mender: Mender) -> LoweredModel:
-    prepared = mender.prepared
-    compiled = _compiled(job, prepared, mender)
-    verification = _checked(job, prepared, compiled) if job.settings.verify else None
-    compiled, verification = _with_shared_weights(job, prepared, compiled, verification)
-    final = with_boundaries(
-        job, compiled, verification.tolerance if verification and not verification.is_of_twin else None
-    )
-    return _result(job, prepared, final, verification, mender.done)
+    compiled = _compiled(job, mender)
+    verdict = _held_to_target(job, mender, compiled)
+    verification = _checked(job, mender.prepared, compiled, verdict) if job.settings.verify else None
+    if verdict and not verdict.is_met:
+        raise _failure(_shortfall(job, mender.prepared, verdict), _result(job, mender, compiled, verification))
+    compiled, verification = _with_shared_weights(job, mender.prepared, compiled, verification)
+    return _result(job, mender, compiled, verification, verdict)
 
 
 def _installed_for(settings: Settings) -> contextlib.ExitStack:
@@ -73,26 +75,34 @@ def _installed_for(settings: Settings) -> contextlib.ExitStack:
     return stack
 
 
-def _compiled(job: Job, prepared: Prepared, mender: Mender) -> Compiled:
-    compiled = prepared.compiled
+def _compiled(job: Job, mender: Mender) -> Compiled:
+    compiled, shares = mender.prepared.compiled, job.shares_weights and not job.settings.verify
     if compiled is None or mender.rounds > 1:
-        compiled = compile_programs(
-            job, prepared.programs, mender.exiles, share_weights=job.shares_weights and not job.settings.verify
-        )
+        compiled = compile_programs(job, mender.prepared.programs, mender.exiles, share_weights=shares)
     for exile in compiled.exiles:
         if exile.reason.cause == Cause.CRASH and exile.program:
             save_reproduction(job, exile.program, exile.nodes[:1], "crashes the compiler", {})
-    if job.settings.require_full_delegation and not (listing := _report(compiled, prepared)).fully_delegated:
-        raise _failure(job, prepared, listing, not_fully_delegated(listing))
+    if job.settings.require_full_delegation and not (listing := report(compiled.edge)).fully_delegated:
+        raise _failure(not_fully_delegated(listing), _result(job, mender, compiled, None))
     return compiled
 
 
-def _checked(job: Job, prepared: Prepared, compiled: Compiled) -> Verification:
-    finding = check_lowered(job, prepared, compiled)
+def _held_to_target(job: Job, mender: Mender, compiled: Compiled) -> Verdict | None:
+    if compiled is mender.prepared.compiled:
+        return mender.prepared.verdict
+    return confirm(job, goal_of(job), compiled) if job.demand.has_target and job.settings.verify else None
+
+
+def _checked(job: Job, prepared: Prepared, compiled: Compiled, verdict: Verdict | None) -> Verification:
+    """Where a metric is not met, the usual tolerance shows whether a fault is the cause."""
+    misses_target = verdict is not None and not verdict.is_met
+    demand = dataclasses.replace(job.demand, metric=None) if misses_target else job.demand
+    tolerance = demand.most_error(is_quantized=any(map(is_quantized, prepared.programs.values())))
+    finding = check_lowered(job, prepared, compiled, tolerance)
     if fault := finding.fault:
         save_reproduction(job, fault.program, fault.ops, advice.what_it_does(fault), finding.values)
-    if not finding.verification:
-        raise WrongResult(finding, prepared, _report(compiled, prepared))
+    if not finding.verification and not (misses_target and finding.verification.cause == "quantization"):
+        raise WrongResult(finding, compiled)
     return finding.verification
 
 
@@ -107,14 +117,14 @@ def _with_shared_weights(
     return shared, dataclasses.replace(verification, is_of_twin=True)
 
 
-def _report(compiled: Compiled, prepared: Prepared) -> Report:
-    return dataclasses.replace(report(compiled.edge), quantization=prepared.analyses)
-
-
 def _result(
-    job: Job, prepared: Prepared, final: Compiled, verification: Verification | None, mended: list[str]
+    job: Job, mender: Mender, compiled: Compiled, verification: Verification | None, verdict: Verdict | None = None
 ) -> LoweredModel:
-    listing = _report(final, prepared)
+    prepared = mender.prepared
+    final = with_boundaries(
+        job, compiled, verification.tolerance if verification and not verification.is_of_twin else None
+    )
+    listing = dataclasses.replace(report(final.edge), quantization=prepared.analyses)
     _warn(job, prepared, listing)
     if verification is None:
         job.announce("Serializing")
@@ -125,18 +135,26 @@ def _result(
         final.serialized,
         listing,
         verification,
-        (*prepared.notes, *mended),
+        (*prepared.notes, *mender.done),
         prepared.plan,
         next(iter(prepared.quantized.values())) if prepared.quantized and prepared.plan else None,
-        "" if mended else prepared.reached,
+        verdict.text if verdict else "",
     )
 
 
-def _failure(
-    job: Job, prepared: Prepared, listing: Report, why: str, verification: Verification | None = None
-) -> CheckError:
-    _warn(job, prepared, listing)
-    return CheckError(f"{why}\n{summarize(listing, job.target, prepared.precision)}", listing, verification)
+def _shortfall(job: Job, prepared: Prepared, verdict: Verdict) -> str:
+    has_searched = job.settings.scheme == AUTO
+    start = (
+        f"No mix on {job.chip.name} meets the target. This is the most accurate."
+        if has_searched
+        else "The result misses its target."
+    )
+    ways = [by_noise(each, job.chip, has_searched=has_searched) for each in prepared.analyses]
+    return "\n".join([f"{start} {verdict.text}", *ways])
+
+
+def _failure(why: str, result: LoweredModel) -> CheckError:
+    return CheckError(f"{why}\n{summarize(result.report, result.target, result.precision)}", result)
 
 
 def _warn(job: Job, prepared: Prepared, listing: Report) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from etnpu._inputs import Sample, flat_inputs
+from etnpu._lower.accuracy import Verdict
 from etnpu._lower.compilation import Compiled
 from etnpu._lower.job import Programs
 from etnpu._quantize.plan import Plan
@@ -27,9 +28,8 @@ class Prepared:
     plan: Plan | None = None
     analyses: tuple[Quantization, ...] = ()
     notes: tuple[str, ...] = ()  # What was done about fp16's range.
-    tolerance: float | None = None  # In place of the default, where the user has accepted more noise than that.
     compiled: Compiled | None = None  # if a search had to compile them
-    reached: str = ""  # What the search then measured, as a sentence.
+    verdict: Verdict | None = None  # What the search then measured.
 
 
 def export_like(module: torch.nn.Module, program: ExportedProgram, sample: Sample) -> ExportedProgram:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -18,20 +20,17 @@ from etnpu._quantize.held_out import split
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.shared_ranges import share_ranges
 from etnpu._quantize.workbench import Workbench
-from etnpu._runner import Inputs, as_inputs
-from etnpu._verify.check import QUANTIZED_TOLERANCE
-
-_CREST = 3  # How many times the usual error the largest may be, each as a share of the signal.
+from etnpu._runner import FromState, Inputs, as_inputs
+from etnpu._verify.simulation import State
 
 
 def quantize(job: Job, programs: Programs) -> Prepared:
-    given = job.settings.plan
-    start = first_plan(job) if given is None else given if isinstance(given, Plan) else Plan.load(given)
+    start = first_plan(job)
     calibrated, four_bit = {}, dict[bytes, Tensor]()
-    for name, program in in_turn(job, programs):
-        bench, unseen = workbench(job, name, program, start)
+    for name, program, states in in_turn(job, programs):
+        bench, unseen = workbench(job, name, program, start, states)
         bench.four_bit = four_bit  # Methods can share only weights that are rounded alike.
-        calibrated[name] = (by_defaults if given is None else by_plan)(bench, start, unseen)
+        calibrated[name] = (by_defaults if job.plan is None else by_plan)(bench, start, unseen)
     if len(calibrated) > 1:
         share_ranges(each.observed for each in calibrated.values())
     return converted(job, programs, calibrated)
@@ -39,19 +38,34 @@ def quantize(job: Job, programs: Programs) -> Prepared:
 
 def first_plan(job: Job) -> Plan:
     """What the options say, before the model has been looked at."""
-    settings = job.settings
-    plan = Plan(str(settings.scheme), keep_float=tuple(settings.keep_float))
+    settings, demand = job.settings, job.demand
+    plan = job.plan or Plan(str(settings.scheme), keep_float=tuple(settings.keep_float), held_out=job.held_out)
+    targets: dict[str, Any] = {k: float(v) if v is not None else v for k, v in vars(demand).items() if k != "metric"}
+    plan = dataclasses.replace(plan, **targets)
     return plan if settings.block_size is None else dataclasses.replace(plan, block_size=settings.block_size)
 
 
-def workbench(job: Job, name: str, program: ExportedProgram, start: Plan) -> tuple[Workbench, Sequence[Inputs]]:
-    """Also the samples that its calibration does not see. The ops that stay in float may need rescaling."""
+def workbench(
+    job: Job, name: str, program: ExportedProgram, start: Plan, states: Sequence[State] = ()
+) -> tuple[Workbench, Sequence[Inputs]]:
+    """Also the samples that its calibration does not see. The ops that stay in float may need rescaling.
+
+    `states` are further ones that the methods before it can leave, and each gets a sample.
+    """
     method = job.methods[name]
     seen, held_out = split(as_inputs(program, method.calibration), start.held_out)
-    fit = fit_method(job, program, method.calibration, pins=False) if job.chip.float_type == "fp16" else None
+    if states:
+        seen = [*seen, *(FromState(sample, state) for sample, state in zip(itertools.cycle(seen), states))]
+    fit = fit_method(job, name, program, method.calibration, pins=False) if job.chip.float_type == "fp16" else None
     module = fit.module if fit else plain_graph(program)
     bench = Workbench(
-        module, job.chip, seen, job.announce, keep_float=start.keep_float, keep_16bit=job.settings.keep_16bit
+        module,
+        job.chip,
+        seen,
+        job.announce,
+        keep_float=start.keep_float,
+        keep_16bit=job.settings.keep_16bit,
+        judged=method.judged,
     )
     return bench, as_inputs(program, method.evaluation) or held_out
 
@@ -67,6 +81,5 @@ def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]
     plan, *others = (each.plan for each in calibrated.values())
     if job.settings.scheme in job.chip.schemes:
         return Prepared(exported, str(job.settings.scheme), modules, None if others else plan, analyses)
-    noise = 0 if analyses[0].sqnr is None else 10 ** (-analyses[0].sqnr / 20)
     mix = " and ".join(dict.fromkeys([plan.scheme, *sorted(plan.ops.values())]))
-    return Prepared(exported, mix, modules, plan, analyses, tolerance=max(QUANTIZED_TOLERANCE, _CREST * noise))
+    return Prepared(exported, mix, modules, plan, analyses)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from numbers import Real
 from typing import Any
 
 from etnpu._errors import InputError, check_tolerance
+from etnpu._judge.demand import Metric
 from etnpu._quantize.plan import BLOCK_SIZES, Plan, is_block_size
 
 AUTO = "auto"
@@ -32,7 +33,7 @@ class Settings:
     share_weights: bool = True
 
     min_sqnr: float | None = None
-    metric: Callable[[list[Any], list[Any]], float] | None = None
+    metric: Metric | None = None
     min_metric: float | None = None
     block_size: int | None = None
     keep_float: Collection[Any] = ()
@@ -42,6 +43,7 @@ class Settings:
 
     verify: bool = True
     tolerance: float | None = None
+    checked_outputs: Collection[int | str] = ()
     max_checked_samples: int = 8
     mend: bool = True
     reproductions: str | os.PathLike[str] | None = None
@@ -72,9 +74,9 @@ class Settings:
         self._check_values()
         self._check_quantization_values()
         self._check_quantization()
-        for name in ("tolerance", "reproductions"):
+        for name in ("reproductions", *("tolerance", "min_sqnr", "metric") * (self.scheme != AUTO)):
             if getattr(self, name) is not None and not self.verify:
-                raise InputError(f"`{name}` has no effect without `verify`.")
+                raise InputError(f"`{name}` has no effect with `verify=False`.")
 
     def _check_quantization(self) -> None:
         if self.quantizes and self.calibration is None:
@@ -84,13 +86,12 @@ class Settings:
             raise InputError(
                 "A plan holds every choice. Edit it, and leave out `quantize`, `keep_float` and `keep_16bit`."
             )
-        for name, scheme in (("min_sqnr", AUTO), ("metric", AUTO), ("block_size", "16a4w")):
-            if getattr(self, name) is not None and self.scheme != scheme:
-                raise InputError(f'`{name}` has no effect without `quantize="{scheme}"`.')
+        if self.block_size is not None and self.scheme != "16a4w":
+            raise InputError('`block_size` has no effect without `quantize="16a4w"`.')
         for name in ("keep_float", "keep_16bit"):
             if getattr(self, name) and not self.scheme:
                 raise InputError(f"`{name}` has no effect without `quantize`.")
-        if (self.metric is None) != (self.min_metric is None):
+        if (self.metric is None) != (self.min_metric is None) and not (self.plan and self.metric):
             raise InputError("`metric` and `min_metric` go together: a function, and the least that it must return.")
 
     def _check_quantization_values(self) -> None:

@@ -12,11 +12,14 @@ from torch.fx import GraphModule, Node
 
 from etnpu._lower.job import Job, Programs
 from etnpu._state import cloned
+from etnpu.backends.transforms.precision.retype import finite_peak
 from etnpu.exir.graph.aliases import Aliases
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.state.buffers import identity_of
+
+_MOST_STATES, _MOST_STATE_BYTES = 64, 2**29
 
 
 def state_of(program: ExportedProgram) -> dict[str, Tensor]:
@@ -31,20 +34,31 @@ def with_state_written_by_all(programs: Programs) -> Programs:
     return {method: _writing(programs[method], set().union(*states.values()) - own) for method, own in states.items()}
 
 
-def in_turn(job: Job, programs: Programs) -> Iterator[tuple[str, ExportedProgram]]:
-    """Each program, starting from the state that the calibration samples of the methods before it leave."""
+def in_turn(job: Job, programs: Programs) -> Iterator[tuple[str, ExportedProgram, list[dict[str, Tensor]]]]:
+    """Each program, starting from the state that the calibration samples of the methods before it leave.
+
+    With it come the other states that those pass through, as many as fit in memory, the most extreme first.
+    """
     state: dict[Hashable, Tensor] = {}
+    passed: list[dict[Hashable, Tensor]] = []
     *_, last = programs
     for method, program in programs.items():
         first = state_of(program)
         latest = {name: state.setdefault(identity_of(value), value) for name, value in first.items()}
-        yield method, _starting_from(program, latest)
+        others = [{name: each.get(identity_of(first[name]), latest[name]) for name in first} for each in passed]
+        yield method, _starting_from(program, latest), others if first else []
         if latest and method != last:
             latest = cloned(latest)
             module = _starting_from(program, latest).module(check_guards=False)
+            most = max(_MOST_STATE_BYTES // sum(each.nbytes for each in latest.values()), 2)
             for args, kwargs in map(cloned, job.methods[method].calibration):
                 module(*args, **kwargs)
-            state.update({identity_of(first[name]): value for name, value in latest.items()})
+                state.update({identity_of(first[name]): value.clone() for name, value in latest.items()})
+                passed = sorted([*passed, dict(state)], key=_peak, reverse=True)[: min(most, _MOST_STATES)]
+
+
+def _peak(state: Mapping[Hashable, Tensor]) -> float:
+    return sum(finite_peak(each) for each in state.values() if each.is_floating_point())
 
 
 def share_state(modules: Mapping[str, GraphModule], programs: Programs) -> None:

@@ -26,7 +26,6 @@ def left_as_it_was() -> Iterator[None]:
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
     sdk_root, uses_onednn = os.environ.get(_SDK_ROOT), torch.backends.mkldnn.enabled
-    was_alone, random_state = threading.active_count() == 1, torch.get_rng_state()
     try:
         yield
     finally:
@@ -37,8 +36,6 @@ def left_as_it_was() -> Iterator[None]:
             os.environ.pop(_SDK_ROOT, None)
         if torch.backends.mkldnn.enabled != uses_onednn:
             torch.backends.mkldnn.enabled = uses_onednn
-        if was_alone:  # Threads share the generator, and another one would draw its numbers again.
-            torch.set_rng_state(random_state)
 
 
 class _InThisThread:

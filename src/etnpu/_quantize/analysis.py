@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from etnpu._judge.scores import decibels, powers, signal_and_noise, sqnr
+from etnpu._judge.scale import WHOLE, Scale
+from etnpu._judge.scores import decibels, noise_weights, sqnr
+from etnpu._judge.survey import Survey
 from etnpu._quantize.encodings import Encodings
 from etnpu._quantize.selection import module_path
 from etnpu._quantize.sensitivity import measure_sensitivity
@@ -17,14 +19,18 @@ from etnpu._quantize.simulation import Simulation
 from etnpu._quantize.workbench import Realized, swap_weight
 from etnpu._report.records import Quantization, QuantizedOp
 from etnpu._runner import Inputs, Runner
+from etnpu.backends.transforms.precision.mask_observer import GAP
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.exir.graph.op import is_float_tensor
 from etnpu.exir.graph.provenance import op_name, source_line
 
 _MOST_SAMPLES = 4
+_MASKED = Scale(torch.tensor(HUGE / GAP), torch.zeros(()), has_masks=True)
 
 
-def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) -> Quantization:
+def analyse(
+    realized: Realized, samples: Sequence[Inputs], chosen: Collection[int] | None, *, are_unseen: bool
+) -> Quantization:
     """By the simulation of the Q/DQ model. It takes `realized.observed.annotated` over."""
     module, samples = realized.observed.annotated, samples[:_MOST_SAMPLES]
     changed = [node for node in module.graph.nodes if node.name in realized.replaced]
@@ -40,10 +46,13 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
 
     def compare(node: Node, value: Tensor) -> None:
         if node in exact and (want := exact.pop(node)).shape == value.shape:
-            sums[node] += torch.tensor(signal_and_noise(value, want, **({"below": HUGE} if node in masked else {})))
+            sums[node] += (_MASKED if node in masked else WHOLE).signal_and_noise(value, want)[:, 0]
 
-    want, got = zip(*zip(Runner(module, keep).outputs(samples), simulation.outputs({}, samples, compare)))
-    of_tensors, of_weights = measure_sensitivity(simulation, samples, powers(want)).shares({})
+    survey = Survey.of(module)
+    floats = Runner(module, lambda node, value: keep(node, survey.watch(node, value))).outputs(samples)
+    want, got = zip(*zip(map(survey.add, floats), simulation.outputs({}, samples, compare)))
+    weights = noise_weights(want, scales := survey.scales(chosen))
+    of_tensors, of_weights = measure_sensitivity(simulation, samples, weights).shares({})
     total = sum(of_tensors.values()) + sum(of_weights.values()) or 1
 
     def record(node: Node) -> QuantizedOp:
@@ -65,7 +74,7 @@ def analyse(realized: Realized, samples: Sequence[Inputs], *, are_unseen: bool) 
     nodes = (
         node for node in module.graph.nodes if node.op in ("call_function", "placeholder") and is_float_tensor(node)
     )
-    reached = round(sqnr(got, want), 2) if any(powers(want)) else None
+    reached = round(sqnr(got, want, scales), 2) if any(weights) else None
     return Quantization(reached, len(samples), are_unseen, tuple(map(record, nodes)))
 
 

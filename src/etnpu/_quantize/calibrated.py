@@ -34,7 +34,9 @@ def by_plan(bench: Workbench, plan: Plan, unseen: Sequence[Inputs]) -> Calibrate
     """Without `unseen` samples, the analysis is of those that it was calibrated on."""
     realized = bench.realize(plan)
     bench.announce(STAGE, "measuring the noise of each tensor")
-    return Calibrated(plan, realized.observed, analyse(realized, unseen or bench.samples, are_unseen=bool(unseen)))
+    return Calibrated(
+        plan, realized.observed, analyse(realized, unseen or bench.samples, bench.judged, are_unseen=bool(unseen))
+    )
 
 
 def by_defaults(bench: Workbench, start: Plan, unseen: Sequence[Inputs]) -> Calibrated:

@@ -14,8 +14,9 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from etnpu._compat.private.torch import names_in_use
+from etnpu._draws import same_draws
 from etnpu._quantize.headroom import headroom
-from etnpu._runner import Inputs, Runner
+from etnpu._runner import Inputs, Runner, state_for
 from etnpu._state import cloned, restoring
 from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
@@ -79,9 +80,11 @@ def observe(module: GraphModule, quantizer: Quantizer, samples: Iterable[Inputs]
     stage = _Stage(quantizer, annotates=True)
     state = Runner(module).state
     prepared = prepare_pt2e(module, stage)
-    with restoring(state.values()), headroom(stage.observers.values()) as end_sample:
+    with restoring(state.values()), headroom(stage.observers.values()) as end_sample, same_draws([prepared.graph]):
         interpreter = Interpreter(prepared)
         for sample in samples:
+            for name, value in state_for(sample, state).items():
+                state[name].copy_(value)
             interpreter.run(*cloned(list(sample)), enable_io_processing=False)
             end_sample()
     make_room_for_biases(prepared)  # Before `convert_pt2e` would, for the simulation.

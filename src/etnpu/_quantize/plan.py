@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from etnpu._errors import InputError
 from etnpu._files import replacing
 
-_FORMAT, _VERSION = "etnpu-quantization-plan", 1
+_FORMAT, _VERSION = "etnpu-quantization-plan", 2
 _LARGEST_FILE = 2**26
 BLOCK_SIZES = "16, 32, 64 or 128, or 0 for no blocks"
 
@@ -30,6 +31,9 @@ class Plan:
     compensated_rounding: bool = False  # for 8-bit weights. 4-bit ones always get it.
     keep_float: tuple[str, ...] = ()
     held_out: int = 0  # How many of the calibration samples were set aside, to score on.
+    min_sqnr: float | None = None  # These three are what it was made to reach. Version 1 has none of them.
+    min_metric: float | None = None
+    tolerance: float | None = None
     modules: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)  # For the reader, by op.
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -71,6 +75,10 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and value >= 0
 
 
+def _is_optional_number(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and math.isfinite(value))
+
+
 def _are_names(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
@@ -93,14 +101,17 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "compensated_rounding": ("true or false", lambda v: isinstance(v, bool)),
     "keep_float": ("a list of names", _are_names),
     "held_out": ("a whole number", _is_count),
+    "min_sqnr": ("a number or null", _is_optional_number),
+    "min_metric": ("a number or null", _is_optional_number),
+    "tolerance": ("a number from 0 up, or null", lambda v: _is_optional_number(v) and (v or 0) >= 0),
 }
 
 
 def _parse(data: Any) -> Plan:
     if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
         raise ValueError(f"its 'format' is not '{_FORMAT}'")
-    if (version := data.pop("version", None)) != _VERSION:
-        raise ValueError(f"it has version {version}, and this etnpu reads version {_VERSION}")
+    if (version := data.pop("version", None)) not in range(1, _VERSION + 1):
+        raise ValueError(f"it has version {version}, and this etnpu reads versions up to {_VERSION}")
     if unknown := data.keys() - _FIELDS.keys():
         raise ValueError(f"it has the unknown key '{min(unknown)}', where the keys are {', '.join(_FIELDS)}")
     for key, value in {"scheme": None, **data}.items():

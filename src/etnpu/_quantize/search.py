@@ -8,12 +8,12 @@ from collections.abc import Callable
 from torch.fx import Node
 
 from etnpu._judge.goal import Goal
+from etnpu._judge.scores import noise_weights
 from etnpu._quantize import side_branch, smoothing
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.study import LADDER, Study
 from etnpu._quantize.tables import large_tables
 from etnpu._quantize.workbench import Workbench
-from etnpu._runner import Runner
 from etnpu.backends.transforms.precision.scaling import Scaler
 from etnpu.exir.graph.op import Op
 
@@ -49,7 +49,7 @@ class Found:
 class Search:
     def __init__(self, bench: Workbench, goal: Goal, start: Plan) -> None:
         self.bench, self.goal = bench, goal
-        self._reference = list(Runner(bench.base).outputs(bench.samples[:8]))
+        self._weights = noise_weights(goal.reference, goal.scales)
         tables = tuple(op.node.name for op in large_tables(Scaler(bench.base)))
         self._start = dataclasses.replace(start, scaled_tables=tables)
         self._gains: dict[tuple[str, str], float] = {}  # of the rewrites that cost cycles
@@ -76,12 +76,12 @@ class Search:
 
     def _uniform(self, study: Study | None, top: int) -> list[Found]:
         """The narrowest format that is enough for all ops with no rewrite, if there is one."""
-        study = study or Study(self.bench, self._start, top, self._reference)
+        study = study or Study(self.bench, self._start, top, self._weights)
         step = study.first_step(self.goal.is_met_with_margin, self.goal.most_noise, among=(0, study.last))
         return [] if step is None else [Found(study, step, True)]
 
     def _try(self, plan: Plan, top: int) -> Found:
-        study = Study(self.bench, plan, top, self._reference)
+        study = Study(self.bench, plan, top, self._weights)
         step = study.first_step(self.goal.is_met_with_margin, self.goal.most_noise)
         return Found(study, study.last if step is None else step, step is not None)
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from etnpu._errors import brief
+from etnpu._judge.scores import Weigh
 from etnpu._quantize.simulation import Mix, Simulation
 from etnpu._runner import Inputs, Runner, is_real
 
@@ -41,14 +42,16 @@ class Sensitivity:
         return of_tensors, {node: noise[mix.get(node, -1)] for node, noise in self.of_weights.items()}
 
 
-def measure_sensitivity(simulation: Simulation, samples: Iterable[Inputs], powers: Sequence[float]) -> Sensitivity:
-    """`powers` has the mean, over samples, of each output's sum of squares. An output with 0 does not count."""
+def measure_sensitivity(
+    simulation: Simulation, samples: Iterable[Inputs], weights: Sequence[Weigh | None]
+) -> Sensitivity:
+    """`weights` are the outputs' `noise_weights`."""
     probe, random, passes = _Probe(simulation), torch.Generator().manual_seed(0), 0
     with torch.enable_grad(), _unless_underivable():
         for outputs in probe.outputs(samples):
-            judged = [(y, power) for y, power in zip(outputs, powers) if power and is_real(y) and y.requires_grad]
+            judged = [(y, weigh(y)) for y, weigh in zip(outputs, weights) if weigh and is_real(y) and y.requires_grad]
             for _ in range(_DIRECTIONS if judged else 0):
-                signs = [(torch.randint(2, y.shape, generator=random) * 2 - 1) / power**0.5 for y, power in judged]
+                signs = [(torch.randint(2, y.shape, generator=random) * 2 - 1) * factors for y, factors in judged]
                 torch.autograd.grad([y for y, _ in judged], probe.anchor, signs, retain_graph=True, allow_unused=True)
             passes += _DIRECTIONS
     return Sensitivity(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from torch.fx import Node
 
 from etnpu._judge.goal import Run
-from etnpu._judge.scores import Outputs, powers
+from etnpu._judge.scores import Weigh
 from etnpu._quantize.assignment import Assignment
 from etnpu._quantize.encodings import Encodings
 from etnpu._quantize.plan import Plan
@@ -30,7 +30,7 @@ _MOST_PROBED = 32  # samples
 class Study:
     """`top` is the highest level that the search may choose. A user can keep an op above it."""
 
-    def __init__(self, bench: Workbench, plan: Plan, top: int, reference: Outputs) -> None:
+    def __init__(self, bench: Workbench, plan: Plan, top: int, weights: Sequence[Weigh | None]) -> None:
         self.bench, self.plan, self.top = bench, plan, top
         self.module = bench.rewritten(plan)
         self._kept = {node: bench.kept(node) for node in self.module.graph.nodes}
@@ -39,7 +39,7 @@ class Study:
         rounded = dict.fromkeys(self.module.graph.nodes, WIDE) if plan.compensated_rounding else {}
         self.simulation = Simulation(self.module, levels, bench.round_weights(self.module, rounded))
         probed = (sample for sample, _ in zip(bench.counted("measuring sensitivity"), range(_MOST_PROBED)))
-        self.sensitivity = measure_sensitivity(self.simulation, probed, powers(reference))
+        self.sensitivity = measure_sensitivity(self.simulation, probed, weights)
         self.assignment = Assignment(self.simulation, self.sensitivity, self._formats, bench.chip.costs, self._allowed)
         self.mix = functools.cache(self._mix)
 

@@ -56,8 +56,9 @@ class Workbench:
         *,
         keep_float: Sequence[str] = (),
         keep_16bit: Collection[str] = (),
+        judged: Collection[int] | None = None,
     ) -> None:
-        self.chip, self.samples, self.announce = chip, samples, announce
+        self.chip, self.samples, self.announce, self.judged = chip, samples, announce, judged
         self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
         self.four_bit: dict[bytes, Tensor] = {}  # By the float weight. They take minutes, and suit any plan.
         if options.current().bfloat16_as_float16:

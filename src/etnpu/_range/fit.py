@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch.export import ExportedProgram
@@ -38,9 +38,16 @@ class Fitted:
     notes: list[str]  # What was done, for the user.
 
 
-def fit_float16(program: ExportedProgram, backend: Backend, samples: Iterable[Inputs], *, pins: bool) -> Fitted | None:
+def fit_float16(
+    program: ExportedProgram,
+    backend: Backend,
+    samples: Iterable[Inputs],
+    judged: Collection[int] | None = None,
+    *,
+    pins: bool,
+) -> Fitted | None:
     """None if `program` fits as it is. It is never changed. Only with `pins` are ops left to the CPU."""
-    probe = _probe(program, backend, samples)
+    probe = _probe(program, backend, samples, judged)
     notes = [*_rescale(probe), *(_pin(probe) if pins else ())]
     probe.module.recompile()
     return Fitted(probe.module, notes) if notes else None
@@ -59,7 +66,9 @@ def out_of_range(
     return next(((min(_ends(node), default=node), _fault(node, probe.peaks[node])) for node in found), None)
 
 
-def _probe(program: ExportedProgram, backend: Backend, samples: Iterable[Inputs]) -> Probe:
+def _probe(
+    program: ExportedProgram, backend: Backend, samples: Iterable[Inputs], judged: Collection[int] | None = None
+) -> Probe:
     module = plain_graph(program)
     backend.fuse_floats(module)
     for op in map(Op, list(module.graph.nodes)):
@@ -69,7 +78,7 @@ def _probe(program: ExportedProgram, backend: Backend, samples: Iterable[Inputs]
             if 0 < size < _SMALLEST_NORMAL or FP16_MAX < size < SENTINEL:
                 build = Builder(op.node)
                 build.update(other=build.tensor(op["other"], op.dtype if op.rank == 0 else torch.float32))
-    return Probe(module, samples)
+    return Probe(module, samples, judged)
 
 
 def _rescale(probe: Probe) -> Iterator[str]:

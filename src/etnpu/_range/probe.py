@@ -11,7 +11,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from etnpu._compat.private.torch import tree_map_only
-from etnpu._judge.scores import sqnr
+from etnpu._judge.demand import FLOAT_TOLERANCE
+from etnpu._judge.scores import largest_error, sqnr
+from etnpu._judge.survey import Survey
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, needs_bfloat16
@@ -29,14 +31,16 @@ _MOST_WITNESSES = 3
 class Probe:
     """The module may be rewritten between calls, as long as its result stays."""
 
-    def __init__(self, module: GraphModule, samples: Iterable[Inputs]) -> None:
+    def __init__(self, module: GraphModule, samples: Iterable[Inputs], judged: Collection[int] | None = None) -> None:
         self.module, self._masks, self._stored = module, mask_gains(module), stored_values(module)
         self.unharmed = 50.0  # dB. Rounding to fp16's 11 bits leaves a model about this much.
         self.peaks: dict[Node, float] = {}
         self.score_peaks: dict[Node, float] = {}  # Inside each fused attention.
         self._witnesses: list[Inputs] = []
-        self._reference: list[list[Any]] = []
+        self._reference: list[Sequence[Any]] = []
+        self._survey = Survey.of(module)
         self._measure(samples)
+        self._scales = self._survey.scales(judged)
 
     def overflowing(self, margin: float) -> list[Node]:
         return [node for node in self.tensors() if self.peaks[node] * self._margin(node, margin) > FP16_MAX]
@@ -65,8 +69,10 @@ class Probe:
 
     def _measure(self, samples: Iterable[Inputs]) -> None:
         """Keeps the first sample, and those with the highest peaks. A model with state needs its calls in order."""
-        runner = _Widened(self.module, self._note, on_attention=self._note_scores)
-        kept: list[tuple[Inputs, list[Any]]] = []
+        runner = _Widened(
+            self.module, lambda n, x: self._note(n, self._survey.watch(n, x)), on_attention=self._note_scores
+        )
+        kept: list[tuple[Inputs, Sequence[Any]]] = []
         inputs: list[Inputs] = []
         highest = FP16_MAX / 16
 
@@ -82,7 +88,7 @@ class Probe:
                 if not (kept and runner.state):
                     raise
 
-        for outputs in until_state_is_full():
+        for outputs in map(self._survey.add, until_state_is_full()):
             peak = max((size for node, size in self.peaks.items() if node.op != "get_attr"), default=0)
             if not kept or peak > highest or runner.state:
                 kept.append((inputs[0], outputs))
@@ -124,9 +130,11 @@ class Probe:
             return torch.where(stays, value, held)
 
         got = list(_Widened(self.module, change=limit).outputs(self._witnesses))
-        pairs = (pair for sides in zip(got, self._reference) for pair in zip(*sides))
-        are_indices_equal = all(torch.equal(a, b) for a, b in pairs if isinstance(b, Tensor) and not is_real(b))
-        return not are_indices_equal or sqnr(got, self._reference) < self.unharmed
+        triples = (each for sides in zip(got, self._reference) for each in zip(self._scales, *sides))
+        if any(scale and isinstance(b, Tensor) and not is_real(b) and not torch.equal(a, b) for scale, a, b in triples):
+            return True
+        is_noisy = sqnr(got, self._reference, self._scales) < self.unharmed
+        return is_noisy or largest_error(got, self._reference, self._scales) > FLOAT_TOLERANCE / 2
 
 
 class _Widened(Runner):

@@ -6,7 +6,7 @@ import functools
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ from etnpu._samples.npy import StoredArray
 
 _SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 _FORMATS = "Save tensors with torch.save or safetensors, or arrays with numpy.save or numpy.savez."
+_LABELS = re.compile(r"(^|[\W_])(labels?|targets?|y)($|[\W_\d])")
 _OLD_TORCH = b"\x80\x02\x8a\x0a"  # torch.save before it wrote archives
 
 
 def read_files(path: Path, role: str) -> dict[Path, Any]:
-    """The contents of a file, or of each file of samples in a folder."""
+    """The contents of a file, or of each file of samples in a folder and its subfolders."""
     archives = functools.lru_cache(maxsize=2)(zipfile.ZipFile)  # A folder may hold more than can be open at once.
     return {each: _read(each, role, archives) for each in (_files_in(path, role) if path.is_dir() else [path])}
 
@@ -35,12 +36,32 @@ def in_natural_order(name: str) -> list[Any]:
 
 def _files_in(folder: Path, role: str) -> list[Path]:
     try:
-        files = [each for each in folder.iterdir() if each.suffix.lower() in _SUFFIXES and each.name[0] != "."]
+        files = sorted(_walk(folder, set()), key=lambda each: [in_natural_order(part) for part in each.parts])
     except OSError as error:
         raise InputError(f"Cannot read the {role} {folder}: {error.strerror}.") from None
     if not files:
         raise InputError(f"The folder {folder} holds no {', '.join(_SUFFIXES)} file. {_FORMATS}")
-    return sorted(files, key=lambda each: in_natural_order(each.name))
+    if files[1:] and (labels := next((each for each in files if _LABELS.search(each.stem.lower())), None)):
+        raise InputError(f"{labels} may hold labels, and each file of a folder is read as inputs. Move or rename it.")
+    return files
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Links are followed, each folder once."""
+    seen.add(folder.resolve())
+    for each in (each for each in folder.iterdir() if each.name[0] != "." and each.name != "__MACOSX"):
+        if each.is_dir():
+            yield from _walk(each, seen) if each.resolve() not in seen else ()
+        elif each.suffix.lower() in _SUFFIXES:
+            yield each
+
+
+def _arrays_in(path: Path) -> Any:
+    """`numpy.save` on an open file appends."""
+    arrays, size = [StoredArray(lambda: path.open("rb"), path.stat().st_size)], path.stat().st_size
+    while arrays[-1].end < size:
+        arrays.append(StoredArray(lambda: path.open("rb"), size, arrays[-1].end))
+    return arrays if arrays[1:] else arrays[0]
 
 
 def _read(path: Path, role: str, archives: Callable[[Path], zipfile.ZipFile]) -> Any:
@@ -61,7 +82,7 @@ def _reader(path: Path, role: str, archives: Callable[[Path], zipfile.ZipFile]) 
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"\x93NUMPY"):
-        return lambda: StoredArray(lambda: path.open("rb"), path.stat().st_size)
+        return lambda: _arrays_in(path)
     if start.startswith(_OLD_TORCH):
         return lambda: torch.load(path, map_location="cpu", weights_only=True)
     if start.startswith(b"PK\x03\x04") or start.startswith(b"PK\x05\x06"):

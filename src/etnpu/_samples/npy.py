@@ -14,17 +14,19 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 
 
 class StoredArray:
-    def __init__(self, open_stream: Callable[[], IO[bytes]], size: int) -> None:
+    def __init__(self, open_stream: Callable[[], IO[bytes]], size: int, offset: int = 0) -> None:
         """`size` is the stream's, in bytes. Raises ValueError if it holds no whole array of plain values."""
-        self._open = open_stream
+        self._open, self._offset = open_stream, offset
         self._stream: IO[bytes] | None = None
         with open_stream() as stream:
+            stream.seek(offset)
             read_header = _HEADER_READERS.get(npy.read_magic(stream), npy.read_array_header_2_0)
             self.shape, self._is_by_column, self.dtype = read_header(stream)
             self._start = stream.tell()
         if self.dtype.hasobject:
             raise ValueError("an array of objects needs allow_pickle")
-        if size < self._start + math.prod(self.shape) * self.dtype.itemsize:
+        self.end = self._start + math.prod(self.shape) * self.dtype.itemsize
+        if size < self.end:
             raise ValueError("the end of an array is missing")
         self._whole: np.ndarray | None = None
 
@@ -34,6 +36,7 @@ class StoredArray:
             whole = self._whole
             if whole is None:
                 with self._open() as stream:
+                    stream.seek(self._offset)
                     whole = npy.read_array(stream, allow_pickle=False)
             self._whole = whole if self._is_by_column else None  # Its rows lie all over the file.
             return whole[rows]

@@ -5,27 +5,28 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
+from etnpu._draws import same_draws
 from etnpu._errors import check_tolerance
 from etnpu._inputs import Call, flat_inputs
+from etnpu._judge.demand import Demand
+from etnpu._outputs import chosen_outputs, output_names
+from etnpu._runner import is_real
 from etnpu._samples.samples import samples_for
 from etnpu._verify.diagnosis import Finding, Trial, diagnose, diagnose_crash
 from etnpu._verify.eager import Eager, Model
 from etnpu._verify.execution import Lowered, run_lowered, runner_name
-from etnpu._verify.judge import Judge
+from etnpu._verify.judge import Chosen, Judge
 from etnpu._verify.precision import activation_bits, is_quantized
 from etnpu._verify.result import Verification
 from etnpu._verify.scores import scores
 from etnpu.exir.backend.apart import Crash
 from etnpu.exir.graph.out_variants import without_out_variants
-
-FLOAT_TOLERANCE = 0.02
-QUANTIZED_TOLERANCE = 0.1
 
 
 def verify(
@@ -38,12 +39,14 @@ def verify(
     quantized: Model | Mapping[str, Model] | None = None,
     method: str = "forward",
     tolerance: float | None = None,
+    checked_outputs: Collection[int | str] = (),
 ) -> Verification:
     """Runs a lowered program on the HTP emulator or the TOSA reference model, and compares it with `model`.
 
     `model` is the float model. `args` are those of one call, or by method, of calls in that order. `samples` are
     further calls. `quantized`, the result of `convert_pt2e`, tells quantization error from a wrong rewrite.
-    `tolerance` is a share of each output's largest value: by default 0.02, or 0.1 if quantized.
+    `tolerance` is a share of the size of each part of an output: by default 0.02, or 0.1 if quantized.
+    `checked_outputs` are the positions or names of the outputs that count, and by default all do.
     The result is false on a mismatch, and then names the cause and the first op that diverges.
     """
     if not isinstance(edge, Lowered):
@@ -63,7 +66,8 @@ def verify(
     check_tolerance(tolerance)
     eager = Eager(_by_method("model", model, by_method))
     converted = None if quantized is None else _by_method("quantized", quantized, by_method)
-    return check(edge, eager, calls, quantized=converted, tolerance=tolerance).verification
+    chosen = chosen_outputs({name: edge.exported_program(name) for name in by_method}, checked_outputs)
+    return check(edge, eager, calls, quantized=converted, tolerance=tolerance, chosen=chosen).verification
 
 
 @torch.no_grad()
@@ -76,6 +80,7 @@ def check(
     tolerance: float | None = None,
     for_ranges: Callable[[], Sequence[Call]] = tuple,
     fitted: Mapping[str, ExportedProgram] | None = None,
+    chosen: Chosen | None = None,
 ) -> Finding:
     """`for_ranges` gives samples that only eager runs.
 
@@ -84,32 +89,47 @@ def check(
     programs = {m: without_out_variants(lowered.exported_program(m)) for m in dict.fromkeys(c.method for c in calls)}
     _warn_if_constant([flat_inputs(programs[method], args, kwargs) for method, args, kwargs in calls])
     if tolerance is None:
-        tolerance = QUANTIZED_TOLERANCE if any(map(is_quantized, programs.values())) else FLOAT_TOLERANCE
-    judge = Judge(eager, calls, tolerance, min(filter(None, map(activation_bits, programs.values())), default=None))
+        tolerance = Demand().most_error(is_quantized=any(map(is_quantized, programs.values())))
+    judge = Judge(
+        eager, calls, tolerance, min(filter(None, map(activation_bits, programs.values())), default=None), chosen or {}
+    )
     _check_output_counts(programs, judge)
     trial = Trial(programs, judge, fitted or {})
     failed = Verification(math.inf, tolerance, runner_name(programs.values()), len(judge.calls))
+    draws: list[float] = []
     try:
-        got = run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)])
+        got = run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)], draws)
     except Crash as crash:
         return diagnose_crash(failed, trial, crash)
 
-    errors = judge.errors(got)
-    if _worst(errors) > tolerance and (further := for_ranges()):
+    if _worst(judge.errors(got)) > tolerance and (further := for_ranges()):
         judge.take_ranges_from(further)
-        errors = judge.errors(got)
-    sqnr, top1 = scores(programs, judge.calls, got, judge.wanted)
-    result = dataclasses.replace(failed, error=_worst(errors), sqnr=sqnr, top1=top1)
+    random = judge.leave_out_random_outputs() if draws != judge.draws else []
+    errors, (sqnr, top1) = judge.errors(got), scores(programs, judge, got)
+    result = dataclasses.replace(failed, error=_worst(errors), sqnr=sqnr, top1=top1, random_outputs=tuple(random))
     if result:
         return Finding(result)
     # Wrong state spoils all later calls, so there the first mismatch is the one to explain.
-    wrong = [at for at, each in enumerate(errors) if _worst([each]) > tolerance]
+    wrong = [at for at, each in enumerate(errors) if not dataclasses.replace(failed, error=_worst([each]))]
     at = wrong[0] if eager.is_stateful else max(wrong, key=lambda each: max(errors[each]))
     output = errors[at].index(max(errors[at]))
-    result = dataclasses.replace(
-        result, error=errors[at][output], output=output, call=at, method=judge.calls[at].method
+    method = judge.calls[at].method
+    name, place = output_names(programs[method])[output], _worst_place(judge, at, output, got[at][output])
+    result = dataclasses.replace(result, error=errors[at][output], output=output, output_name=name, place=place)
+    result = dataclasses.replace(result, call=at, method=method)
+    with same_draws(eager.graphs(calls)):
+        return diagnose(result, trial, got[at][output], None if quantized is None else Eager(quantized))
+
+
+def _worst_place(judge: Judge, at: int, output: int, got: Any) -> str:
+    wanted, scale = judge.wanted[at][output], judge.scales[judge.calls[at].method][output]
+    if not (scale and is_real(wanted) and wanted.dim() and getattr(got, "shape", None) == wanted.shape):
+        return ""
+    index = tuple(map(int, torch.unravel_index(scale.errors(got, wanted, judge.bits).argmax(), wanted.shape)))
+    size = float(scale.sizes.expand_as(wanted)[index])
+    return (
+        f"At {list(index)} it is {got[index]:.4g} and should be {wanted[index]:.4g}, among values of up to {size:.3g}."
     )
-    return diagnose(result, trial, got[at][output], None if quantized is None else Eager(quantized))
 
 
 def _worst(errors: Sequence[Sequence[float]]) -> float:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Graph
 
 from etnpu._compat.private.torch import tree_leaves
+from etnpu._draws import SameDraws, same_draws
 from etnpu._inputs import Call, flat_inputs
 from etnpu._state import cloned, keeping, restoring
 from etnpu._verify.simulation import State, simulate
@@ -27,8 +31,9 @@ class Eager:
             method: each for method, each in {**models, **(programs or {})}.items() if isinstance(each, ExportedProgram)
         }
         self.is_stateful = False
+        self.draws: list[float] = []  # of the last run's random ops
 
-    def outputs(self, calls: Iterable[Call]) -> Iterator[list[Any]]:
+    def outputs(self, calls: Iterable[Call], draws: AbstractContextManager[Any] | None = None) -> Iterator[list[Any]]:
         # A model may write to a tensor that none of its modules holds, such as a cache object's.
         elsewhere = [
             each for p in self._programs.values() if p for each in p.constants.values() if torch.is_tensor(each)
@@ -36,7 +41,8 @@ class Eager:
         with keeping(self._modules.values()) as has_changed, restoring(elsewhere) as is_written:
             for method, *arguments in calls:
                 args, kwargs = cloned(arguments)
-                outputs = tree_leaves(cloned(self._modules[method](*args, **kwargs)))
+                with draws or contextlib.nullcontext():
+                    outputs = tree_leaves(cloned(self._modules[method](*args, **kwargs)))
                 self.is_stateful = self.is_stateful or has_changed() or is_written()
                 yield outputs
 
@@ -53,8 +59,10 @@ class Eager:
                 yield calls[-1]
 
         outputs: list[list[Any]] = []
+        draws = same_draws(self.graphs(calls))
+        self.draws = draws.sums if isinstance(draws, SameDraws) else []
         try:
-            outputs.extend(self.outputs(planned()))
+            outputs.extend(self.outputs(planned(), draws))
         except (IndexError, RuntimeError):
             # A cache may be full by now. That ends the check, provided that every method has had its turn.
             if not self.is_stateful or {call.method for call in made[:-1]} != {call.method for call in calls}:
@@ -70,6 +78,9 @@ class Eager:
                 logger.debug("Could not export the model", exc_info=True)
                 self._programs[call.method] = None
         return self._programs[call.method]
+
+    def graphs(self, calls: Iterable[Call]) -> list[Graph]:
+        return list(dict.fromkeys(program.graph for program in map(self.program, calls) if program))
 
     def state_after(self, calls: Sequence[Call]) -> State:
         state: State = {}

@@ -13,6 +13,7 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from etnpu._backends import backend_running
+from etnpu._draws import SameDraws, same_draws
 from etnpu._verify.graphs import delegates, user_outputs
 from etnpu._verify.simulation import State, simulate
 from etnpu.exir.backend.apart import apart
@@ -33,24 +34,38 @@ def runner_name(programs: Iterable[ExportedProgram]) -> str:
     return " and ".join(runners) or "ExecuTorch's CPU runtime"
 
 
-def run_lowered(lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
-    """The user outputs of each call, by method and inputs, on one load. Raises Crash where that ends its process."""
+def run_lowered(
+    lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]], draws: list[float] | None = None
+) -> list[list[Any]]:
+    """The user outputs of each call, by method and inputs, on one load. Raises Crash where that ends its process.
+
+    The runtime's random ops take no seed, so with those, PyTorch runs the ops between the delegates and fills `draws`.
+    """
     programs = {method: lowered.exported_program(method) for method, _ in calls}
     backends = [backend for program in programs.values() for backend in backends_of(program)]
     for backend in backends:
         backend.load_runner()
 
+    plain = {method: without_out_variants(program) for method, program in programs.items()}
+    seeding = same_draws(program.graph for program in plain.values())
+    sums = seeding.sums if isinstance(seeding, SameDraws) else None
+
     def between_delegates_in_pytorch() -> list[list[Any]]:
         state: State = {}
-        plain = {method: without_out_variants(program) for method, program in programs.items()}
-        return [simulate(plain[method], x, run_delegate=_run_delegate, state=state) for method, x in calls]
+        with seeding:
+            return [simulate(plain[method], x, run_delegate=_run_delegate, state=state) for method, x in calls]
 
     def on_the_runtime() -> list[list[Any]]:
         loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
         return [user_outputs(programs[method], loaded.run(programs[method], x, method)) for method, x in calls]
 
-    run = on_the_runtime if all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch
-    return apart(run) if all(each.runs_in_a_fork() for each in backends) else run()
+    run = (
+        on_the_runtime if sums is None and all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch
+    )
+    outputs, sums = apart(lambda: (run(), sums)) if all(each.runs_in_a_fork() for each in backends) else (run(), sums)
+    if draws is not None:
+        draws += sums or ()
+    return outputs
 
 
 def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None) -> list[Any]:

@@ -1,76 +1,95 @@
-"""Says how far an output is from eager's, as a share of the range that this output has over all samples."""
+"""Says how far each output of some calls is from eager's, as a share of its scale over all samples."""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
 
+from etnpu._draws import after_random_ops, same_draws
 from etnpu._inputs import Call, flat_inputs
-from etnpu._judge.decisions import Decision, behind
-from etnpu._judge.error import peak, relative_error
+from etnpu._judge.decisions import Decision
+from etnpu._judge.scale import Scales
+from etnpu._judge.survey import Survey
+from etnpu._runner import is_real
+from etnpu._state import cloned
 from etnpu._verify import graphs
 from etnpu._verify.eager import Eager
 from etnpu._verify.simulation import State, simulate
-from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.op import is_tensor
+
+Chosen = Mapping[str, Collection[int] | None]  # By method, the outputs that count. None is all of them.
 
 
 class Judge:
     """`bits` is the width of the program's narrowest activations, or None if it is not quantized."""
 
-    def __init__(self, eager: Eager, calls: Sequence[Call], tolerance: float, bits: int | None) -> None:
-        self.eager, self.tolerance, self.bits = eager, tolerance, bits
+    def __init__(self, eager: Eager, calls: Sequence[Call], tolerance: float, bits: int | None, chosen: Chosen) -> None:
+        self.eager, self.tolerance, self.bits, self.chosen = eager, tolerance, bits, dict(chosen)
         self.calls, self.wanted = eager.run(calls)
-        self._ranges: dict[tuple[str, int], float] = defaultdict(float)
-        self._widen(self.calls, self.wanted)
+        self.draws = eager.draws
+        self._surveys: dict[str, Survey] = {}
+        self._decisions: dict[tuple[str, int], Decision] = {}
+        self._behind_decisions = self._survey(self.calls, self.wanted)
 
     def take_ranges_from(self, calls: Sequence[Call]) -> None:
         """For samples that only eager has to run."""
-        self._widen(*self.eager.run(calls))
+        self._survey(*self.eager.run(calls))
 
     def errors(self, got: Sequence[Sequence[Any]]) -> list[list[float]]:
         return [[self.error(at, index, y) for index, y in enumerate(outputs)] for at, outputs in enumerate(got)]
 
     def error(self, at: int, output: int, got: Any, other: Any = None) -> float:
         """Of one output of call number `at`, against eager's or against `other`."""
-        call = self.calls[at]
-        other, scale = self.wanted[at][output] if other is None else other, self._ranges[call.method, output]
-        plain = relative_error(got, other, scale=scale)
-        # Only a mismatch is worth exporting the model for.
-        if plain <= self.tolerance or not isinstance(node := self._node(call, output), Node):
-            return plain
-        if decision := Decision.of(node):
-            ours = [values for each, values in zip(self.calls, self._behind_decisions) if each.method == call.method]
-            return decision.distance(got, other, self._behind_decisions[at], max(map(decision.scale, ours)))
-        if self.bits and Op(behind(node)[-1]).base_name == "sigmoid":  # Its codes span 0 to 1, whatever the samples.
-            return relative_error(got, other, step=2.0**-self.bits, scale=scale)
+        method = self.calls[at].method
+        other, scale = self.wanted[at][output] if other is None else other, self.scales[method][output]
+        plain = scale.error(got, other, self.bits) if scale else 0.0
+        if plain and (decision := self._decisions.get((method, output))):
+            ours = [values for each, values in zip(self.calls, self._behind_decisions) if each.method == method]
+            behind = decision.distance(got, other, self._behind_decisions[at], max(map(decision.scale, ours)))
+            return min(plain, behind) if is_real(other) else behind
         return plain
 
-    def _widen(self, calls: Iterable[Call], wanted: Iterable[Sequence[Any]]) -> None:
-        for call, outputs in zip(calls, wanted):
-            for index, value in enumerate(outputs):
-                self._ranges[call.method, index] = max(self._ranges[call.method, index], peak(value))
+    def leave_out_random_outputs(self) -> list[int]:
+        """For a program that draws its numbers otherwise than eager does."""
+        left_out = []
+        for call in {call.method: call for call in self.calls}.values():
+            if program := self.eager.program(call):
+                outputs, tainted = graphs.output_nodes(program), after_random_ops(program.graph)
+                left_out += [at for at, node in enumerate(outputs) if node in tainted]
+                self.scales[call.method] = [
+                    None if n in tainted else s for n, s in zip(outputs, self.scales[call.method])
+                ]
+        return sorted(set(left_out))
 
-    def _node(self, call: Call, output: int) -> Any:
-        program = self.eager.program(call)
-        return graphs.output_nodes(program)[output] if program else None
-
-    @functools.cached_property
-    def _behind_decisions(self) -> list[dict[Node, Any]]:
+    def _survey(self, calls: Sequence[Call], wanted: Sequence[Sequence[Any]]) -> list[dict[Node, Any]]:
+        """Returns, for each call, the values behind its decisions."""
         state: State = {}
-        return [self._values_for_decisions(call, state) for call in self.calls]
+        with same_draws(self.eager.graphs(calls)):
+            behind = [self._watch(call, state) for call in calls]
+        for call, outputs in zip(calls, wanted):
+            self._surveys[call.method].add(outputs)
+        self.scales: dict[str, Scales] = {m: each.scales(self.chosen.get(m)) for m, each in self._surveys.items()}
+        return behind
 
-    def _values_for_decisions(self, call: Call, state: State) -> dict[Node, Any]:
-        values: dict[Node, Any] = {}
-        if program := self.eager.program(call):
-            outputs = [node for node in graphs.output_nodes(program) if isinstance(node, Node)]
-            needed = {node for each in filter(None, map(Decision.of, outputs)) for node in each.reads}
+    def _watch(self, call: Call, state: State) -> dict[Node, Any]:
+        program, values = self.eager.program(call), dict[Node, Any]()
+        if call.method not in self._surveys:
+            outputs = graphs.output_nodes(program) if program else []
+            self._surveys[call.method] = Survey(
+                outputs, stored_values(program.graph_module, program) if program else None
+            )
+            found = {at: Decision.of(node) for at, node in enumerate(outputs) if is_tensor(node)}
+            self._decisions.update({(call.method, at): each for at, each in found.items() if each})
+        needed = {node for (method, _), each in self._decisions.items() if method == call.method for node in each.reads}
 
-            def keep(node: Node, value: Any) -> Any:
-                return values.setdefault(node, value) if node in needed else value
+        def watch(node: Node, value: Any) -> Any:
+            if node in needed:
+                values[node] = cloned(value)
+            return self._surveys[call.method].watch(node, value)
 
-            simulate(program, flat_inputs(program, call.args, call.kwargs), watch=keep, state=state)
+        if program:
+            simulate(program, flat_inputs(program, call.args, call.kwargs), watch=watch, state=state)
         return values

@@ -32,24 +32,38 @@ class Verification:
     op: Op | None = None
     explanation: str = ""
     is_of_twin: bool = False  # What ran was compiled from the same graphs, without shared weights.
+    output_name: str | None = None
+    sample: str = ""  # Such as `evaluation sample 30`.
+    place: str = ""  # The worst value, as a sentence.
+    random_outputs: tuple[int, ...] = ()  # They depend on random ops, and could not be compared.
 
     def __bool__(self) -> bool:
-        return self.error <= self.tolerance
+        return self.error <= self.tolerance and self.error < math.inf
 
     def __repr__(self) -> str:
-        measured = f"error {percent(self.error)}, tolerance {percent(self.tolerance)}"
+        measured = f"error {percent(self.error)}"
+        measured += f", tolerance {percent(self.tolerance)}" if self.tolerance < math.inf else ""
         measured += "" if self.sqnr is None or not self.error else f", SQNR {self.sqnr:.1f} dB"
         measured += "" if self.top1 is None else f", top-1 agreement {percent(self.top1)}"
         if self:
             calls = f" in {self.calls} calls" if self.calls > 1 else ""
             twin = f"\nWhat ran is a twin with `share_weights=False`, since {self.runner} cannot load shared weights."
-            return f"Matches eager PyTorch on {self.runner}{calls}: {measured}.{twin * self.is_of_twin}"
+            random = "".join(
+                f"\nOutput {at} depends on a random op, and was not compared." for at in self.random_outputs
+            )
+            verdict = "Matches eager PyTorch" if self.tolerance < math.inf else "Meets the metric"
+            return f"{verdict} on {self.runner}{calls}: {measured}.{twin * self.is_of_twin}{random}"
         if self.output is None:
             lines = [f"The program gave no result on {self.runner}."]
         else:
             method = "" if self.method in (None, "forward") else f" of {self.method}"
             call = f" in call {(self.call or 0) + 1} of {self.calls}" if self.calls > 1 else ""
-            lines = [f"Output {self.output}{method} differs from eager PyTorch on {self.runner}{call}: {measured}."]
+            call = f" for {self.sample}" if self.sample else call
+            name = "" if self.output_name in (None, str(self.output)) else f" ({self.output_name})"
+            lines = [
+                f"Output {self.output}{name}{method} differs from eager PyTorch on {self.runner}{call}: {measured}."
+            ]
+            lines += [f"  {self.place}"] * bool(self.place)
         shares = {"Quantization": self.quantization_error, "Rewrite": self.rewrite_error, "Backend": self.backend_error}
         lines += [f"  {name + ' error:':20}{percent(share)}" for name, share in shares.items() if share is not None]
         if self.op:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu._inputs import Call
-from etnpu._judge.scores import decibels, signal_and_noise
+from etnpu._judge.scores import Outputs, sqnr
+from etnpu._runner import is_real
 from etnpu._verify import graphs
+from etnpu._verify.judge import Judge
 from etnpu.exir.graph.kinds import Kind, is_op
 
 aten = torch.ops.aten
@@ -22,22 +23,19 @@ _SCORING = Kind.MATMUL | Kind.SOFTMAX, aten.linear, aten.addmm, aten._log_softma
 _AFTER_SCORING = Kind.RESHAPE | Kind.SLICE | Kind.COPY | Kind.CAST
 
 
-def scores(
-    programs: Mapping[str, ExportedProgram], calls: Sequence[Call], got: Sequence[Any], wanted: Sequence[Any]
-) -> tuple[float | None, float | None]:
+def scores(programs: Mapping[str, ExportedProgram], judge: Judge, got: Outputs) -> tuple[float | None, float | None]:
     """Each over all calls, and of the output where it is lowest."""
     by_output: dict[tuple[str, int], Pairs] = defaultdict(list)
-    for call, ours, eager in zip(calls, got, wanted):
+    for call, ours, eager in zip(judge.calls, got, judge.wanted):
         for index, pair in enumerate(zip(ours, eager)):
-            is_float = all(isinstance(y, torch.Tensor) and y.is_floating_point() and y.numel() for y in pair)
-            if is_float and pair[0].shape == pair[1].shape:
+            if judge.scales[call.method][index] and all(map(is_real, pair)) and pair[0].shape == pair[1].shape:
                 by_output[call.method, index].append(pair)
+    ratios = [
+        sqnr([[a] for a, _ in pairs], [[b] for _, b in pairs], [judge.scales[m][at]])
+        for (m, at), pairs in by_output.items()
+    ]
     logits = [pairs for (m, index), pairs in by_output.items() if _is_logits(graphs.output_nodes(programs[m])[index])]
-    return min(map(_sqnr, by_output.values()), default=None), min(map(_top1, logits), default=None)
-
-
-def _sqnr(pairs: Pairs) -> float:
-    return decibels(*map(sum, zip(*(signal_and_noise(*pair) for pair in pairs))))
+    return min(ratios, default=None), min(map(_top1, logits), default=None)
 
 
 def _top1(pairs: Pairs) -> float:
