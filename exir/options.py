@@ -15,6 +15,7 @@ class Options:
     estimate: bool = False
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
+    probes_examples: bool = True  # Off in `etnpu.lower`, which probes all samples.
     disabled_speedups: frozenset[str] = frozenset()
     disabled_rules: frozenset[str] = frozenset()  # Each is gone with its fallback, as if it had never been written.
 

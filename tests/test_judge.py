@@ -14,7 +14,7 @@ from etnpu._judge.survey import Survey
 from etnpu._quantize.graph import plain_graph
 from etnpu._runner import Runner
 from etnpu._samples.choice import telling
-from etnpu._verify.simulation import record
+from etnpu._simulation import record
 from etnpu.exir.tests.toy import Fn, Net
 
 

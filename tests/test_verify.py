@@ -15,9 +15,10 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 import etnpu
+from etnpu import _graphs as graphs
 from etnpu._judge.error import relative_error
-from etnpu._verify import backend_fault, graphs
-from etnpu._verify.simulation import record, simulate
+from etnpu._simulation import record, simulate
+from etnpu._verify import backend_fault
 from etnpu.backends.arm.tests import harness as arm
 from etnpu.backends.qualcomm.tests import harness as htp
 from etnpu.exir.graph.out_variants import without_out_variants

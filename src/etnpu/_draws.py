@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,23 +29,27 @@ def after_random_ops(graph: Graph) -> set[Node]:
 
 
 class SameDraws(TorchDispatchMode):
-    """Seeds each random op of this thread by its number, and leaves torch's generator as it was."""
+    """Seeds each random op of this thread by its number, and leaves torch's generator as it was.
 
-    def __init__(self) -> None:
+    `sums` gets the sum of each draw, which tells whether two runs drew alike.
+    """
+
+    def __init__(self, sums: list[float] | None = None) -> None:
         super().__init__()
-        self.sums: list[float] = []  # Of each draw, to tell whether two runs drew alike.
+        self._count, self._sums = 0, [] if sums is None else sums
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
             return op(*args, **kwargs or {})
         with torch.random.fork_rng(devices=[]):
-            seeded = torch.default_generator.manual_seed(len(self.sums)).get_state()
+            seeded = torch.default_generator.manual_seed(self._count).get_state()
             result = op(*args, **kwargs or {})
             if not torch.equal(seeded, torch.get_rng_state()):
-                self.sums.append(float(tree_leaves(result)[-1].sum().real))
+                self._count += 1
+                self._sums.append(float(tree_leaves(result)[-1].sum().real))
             return result
 
 
-def same_draws(graphs: Iterable[Graph]) -> contextlib.AbstractContextManager[SameDraws | None]:
-    """It slows every op, so it is only for graphs that need it."""
-    return SameDraws() if any(is_random(node) for graph in graphs for node in graph.nodes) else contextlib.nullcontext()
+def same_draws(graph: Graph | None, sums: list[float] | None = None) -> contextlib.AbstractContextManager[Any]:
+    """It slows every op, so it is only for a graph that needs it."""
+    return SameDraws(sums) if graph and any(map(is_random, graph.nodes)) else contextlib.nullcontext()

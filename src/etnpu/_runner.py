@@ -60,7 +60,7 @@ class Runner(Interpreter):
 
     def outputs(self, samples: Iterable[Inputs]) -> Iterator[list[Any]]:
         self._state = cloned(self.state)
-        draws = same_draws([self.graph])
+        draws = same_draws(self.graph)
         for sample in samples:
             self._state = {name: tensor.detach() for name, tensor in self._state.items()}
             self._state |= {name: x.clone() for name, x in state_for(sample, self._state).items()}

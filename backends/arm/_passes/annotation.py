@@ -13,6 +13,7 @@ from etnpu._compat.private.arm import stock
 from etnpu._compat.private.torch import tree_leaves, tree_map
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
 from etnpu.backends.arm.utils.target import Target
+from etnpu.backends.transforms.ranges.wide_integers import needs_int64, restore_int64
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
@@ -40,6 +41,7 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
             graph_module = pipeline(manager, graph_module)
         finally:
             del manager.add_pass
+        restore_int64(graph_module)
         _restore_output_types(graph_module, dtypes)
         return graph_module
 
@@ -49,6 +51,8 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
 class ScalarsToAttributePass(stock.ScalarsToAttributePass):
     def _convert_scalar_args(self, graph_module: GraphModule, n: Node) -> bool:
         """Stock makes a number a vector even beside a tensor of rank 0, and so the result too."""
+        if needs_int64(n):
+            return False
         is_rank_0, before = is_tensor(n) and not shape_of(n), n.prev
         modified = super()._convert_scalar_args(graph_module, n)
         number = before.next

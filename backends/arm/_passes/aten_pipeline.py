@@ -11,6 +11,8 @@ from etnpu.backends.arm.utils.target import Profile, Target
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
+from etnpu.backends.transforms.ranges.angles import ReduceAngles
+from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
 from etnpu.backends.transforms.regions import inline_regions
 from etnpu.backends.transforms.rewrite.driver import apply_rules
 from etnpu.backends.transforms.rewrite.rule import Stage
@@ -34,6 +36,9 @@ def rewrite_aten(module: GraphModule, target: Target, program: ExportedProgram |
     else:
         Functionalize().call(module)
         Functionalize(lambda _: True).call(module)  # Stock folds an integer tensor as if nothing wrote to it.
+    PinWideIntegers(program).call(module)
+    if program is None:  # In floats, its angles keep fp32's 24 bits.
+        ReduceAngles().call(module)
     DecomposeAsStrided(program, _U55_LIMITS if Profile.U55 in target.traits else None).call(module)
     FoldConstants(program, target).call(module)  # A rule would turn one constant op into several.
     if apply_rules(module, rules, stored_values(module, program)):

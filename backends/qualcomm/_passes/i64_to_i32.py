@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from etnpu._compat.private.qualcomm import stock
 from etnpu._compat.private.torch import HigherOrderOperator
 from etnpu.backends.qualcomm.builders.scatter_form import CANONICAL
+from etnpu.backends.transforms.ranges.wide_integers import restore_int64
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.provenance import inherit
@@ -24,6 +25,11 @@ class I64toI32(stock.I64toI32):
     I64_OPS = frozenset({*stock.I64toI32.I64_OPS, torch.ops.aten.scalar_tensor.default})
     skip_node: Any
     _depth = 0
+
+    def call(self, graph_module: GraphModule) -> Any:
+        result = super().call(graph_module)
+        restore_int64(result.graph_module)
+        return result
 
     def call_submodule(self, graph_module: GraphModule, inputs: Any) -> Any:
         """Retraces the top graph and, from inside it, the nested ones."""

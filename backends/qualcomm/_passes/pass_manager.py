@@ -183,3 +183,7 @@ def _copying(manager: Any) -> type:
             return super().get_to_edge_transform_passes(program, *args, **kwargs)
 
     return Copying
+
+
+def is_for_htp(manager: Any) -> bool:
+    return getattr(manager, "backend", None) == HTP

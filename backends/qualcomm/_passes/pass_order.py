@@ -37,6 +37,8 @@ from etnpu.backends.qualcomm._passes.unpack_projections import UnpackProjections
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
+from etnpu.backends.transforms.ranges.angles import ReduceAngles
+from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
 from etnpu.backends.transforms.regions import InlineRegions
 from etnpu.backends.transforms.strided.functionalize import Functionalize
 
@@ -46,6 +48,8 @@ ANNOTATION = (
     WidenBfloat16,
     FoldWeights,
     Functionalize,
+    PinWideIntegers,
+    ReduceAngles,
     DecomposeAsStrided,  # While the graph still has eager's strides.
     ReduceHtpRank,
     FoldConstants,  # A rule would turn one constant op into several.
@@ -70,6 +74,8 @@ EXPORT = (
     Bfloat16AsFloat16,
     DecomposeUnencodableQdq,
     FunctionalizeForRules,
+    PinWideIntegers,
+    ReduceAngles,
     DecomposeAsStrided,
     ReduceHtpRank,
     FoldConstants,
@@ -146,5 +152,5 @@ DONE_IN_HTP_DELEGATES = stock.ConvertMhaToSha, stock.LayoutTransform, stock.Fuse
 FOR_HTP_ONLY = {
     *(FoldWeights, FoldConstants, LiftFoldedConstants, ReduceHtpRank, SeparateQuantizedSums),
     *(WidenBfloat16, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
-    *(UnpackProjections, FoldScales, SplitHtpHeads),
+    *(UnpackProjections, FoldScales, SplitHtpHeads, ReduceAngles),
 }

@@ -240,7 +240,7 @@ class Survey:
     def _own_sizes(self, node: Node) -> Tensor:
         if node in self._constants and not has_dynamic_size(node):
             sizes = self._constants[node].double().abs().nan_to_num(0, 0, 0)
-            return _grouped(sizes.where(sizes <= self._seen[node].peak, 0))
+            return _grouped(sizes := sizes.where(sizes <= self._seen[node].peak, 0)).where(sizes > 0, 0)
         return self._seen[node].sizes(by_channel=not _is_cut_off(Op(node)))
 
 

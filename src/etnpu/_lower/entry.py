@@ -81,7 +81,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         quantized_io: Take and return codes in place of floats.
         share_weights: Let several methods share one copy of their weights.
         min_sqnr: The decibels that each part of each output must reach. The default is 25 for "auto".
-        metric: A function of the result's outputs and the float model's, each a list by sample. It replaces `tolerance`.
+        metric: A function of the result's and the float outputs, each a list by sample. It replaces `tolerance`.
         min_metric: The least that `metric` must return.
         block_size: How many 4-bit weights share a scale. The default is 32.
         keep_float: Modules, classes of modules or ops that are not quantized.
@@ -105,7 +105,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
 
     Raises:
         InputError: An option, a file or a sample cannot be used, or the model cannot be exported.
-        CheckError: The result is wrong, or is not as was required. The error holds it as `result`.
+        CheckError: The result is wrong, or not as was required. The error has it as `result`.
         CompilerCrashError: The vendor's compiler crashed, and no op is to blame.
         MemoryError: Memory ran out.
     """

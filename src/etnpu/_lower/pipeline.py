@@ -36,12 +36,13 @@ from etnpu._verify import advice
 from etnpu._verify.eager import Model
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
+from etnpu.exir import options
 from etnpu.exir.backend.faults import retrying
 from etnpu.exir.graph.reasons import Cause
 
 
 def lower_with(settings: Settings, model: Model, inputs: Any, kwargs: Any, announce: Announce) -> LoweredModel:
-    with left_as_it_was(), _installed_for(settings), torch.no_grad():
+    with left_as_it_was(), _installed_for(settings), options.changed(probes_examples=False), torch.no_grad():
         chip, skips = find_target(settings), Skips.parse(settings.skip_nodes, settings.skip_ops)
         job = Job(settings, chip, skips, methods_of(model, inputs, kwargs, settings, announce), announce)
         nhwc_positions(job)  # A wrong name fails before the work.

@@ -9,12 +9,15 @@ from etnpu._lower.prepared import Prepared
 from etnpu._lower.quantization import quantize
 from etnpu._lower.search import search
 from etnpu._lower.settings import AUTO
+from etnpu._lower.unseen import with_room_for_the_unseen
 from etnpu._verify.precision import is_quantized
 
 
 def prepare(job: Job, programs: Programs) -> Prepared:
     """`programs` are the job's own, or copies of them with the notes that mending has added. They stay unchanged."""
     chip, scheme, came_quantized = job.chip, job.settings.scheme, any(map(is_quantized, programs.values()))
+    if not came_quantized and (job.settings.quantizes or chip.float_type == "fp16"):
+        programs = with_room_for_the_unseen(job, programs)
     if not job.settings.quantizes:
         if came_quantized:
             return Prepared(programs, "already quantized")

@@ -10,18 +10,20 @@ from typing import Any
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from etnpu._inputs import export_like
 from etnpu._lower.float_range import fit_method
 from etnpu._lower.job import Job, Programs
-from etnpu._lower.prepared import Prepared, export_like
+from etnpu._lower.prepared import Prepared
 from etnpu._lower.shared_state import in_turn, share_state
+from etnpu._lower.unseen import padded_copies
 from etnpu._quantize.calibrated import Calibrated, by_defaults, by_plan
 from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.held_out import split
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.shared_ranges import share_ranges
 from etnpu._quantize.workbench import Workbench
-from etnpu._runner import FromState, Inputs, as_inputs
-from etnpu._verify.simulation import State
+from etnpu._runner import FromState, Inputs, Picked, as_inputs
+from etnpu._simulation import State
 
 
 def quantize(job: Job, programs: Programs) -> Prepared:
@@ -54,8 +56,8 @@ def workbench(
     """
     method = job.methods[name]
     seen, held_out = split(as_inputs(program, method.calibration), start.held_out)
-    if states:
-        seen = [*seen, *(FromState(sample, state) for sample, state in zip(itertools.cycle(seen), states))]
+    further = [*padded_copies(program, seen), *map(FromState, itertools.cycle(seen), states)]
+    seen = _joined(seen, further)
     fit = fit_method(job, name, program, method.calibration, pins=False) if job.chip.float_type == "fp16" else None
     module = fit.module if fit else plain_graph(program)
     bench = Workbench(
@@ -83,3 +85,9 @@ def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]
         return Prepared(exported, str(job.settings.scheme), modules, None if others else plan, analyses)
     mix = " and ".join(dict.fromkeys([plan.scheme, *sorted(plan.ops.values())]))
     return Prepared(exported, mix, modules, plan, analyses)
+
+
+def _joined(first: Sequence[Inputs], second: Sequence[Inputs]) -> Sequence[Inputs]:
+    """Samples that are in a file stay there."""
+    places = range(len(first) + len(second))
+    return Picked(places, places, lambda at: first[at] if at < len(first) else second[at - len(first)])

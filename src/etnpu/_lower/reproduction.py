@@ -12,10 +12,10 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node, map_arg
 
+from etnpu import _graphs as graphs
 from etnpu._files import replacing
 from etnpu._lower.job import Job
 from etnpu._report.bit_widths import activation_bits
-from etnpu._verify import graphs
 from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.subprogram import read_by
 

@@ -80,7 +80,7 @@ def observe(module: GraphModule, quantizer: Quantizer, samples: Iterable[Inputs]
     stage = _Stage(quantizer, annotates=True)
     state = Runner(module).state
     prepared = prepare_pt2e(module, stage)
-    with restoring(state.values()), headroom(stage.observers.values()) as end_sample, same_draws([prepared.graph]):
+    with restoring(state.values()), headroom(stage.observers.values()) as end_sample, same_draws(prepared.graph):
         interpreter = Interpreter(prepared)
         for sample in samples:
             for name, value in state_for(sample, state).items():

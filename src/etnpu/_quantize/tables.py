@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from etnpu._quantize.graph import rename
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
+from etnpu.backends.transforms.ranges.angles import is_angle_lookup
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
 
@@ -21,6 +22,8 @@ _FEWEST_VALUES = 2**16  # A smaller table saves less than the two ops cost.
 def large_tables(scaler: Scaler) -> Iterator[Op]:
     """The ops that look rows up in one."""
     for op in map(scaler.op, list(scaler.module.graph.nodes)):
+        if is_angle_lookup(op.node):
+            continue
         if op.is_(aten.embedding.default) or (op.is_(aten.index_select.default) and op["dim"] == 0):
             table = op.source.constant
             if table is not None and table.is_floating_point() and table.dim() == 2 and table.numel() >= _FEWEST_VALUES:

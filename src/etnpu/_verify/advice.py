@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.export import ExportedProgram
 
-from etnpu._verify import graphs
+from etnpu import _graphs as graphs
 from etnpu._verify.backend_fault import Fault
 from etnpu._verify.drift import Drift
 from etnpu._verify.result import percent

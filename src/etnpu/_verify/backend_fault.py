@@ -23,11 +23,11 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu import _graphs as graphs
 from etnpu._errors import is_lack_of_memory
 from etnpu._judge.error import relative_error
-from etnpu._verify import graphs
+from etnpu._simulation import State, folded_encodings, record, simulate
 from etnpu._verify.execution import run_part
-from etnpu._verify.simulation import State, folded_encodings, record, simulate
 from etnpu.exir.backend.apart import Crash
 from etnpu.exir.backend.faults import Culprit, culprits
 from etnpu.exir.graph.encoding import Encoding

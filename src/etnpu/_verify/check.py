@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from etnpu._draws import same_draws
 from etnpu._errors import check_tolerance
 from etnpu._inputs import Call, flat_inputs
 from etnpu._judge.demand import Demand
@@ -117,8 +116,7 @@ def check(
     name, place = output_names(programs[method])[output], _worst_place(judge, at, output, got[at][output])
     result = dataclasses.replace(result, error=errors[at][output], output=output, output_name=name, place=place)
     result = dataclasses.replace(result, call=at, method=method)
-    with same_draws(eager.graphs(calls)):
-        return diagnose(result, trial, got[at][output], None if quantized is None else Eager(quantized))
+    return diagnose(result, trial, got[at][output], None if quantized is None else Eager(quantized))
 
 
 def _worst_place(judge: Judge, at: int, output: int, got: Any) -> str:

@@ -13,10 +13,12 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu import _graphs as graphs
 from etnpu._inputs import flat_inputs
 from etnpu._range.fit import out_of_range
 from etnpu._report.collect import describe_op
-from etnpu._verify import advice, graphs
+from etnpu._simulation import State, record, simulate
+from etnpu._verify import advice
 from etnpu._verify.backend_fault import Fault, FaultFinder
 from etnpu._verify.drift import Drift, find_drift
 from etnpu._verify.eager import Eager
@@ -24,7 +26,6 @@ from etnpu._verify.execution import backends_of
 from etnpu._verify.judge import Judge
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
-from etnpu._verify.simulation import State, record, simulate
 from etnpu.exir.backend.apart import Crash
 
 

@@ -17,9 +17,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu import _graphs as graphs
 from etnpu._judge.error import relative_error
 from etnpu._report.collect import describe_op
-from etnpu._verify import graphs
 from etnpu.backends.transforms.rewrite.driver import fired_rules
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import origins

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph
 
 from etnpu._compat.private.torch import tree_leaves
-from etnpu._draws import SameDraws, same_draws
+from etnpu._draws import same_draws
 from etnpu._inputs import Call, flat_inputs
+from etnpu._simulation import State, simulate
 from etnpu._state import cloned, keeping, restoring
-from etnpu._verify.simulation import State, simulate
 
 Model = torch.nn.Module | ExportedProgram
 logger = logging.getLogger(__name__)
@@ -33,16 +30,16 @@ class Eager:
         self.is_stateful = False
         self.draws: list[float] = []  # of the last run's random ops
 
-    def outputs(self, calls: Iterable[Call], draws: AbstractContextManager[Any] | None = None) -> Iterator[list[Any]]:
+    def outputs(self, calls: Iterable[Call]) -> Iterator[list[Any]]:
         # A model may write to a tensor that none of its modules holds, such as a cache object's.
         elsewhere = [
             each for p in self._programs.values() if p for each in p.constants.values() if torch.is_tensor(each)
         ]
         with keeping(self._modules.values()) as has_changed, restoring(elsewhere) as is_written:
-            for method, *arguments in calls:
-                args, kwargs = cloned(arguments)
-                with draws or contextlib.nullcontext():
-                    outputs = tree_leaves(cloned(self._modules[method](*args, **kwargs)))
+            for call in calls:
+                (args, kwargs), program = cloned(call[1:]), self.program(call)
+                with same_draws(program.graph if program else None, self.draws):
+                    outputs = tree_leaves(cloned(self._modules[call.method](*args, **kwargs)))
                 self.is_stateful = self.is_stateful or has_changed() or is_written()
                 yield outputs
 
@@ -59,10 +56,9 @@ class Eager:
                 yield calls[-1]
 
         outputs: list[list[Any]] = []
-        draws = same_draws(self.graphs(calls))
-        self.draws = draws.sums if isinstance(draws, SameDraws) else []
+        self.draws = []
         try:
-            outputs.extend(self.outputs(planned(), draws))
+            outputs.extend(self.outputs(planned()))
         except (IndexError, RuntimeError):
             # A cache may be full by now. That ends the check, provided that every method has had its turn.
             if not self.is_stateful or {call.method for call in made[:-1]} != {call.method for call in calls}:
@@ -78,9 +74,6 @@ class Eager:
                 logger.debug("Could not export the model", exc_info=True)
                 self._programs[call.method] = None
         return self._programs[call.method]
-
-    def graphs(self, calls: Iterable[Call]) -> list[Graph]:
-        return list(dict.fromkeys(program.graph for program in map(self.program, calls) if program))
 
     def state_after(self, calls: Sequence[Call]) -> State:
         state: State = {}

@@ -13,9 +13,9 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from etnpu._backends import backend_running
-from etnpu._draws import SameDraws, same_draws
-from etnpu._verify.graphs import delegates, user_outputs
-from etnpu._verify.simulation import State, simulate
+from etnpu._draws import is_random
+from etnpu._graphs import delegates, user_outputs
+from etnpu._simulation import State, simulate
 from etnpu.exir.backend.apart import apart
 from etnpu.exir.backend.backend import Backend
 from etnpu.exir.backend.runtime import LoadedPte
@@ -47,24 +47,25 @@ def run_lowered(
         backend.load_runner()
 
     plain = {method: without_out_variants(program) for method, program in programs.items()}
-    seeding = same_draws(program.graph for program in plain.values())
-    sums = seeding.sums if isinstance(seeding, SameDraws) else None
+    has_random_ops = any(is_random(node) for program in plain.values() for node in program.graph.nodes)
+    sums: list[float] = []
 
     def between_delegates_in_pytorch() -> list[list[Any]]:
         state: State = {}
-        with seeding:
-            return [simulate(plain[method], x, run_delegate=_run_delegate, state=state) for method, x in calls]
+        return [simulate(plain[method], x, run_delegate=_run_delegate, state=state, draws=sums) for method, x in calls]
 
     def on_the_runtime() -> list[list[Any]]:
         loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
         return [user_outputs(programs[method], loaded.run(programs[method], x, method)) for method, x in calls]
 
     run = (
-        on_the_runtime if sums is None and all(each.runs_in_pte for each in backends) else between_delegates_in_pytorch
+        on_the_runtime
+        if not has_random_ops and all(each.runs_in_pte for each in backends)
+        else between_delegates_in_pytorch
     )
     outputs, sums = apart(lambda: (run(), sums)) if all(each.runs_in_a_fork() for each in backends) else (run(), sums)
     if draws is not None:
-        draws += sums or ()
+        draws += sums
     return outputs
 
 

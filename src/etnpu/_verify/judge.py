@@ -7,16 +7,16 @@ from typing import Any
 
 from torch.fx import Node
 
-from etnpu._draws import after_random_ops, same_draws
+from etnpu import _graphs as graphs
+from etnpu._draws import after_random_ops
 from etnpu._inputs import Call, flat_inputs
 from etnpu._judge.decisions import Decision
 from etnpu._judge.scale import Scales
 from etnpu._judge.survey import Survey
 from etnpu._runner import is_real
+from etnpu._simulation import State, simulate
 from etnpu._state import cloned
-from etnpu._verify import graphs
 from etnpu._verify.eager import Eager
-from etnpu._verify.simulation import State, simulate
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.op import is_tensor
 
@@ -67,8 +67,7 @@ class Judge:
     def _survey(self, calls: Sequence[Call], wanted: Sequence[Sequence[Any]]) -> list[dict[Node, Any]]:
         """Returns, for each call, the values behind its decisions."""
         state: State = {}
-        with same_draws(self.eager.graphs(calls)):
-            behind = [self._watch(call, state) for call in calls]
+        behind = [self._watch(call, state) for call in calls]
         for call, outputs in zip(calls, wanted):
             self._surveys[call.method].add(outputs)
         self.scales: dict[str, Scales] = {m: each.scales(self.chosen.get(m)) for m, each in self._surveys.items()}

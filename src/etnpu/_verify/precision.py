@@ -8,8 +8,8 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from etnpu._verify import graphs
-from etnpu._verify.simulation import folded_encodings
+from etnpu import _graphs as graphs
+from etnpu._simulation import folded_encodings
 from etnpu.exir.graph.kinds import Kind, is_op
 
 

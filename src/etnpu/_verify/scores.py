@@ -10,9 +10,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from etnpu import _graphs as graphs
 from etnpu._judge.scores import Outputs, sqnr
 from etnpu._runner import is_real
-from etnpu._verify import graphs
 from etnpu._verify.judge import Judge
 from etnpu.exir.graph.kinds import Kind, is_op
 

@@ -1,6 +1,9 @@
 """Every attribute of ExecuTorch's Qualcomm backend that `etnpu.install()` changes."""
 
+from functools import partial
+
 from etnpu._compat.seam import EntrySeam, Seam, Undo, becomes
+from etnpu._range.examples import fitting_examples
 from etnpu.backends.qualcomm import compile_failures
 from etnpu.backends.qualcomm._passes import build_rules as by_rules, pass_manager
 from etnpu.backends.qualcomm._passes.ops import RULES as RULES
@@ -40,6 +43,9 @@ SEAMS: list[Seam] = [
     Seam(f"{_MANAGERS}:_get_backend_pass_manager_map", pass_manager.with_our_managers),
     Seam(f"{_MANAGERS}:lift_constant_tensor_pass", becomes(lift_constants)),
     Seam(f"{_QNN}.utils.utils:get_qnn_pass_manager_cls", pass_manager.on_copies),
+    Seam(
+        f"{_MANAGERS}:QnnPassManager.transform_for_export_pipeline", partial(fitting_examples, pass_manager.is_for_htp)
+    ),
     # Builders
     *(EntrySeam(_BUILDERS, becomes(ScatterElements), op) for op in ScatterElements.target),
     EntrySeam(_BUILDERS, op_copy.declaring_outputs, "aten.copy.default"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from torch.fx import GraphModule, Interpreter, Node, map_arg
 
 from etnpu._backends import backend_running
 from etnpu._compat.private.torch import times_written
-from etnpu._verify.graphs import placeholders, stored_value, user_outputs
+from etnpu._draws import SameDraws, is_random
+from etnpu._graphs import placeholders, stored_value, user_outputs
 from etnpu.exir.graph.encoding import Encoding
 
 # Sees each node's value, and returns the value that later nodes are to read.
@@ -39,6 +41,7 @@ def simulate(
     watch: Watch | None = None,
     run_delegate: RunDelegate | None = None,
     state: State | None = None,
+    draws: list[float] | None = None,
 ) -> list[Any]:
     """The user outputs of `program`, which is all or part of the delegate `inside`, if one is given.
 
@@ -55,7 +58,7 @@ def simulate(
             value = value.to(getattr(node.meta.get("val"), "dtype", value.dtype), copy=True)
             copies[spec.target] = value, times_written(value)
         arguments.append(value)
-    outputs = _Simulator(program.graph_module, inside, watch, run_delegate, state)(*arguments)
+    outputs = _Simulator(program.graph_module, inside, watch, run_delegate, state, SameDraws(draws))(*arguments)
     state.update({name: value for name, (value, version) in copies.items() if name and times_written(value) != version})
     if len(outputs) == len(specs := program.graph_signature.output_specs):
         state.update({str(s.target): y for s, y in zip(specs, outputs) if s.kind == OutputKind.BUFFER_MUTATION})
@@ -70,17 +73,19 @@ class _Simulator(Interpreter):
         watch: Watch | None,
         run_delegate: RunDelegate | None,
         state: State,
+        draws: SameDraws,
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.inside, self.watch, self.run_delegate, self.state = inside, watch, run_delegate, state
-        self.encodings = folded_encodings(inside)
+        self.encodings, self.draws = folded_encodings(inside), draws
 
     def __call__(self, *arguments: Any) -> Any:
         return self.run(*arguments, enable_io_processing=False)
 
     def run_node(self, n: Node) -> Any:
-        value = _rounded(super().run_node(n), self.encodings(n))
+        with self.draws if is_random(n) else contextlib.nullcontext():
+            value = _rounded(super().run_node(n), self.encodings(n))
         return self.watch(n, value) if self.watch else value
 
     def map_nodes_to_values(self, args: Any, n: Node) -> Any:
@@ -89,7 +94,7 @@ class _Simulator(Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().get_attr(target, args, kwargs)
         if isinstance(value, GraphModule):  # A branch or a loop body, which may call delegates too.
-            return _Simulator(value, self.inside, self.watch, self.run_delegate, self.state)
+            return _Simulator(value, self.inside, self.watch, self.run_delegate, self.state, self.draws)
         return value
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
