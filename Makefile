@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: docs faults slow setup demo test lint runner upstream conformance
+.PHONY: docs faults slow setup demo test lint runner upstream conformance trust
 
 setup: $(VENV)/.dev
 
@@ -60,3 +60,7 @@ conformance: $(VENV)/.dev
 		$(BIN)/python -m conformance $$sweep --shrink $(ARGS); code=$$?; \
 		[ $$code -le 1 ] || exit $$code; worst=$$((worst | code)); \
 	done; exit $$worst
+
+# Takes about ten minutes: make trust [ARGS='--seed 3']
+trust: $(VENV)/.dev
+	$(BIN)/python -m conformance.trust $(ARGS)

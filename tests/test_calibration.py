@@ -1,5 +1,6 @@
 import argparse
 import collections
+import itertools
 import os
 import tracemalloc
 
@@ -212,3 +213,33 @@ def test_a_lack_of_memory_is_not_called_damage(load, one, monkeypatch):
     monkeypatch.setattr(torch, "load", refuse)
     with pytest.raises(MemoryError, match="not enough memory"):
         load(saved(X), one)
+
+
+def test_targets_are_never_taken_for_samples(tmp_path):
+    program, x = torch.export.export(torch.nn.ReLU(), (torch.rand(1, 4),)), torch.rand(6, 4)
+    torch.save((x, torch.rand(6, 3)), path := tmp_path / "pairs.pt")
+    assert len(samples_for(program, path)) == 6
+    for pair in ((x, x * 9), [x, x * 9]):
+        torch.save(pair, path)
+        with pytest.raises(InputError, match="may be targets"):
+            samples_for(program, path)
+    np.save(tmp_path / "train_labels.npy", x)
+    with pytest.raises(InputError, match="may hold labels"):
+        samples_for(program, tmp_path)
+
+
+def test_subfolders_and_appended_arrays_are_read(tmp_path):
+    program, x = torch.export.export(torch.nn.ReLU(), (torch.rand(1, 4),)), torch.rand(6, 4)
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    np.save(tmp_path / "b" / "last.npy", x[5:])
+    with open(tmp_path / "a.npy", "wb") as file:
+        for part in x[:5].split([1, 2, 2]):
+            np.save(file, part)
+    assert torch.equal(torch.cat([args[0] for args, _ in samples_for(program, tmp_path)]), x)
+
+
+def test_an_endless_iterable_is_refused(monkeypatch):
+    monkeypatch.setattr("etnpu._samples.samples.MOST_ITEMS", 50)
+    with pytest.raises(InputError, match=r"has not ended after 50 items.*islice"):
+        samples_for(torch.export.export(torch.nn.ReLU(), (x := torch.rand(1, 4),)), itertools.repeat(x))

@@ -24,7 +24,6 @@ from torch import nn
 import etnpu
 from etnpu._cli import lower, work
 from etnpu._cli.main import main
-from etnpu._lower.methods import is_in_training_mode
 from etnpu._progress import shown_stages
 from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
 from etnpu.exir.tests.toy import Net
@@ -138,14 +137,9 @@ def test_a_channels_last_model_gives_eagers_answer(command):
     torch.testing.assert_close(run_output(x), [conv(x)], atol=0.01, rtol=0)
 
 
-def test_training_mode_gets_a_warning(command):
-    x = (torch.randn(2, 4),)
-    for module in (nn.BatchNorm1d(4), nn.Dropout()):
-        assert not is_in_training_mode(torch.export.export(module.eval(), x))
-        program = torch.export.export(module.train(), x)
-        assert is_in_training_mode(program)
-    torch.export.save(program, "dropout.pt2")
-    assert "Call model.eval()" in command("dropout.pt2").err
+def test_training_mode_is_refused(command):
+    torch.export.save(torch.export.export(nn.Dropout().train(), (torch.randn(2, 4),)), "dropout.pt2")
+    assert "Call model.eval()" in command("dropout.pt2", 2).err
 
 
 def test_an_soc_without_fp16_says_so(command):
