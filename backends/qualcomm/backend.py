@@ -84,6 +84,9 @@ class QualcommBackend(Backend):
     def load_runner(self) -> None:
         sdk.ensure_sdk()
 
+    def why_not_loadable(self, delegate: LoweredBackendModule) -> str | None:
+        return emulator.why_not_loadable(delegate)
+
     def runs_in_a_fork(self) -> bool:
         return not emulator.is_running()
 

@@ -11,15 +11,16 @@ from torch.fx import GraphModule
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.cost.formats import HTP_COSTS
 from etnpu.backends.qualcomm.quantizer.planned import PlannedQuantizer, rewrite_blocks
+from etnpu.backends.qualcomm.utils.target import Target, Trait
 from etnpu.exir.backend.backend import Chip
 
 
 class QualcommChip(Chip):
-    shares_weights = True
     costs = HTP_COSTS
 
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]
+        self.shares_weights = Trait.BEFORE_V73 not in Target(socs=(self._soc,)).traits
         self.float_type = "fp16"  # Only the compiler knows the SoCs that lack it.
         self.schemes = ("8a8w", "16a8w", "16a4w", "16a16w")
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from executorch.backends.qualcomm.partition.utils import generate_qnn_executorch_option
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from executorch.backends.qualcomm.utils import constants
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.exir.backend.backend_api import to_backend
@@ -47,6 +49,16 @@ def folded_encoding(node: Node, reader: Node | None = None) -> Encoding | None:
     else:
         attributes = node.meta.get(constants.QCOM_REQUANTIZE, {}).get(reader.name)
     return Encoding.of_notes(attributes)  # Other encodings are of weights, whose DQ nodes stay in the graph.
+
+
+def why_not_loadable(delegate: LoweredBackendModule) -> str | None:
+    htp = flatbuffer_to_option(generate_qnn_executorch_option(delegate.compile_specs)).backend_options.htp_options
+    if not (htp and htp.use_weight_sharing):
+        return None
+    return (
+        "The HTP emulator cannot load a file with shared weights, which only a device can. To check the model, lower "
+        "it with `share_weights=False`, or with `use_weight_sharing=False` in the compile specs."
+    )
 
 
 def is_running() -> bool:

@@ -90,6 +90,10 @@ class Backend(Protocol):
     def load_runner(self) -> None:
         """Makes this process able to run its delegates."""
 
+    def why_not_loadable(self, delegate: LoweredBackendModule) -> str | None:
+        """What is known to keep its desktop runner from loading `delegate`, and the way out."""
+        return None
+
     def runs_in_a_fork(self) -> bool:
         """Whether a child that is forked now could run them."""
         return True

@@ -1,7 +1,8 @@
 """Gives buffers their first values, in a branch that only the first call takes.
 
 The runtime's own way, a copy when a method is loaded, stores a cache of zeros whole. It would also wipe what another
-method has written, since methods are loaded on first use.
+method has written, since methods are loaded on first use. So no load may touch state that methods share, and its memory
+may hold anything: there, a mark that the first call leaves tells whether it has started.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from etnpu.exir.graph.stored import lift_constants
 from etnpu.exir.state.buffers import Buffer, buffers, set_new_values
 
 _STARTS_STATE = Reason(Cause.BOUNDARY, "gives buffers their first values, in the first call only")
+_STARTED = 0x5E7A_91C3_D04B_68F2  # No fill pattern, small number or address looks like it.
 _BROADCAST_TYPES = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _BROADCAST_TYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
@@ -30,6 +32,7 @@ class Start:
 
     flag: str
     first_values: dict[str, str]
+    mark: str | None  # If there is one, each call computes the flag from it. Otherwise the load must clear the flag.
 
 
 def without_writes_to_state(stock: Callable[[Any, Node], Any]) -> Callable[[Any, Node], Any]:
@@ -42,10 +45,12 @@ def without_writes_to_state(stock: Callable[[Any, Node], Any]) -> Callable[[Any,
     return deduce_value
 
 
-def add_start_inputs(program: ExportedProgram, started: torch.Tensor, group: Sequence[Buffer]) -> Start:
-    """Adds the buffers that the branch will read. Methods that share `group` must be given the same flag."""
-    values = [compact(buffer.first_value.detach()) for buffer in group] + [torch.ones_like(started)]
-    attributes = {f"first_value_{i}": value for i, value in enumerate([*values, started])}
+def add_start_inputs(program: ExportedProgram, group: Sequence[Buffer], *, is_shared: bool) -> Start:
+    """Adds the buffers that the branch will read. Methods that share `group` must share the flag and the mark too."""
+    notes = [torch.zeros(1, dtype=torch.bool), *[torch.zeros(1, dtype=torch.int64)] * is_shared]
+    values = [compact(buffer.first_value.detach()) for buffer in group]
+    values.append(torch.tensor([_STARTED if is_shared else True]))
+    attributes = {f"first_value_{i}": value for i, value in enumerate([*values, *notes])}
     build = Builder(program.graph.output_node())
     for name, value in attributes.items():
         build.attribute(name, value)
@@ -53,9 +58,10 @@ def add_start_inputs(program: ExportedProgram, started: torch.Tensor, group: Seq
     for name in attributes:
         delattr(program.graph_module, name)
     lifted = {id(buffer.first_value): buffer for buffer in buffers(program)}
-    flag = lifted[id(started)]
-    set_new_values(program, {flag.name: flag.node})
-    return Start(flag.name, {buffer.name: lifted[id(value)].name for buffer, value in zip([*group, flag], values)})
+    added = [lifted[id(note)] for note in notes]
+    set_new_values(program, {each.name: each.node for each in added})
+    first_values = {buffer.name: lifted[id(value)].name for buffer, value in zip([*group, added[-1]], values)}
+    return Start(added[0].name, first_values, added[1].name if is_shared else None)
 
 
 def compact(value: torch.Tensor) -> torch.Tensor:
@@ -90,6 +96,12 @@ def add_start_branch(module: GraphModule, start: Start, placeholders: dict[str, 
         nested = GraphModule(torch.nn.Module(), body)
         nested.meta["non_const_buffer_sizes"] = []
         branches.append(build.attribute(f"{label}_{flag.name}", nested))
+    if start.mark:
+        marks = placeholders[start.mark], placeholders[start.first_values[start.mark]]
+        test = build.known(flag.meta["val"], torch.ops.aten.eq.Tensor_out, *marks, out=flag)
+        test.meta.update(spec=flag.meta["spec"], stack_trace="")
+        record_reason(test, _STARTS_STATE)
+        flag = test
     branch = build.known([], torch.ops.higher_order.cond, flag, *branches, operands)
     branch.meta["spec"] = []
     record_reason(branch, _STARTS_STATE)

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import torch
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, ExecutorchProgramManager
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.quant_fusion_pass import quant_fusion_and_const_prop_pass
@@ -26,6 +25,7 @@ from etnpu.exir.state.placement import is_for_an_npu
 from etnpu.exir.state.write_back import write_back
 
 _FIRST_FREE_ARENA = 2  # Constants have 0 and activations 1.
+_TOO_FEW_BYTES = 16  # For any shared state, which has a flag and a mark beside it.
 
 Serialize = Callable[..., ExecutorchProgramManager]
 
@@ -66,17 +66,19 @@ def _prepare(programs: dict[str, ExportedProgram], config: ExecutorchBackendConf
     arena = _StateArena() if len(programs) > 1 else None
     planners = {method: _Planner(each, arena) for method, each in passes.items()}
     for number, group in enumerate(_groups(programs, by_name)):
-        started, is_shared = torch.zeros(1, dtype=torch.bool), len(group) > 1
+        is_shared = len(group) > 1
         for method, members in group.items():
             planner = planners[method]
             planner.identities.update({each.name: each.identity(by_name) for each in members})
             if config.emit_mutable_buffer_names and not is_shared:  # The caller may use them before the first call.
                 planner.set_at_load.update(each.name for each in members)
                 continue
-            start = add_start_inputs(programs[method], started, members)
+            start = add_start_inputs(programs[method], members, is_shared=is_shared)
             planner.starts.append(start)
             planner.identities[start.flag] = number
-            if not is_shared:
+            if start.mark:
+                planner.identities[start.mark] = number, "mark"
+            else:
                 planner.set_at_load.add(start.flag)
     return dataclasses.replace(config, memory_planning_pass=planners, do_quant_fusion_and_const_prop=False)
 
@@ -97,22 +99,27 @@ def _groups(programs: Mapping[str, ExportedProgram], by_name: bool) -> list[dict
 
 
 class _StateArena:
-    """The state of several methods, apart from their activations: a runtime that shares one arena shares both."""
+    """The state of several methods, apart from their activations: a runtime that shares one arena shares both.
+
+    Such a runtime gives the arena the largest size that any method declares. So only one of the methods that share state
+    declares the true size, and a runtime that would give each its own copy cannot load the others.
+    """
 
     def __init__(self) -> None:
         self.specs: dict[Hashable, list[Any]] = defaultdict(list)
-        self.arena_sizes: list[list[int]] = []  # Of each method.
+        self.arena_sizes: list[tuple[list[int], bool]] = []  # Of each method, and whether it shares state.
 
     def place(self) -> None:
-        arena, end = max(_FIRST_FREE_ARENA, *map(len, self.arena_sizes), 0), 0
+        arena, end = max(_FIRST_FREE_ARENA, *(len(sizes) for sizes, _ in self.arena_sizes), 0), 0
         while self.specs:
             _, specs = self.specs.popitem()
             for spec in specs:
                 spec.mem_id, spec.mem_offset = arena, end
             end += max(spec.allocated_memory for spec in specs)
         while self.arena_sizes:
-            sizes = self.arena_sizes.pop()
-            sizes += [*[0] * (arena - len(sizes)), end]
+            sizes, shares = self.arena_sizes.pop()
+            is_guarded = shares and any(earlier_shares for _, earlier_shares in self.arena_sizes)
+            sizes += [*[0] * (arena - len(sizes)), _TOO_FEW_BYTES if is_guarded else end]
 
 
 class _Planner:
@@ -140,7 +147,8 @@ class _Planner:
         for start in self.starts:
             add_start_branch(module, start, placeholders)
         if self._arena:
-            self._arena.arena_sizes.append(module.meta["non_const_buffer_sizes"])
+            shares = any(start.mark for start in self.starts)
+            self._arena.arena_sizes.append((module.meta["non_const_buffer_sizes"], shares))
             for name, identity in self.identities.items():
                 spec = placeholders[name].meta["spec"]
                 spec.realign(getattr(self._inner, "alignment", spec.alignment))

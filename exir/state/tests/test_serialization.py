@@ -6,6 +6,7 @@ import pytest
 import torch
 from executorch import exir
 from executorch.exir.passes import MemoryPlanningPass
+from executorch.extension.pybindings.portable_lib import _load_for_executorch_from_buffer
 from executorch.runtime import Runtime
 from hypothesis import example, given, reject, settings, strategies as st
 from torch._export.verifier import SpecViolationError
@@ -160,6 +161,26 @@ def test_one_method_does_not_count_on_zeroed_memory():
     (plan,) = lower({"forward": counter()}).executorch_program.execution_plan
     flag = plan.values[plan.chains[0].instructions[0].instr_args.cond_value_index].val
     assert flag.allocation_info is not None and flag.data_buffer_idx > 0
+
+
+def test_a_loader_that_shares_no_memory_runs_only_one_of_the_methods_that_share_state():
+    shared, x = counter(), torch.ones(2)
+    data = lower({"a": shared, "b": shared, "c": shared, "alone": counter()}).buffer
+    module = _load_for_executorch_from_buffer(data)
+    assert [module.run_method(name, [x])[0][0] for name in ("a", "alone", "a")] == [2, 2, 3]
+    for name in "bc":
+        with pytest.raises(RuntimeError):
+            module.run_method(name, [x])
+
+
+@pytest.mark.parametrize("byte", [0x01, 0xFF])
+def test_shared_state_does_not_count_on_zeroed_memory(byte):
+    shared = counter()
+    result = lower({"a": shared, "b": shared}, emit_mutable_buffer_names=True)
+    program = Runtime.get().load_program(result.buffer)
+    for name in result.exported_program("a").graph_signature.buffers_to_mutate.values():
+        program.load_method("a")._method.get_attribute(name).view(torch.uint8).fill_(byte)
+    assert [program.load_method(name).execute([torch.ones(2)])[0][0] for name in "bab"] == [2, 3, 4]
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), max_size=4), st.sampled_from([torch.float32, torch.int64]))

@@ -18,7 +18,7 @@ from etnpu.exir.state.buffers import is_stateful
 
 _HOW_TO_SHARE_STATE = (
     "The methods share their state under executorch.runtime, and under a C++ Module with share_memory_arenas. "
-    "Any other Module, the pybind one included, gives each method its own."
+    "Any other Module, such as Android's or the pybind one, can load only one of them, and fails with error 0x21."
 )
 
 

@@ -18,7 +18,7 @@ from etnpu._graphs import delegates, user_outputs
 from etnpu._simulation import State, simulate
 from etnpu.exir.backend.apart import apart
 from etnpu.exir.backend.backend import Backend
-from etnpu.exir.backend.runtime import LoadedPte
+from etnpu.exir.backend.runtime import LoadedPte, RunError
 from etnpu.exir.graph.copies import copy_of_edge
 from etnpu.exir.graph.out_variants import without_out_variants
 
@@ -63,10 +63,23 @@ def run_lowered(
         if not has_random_ops and all(each.runs_in_pte for each in backends)
         else between_delegates_in_pytorch
     )
-    outputs, sums = apart(lambda: (run(), sums)) if all(each.runs_in_a_fork() for each in backends) else (run(), sums)
+    forks = all(each.runs_in_a_fork() for each in backends)
+    try:
+        outputs, sums = apart(lambda: (run(), sums)) if forks else (run(), sums)
+    except RunError as error:
+        if reason := _why_not_loadable(programs.values()):
+            raise RunError(reason) from error
+        raise
     if draws is not None:
         draws += sums
     return outputs
+
+
+def _why_not_loadable(programs: Iterable[ExportedProgram]) -> str | None:
+    for delegate in (each for program in programs for each in delegates(program)):
+        if (backend := backend_running(delegate.backend_id)) and (reason := backend.why_not_loadable(delegate)):
+            return reason
+    return None
 
 
 def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBackendModule | None) -> list[Any]:
