@@ -13,6 +13,7 @@ class Options:
     fold_constants: bool = True
     bfloat16_as_float16: bool = False  # Off, since bf16 has the wider range and only samples can check it.
     estimate: bool = False
+    convert_state: bool = True
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
     probes_examples: bool = True  # Off in `etnpu.lower`, which probes all samples.

@@ -32,6 +32,7 @@ from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.backend.refusals import with_retries
 from etnpu.exir.backend.runtime import LoadedPte
 from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.state.forms import converting_state
 
 
 class QualcommBackend(Backend):
@@ -53,7 +54,11 @@ class QualcommBackend(Backend):
     def partitioning(self, to_backend: Lower, methods: Mapping[str, QnnPartitioner]) -> Lower:
         def checked(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
             check_skip_sets(edge, methods)
-            return with_retries(to_backend)(edge, partitioner)
+            for_htp = [method for method, each in methods.items() if each.backend == HTP]
+            converts = Target().options.convert_state
+            return with_retries(converting_state(to_backend, self, for_htp) if converts else to_backend)(
+                edge, partitioner
+            )
 
         return checked
 

@@ -17,6 +17,7 @@ from etnpu.exir.backend.backend import Chip
 
 class QualcommChip(Chip):
     costs = HTP_COSTS
+    encodes_caches = True
 
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]

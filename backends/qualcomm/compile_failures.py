@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
+from executorch.exir.backend.backend_details import PreprocessResult
 from torch.export import ExportedProgram
 
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
@@ -15,6 +16,7 @@ from etnpu.backends.qualcomm.cost.profile import apart_but_heard
 from etnpu.backends.qualcomm.utils import vendor_log
 from etnpu.backends.qualcomm.utils.target import Target, trial
 from etnpu.exir.backend import output
+from etnpu.exir.backend.compiling import is_put_off
 from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal, failure_of
 from etnpu.exir.graph.reasons import Reason
 
@@ -28,6 +30,8 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
     """
 
     def preprocess(edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[Any]]) -> Any:
+        if is_put_off():
+            return {method: [PreprocessResult(b"", {}) for _ in own] for method, own in edge_programs.items()}
         results: dict[str, list[Any]] = {method: [] for method in edge_programs}
         refusals = []
         for i in range(max(map(len, edge_programs.values()))):

@@ -34,6 +34,7 @@ class Chip(Protocol):
     float_type: str | None  # None where it has only integers.
     schemes: tuple[str, ...]
     shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
+    encodes_caches: bool = False  # Whether its quantizer gives a cache the width that is noted on it.
     costs: Any  # The `CostModel` of its ops in each format, which ranks mixes before any is compiled.
 
     def quantizer(self, scheme: str) -> Any:

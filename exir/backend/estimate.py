@@ -22,6 +22,9 @@ class Estimate:
     soc: str  # It differs from `lowered_for` where the compiler gives no estimate for that one.
     lowered_for: str
     culprits: tuple[Culprit, ...] = ()
+    spilled_bytes: int = 0  # Of `ddr_bytes`, what is written and read back because it does not fit on the chip.
+    floor_cycles: int = 0  # What the rest of the traffic alone would take.
+    spillers: tuple[str, ...] = ()  # The nodes that most likely cause the spills.
 
 
 def kept_estimate(delegate: LoweredBackendModule) -> Estimate | None:

@@ -33,6 +33,7 @@ def install(
     fold_constants: bool | None = None,
     bfloat16_as_float16: bool | None = None,
     estimate: bool | None = None,
+    convert_state: bool | None = None,
     max_delegate_ops: int | None = None,
     speedups: bool | Mapping[str, bool] | None = None,
     disabled_rules: Collection[str] | None = None,
@@ -42,6 +43,7 @@ def install(
     Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
     With `bfloat16_as_float16`, HTP runs bfloat16 ops in fp16 or quantized, where nothing checks their range.
     With `estimate`, each HTP delegate keeps the compiler's estimate of its cycles, for `report`.
+    State is kept in the type and the order in which the NPU reads it, unless `convert_state` is False.
     `speedups` turns all of them, or those that it names, on or off. `disabled_rules` names all the rules that
     are off, such as one for a fault that your device lacks. A second call changes only the options that it names.
     """
@@ -52,6 +54,7 @@ def install(
             **_switch("fold_constants", fold_constants),
             **_switch("bfloat16_as_float16", bfloat16_as_float16),
             **_switch("estimate", estimate),
+            **_switch("convert_state", convert_state),
             **_size_limit(max_delegate_ops),
             **_speedups(speedups),
             **_rules(disabled_rules),

@@ -8,21 +8,22 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from etnpu.backends.qualcomm.utils.target import Target
-from etnpu.backends.transforms.precision.retype import retype_bfloat16
+from etnpu.backends.transforms.precision.retype import retype, widen_for_quantizer
 
 
 class Bfloat16AsFloat16(PassBase):
-    dtype = torch.float16
-
     def __init__(self, target: Target, edge_program: ExportedProgram | None = None) -> None:
         self.target, self.edge_program = target, edge_program
 
     def call(self, graph_module: GraphModule) -> PassResult:
         is_on = self.target.options.bfloat16_as_float16
-        return PassResult(graph_module, is_on and retype_bfloat16(graph_module, self.dtype, self.edge_program))
+        return PassResult(
+            graph_module, is_on and retype(graph_module, torch.bfloat16, torch.float16, self.edge_program)
+        )
 
 
-class WidenBfloat16(Bfloat16AsFloat16):
+class WidenHalves(Bfloat16AsFloat16):
     """Before a quantizer, which takes only fp32. Converting frees the copy."""
 
-    dtype = torch.float32
+    def call(self, graph_module: GraphModule) -> PassResult:
+        return PassResult(graph_module, widen_for_quantizer(graph_module, self.target.options))

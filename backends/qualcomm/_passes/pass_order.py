@@ -8,7 +8,8 @@ from executorch.backends.transforms.decompose_sdpa import DecomposeScaledDotProd
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes import fusion_checks
-from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenBfloat16
+from etnpu.backends.qualcomm._passes.bfloat16 import Bfloat16AsFloat16, WidenHalves
+from etnpu.backends.qualcomm._passes.cached_attention import AttendToHtpCaches
 from etnpu.backends.qualcomm._passes.choose_layouts import ChooseLayouts, LayoutTransform
 from etnpu.backends.qualcomm._passes.decompose_attention import DecomposeAttention
 from etnpu.backends.qualcomm._passes.decompose_unencodable_qdq import DecomposeUnencodableQdq
@@ -45,9 +46,10 @@ from etnpu.backends.transforms.strided.functionalize import Functionalize
 # fmt: off
 ANNOTATION = (
     InlineRegions,
-    WidenBfloat16,
+    WidenHalves,
     FoldWeights,
     Functionalize,
+    AttendToHtpCaches,
     PinWideIntegers,
     ReduceAngles,
     DecomposeAsStrided,  # While the graph still has eager's strides.
@@ -74,6 +76,7 @@ EXPORT = (
     Bfloat16AsFloat16,
     DecomposeUnencodableQdq,
     FunctionalizeForRules,
+    AttendToHtpCaches,
     PinWideIntegers,
     ReduceAngles,
     DecomposeAsStrided,
@@ -151,6 +154,6 @@ DONE_IN_HTP_DELEGATES = stock.ConvertMhaToSha, stock.LayoutTransform, stock.Fuse
 # GPU and LPAI get the rest, which are about soundness.
 FOR_HTP_ONLY = {
     *(FoldWeights, FoldConstants, LiftFoldedConstants, ReduceHtpRank, SeparateQuantizedSums),
-    *(WidenBfloat16, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
-    *(UnpackProjections, FoldScales, SplitHtpHeads, ReduceAngles),
+    *(WidenHalves, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
+    *(UnpackProjections, FoldScales, SplitHtpHeads, ReduceAngles, AttendToHtpCaches),
 }

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 
 from etnpu._compat.private.exir import set_delegate_info
 from etnpu._compat.private.qualcomm import SOC_INFO
-from etnpu.backends.qualcomm.cost.blame import culprits
+from etnpu.backends.qualcomm.cost.blame import culprits, spillers
 from etnpu.backends.qualcomm.cost.profile import Profile, listening
 from etnpu.backends.qualcomm.utils.target import trial
 from etnpu.exir.backend.estimate import Estimate, kept_estimate
@@ -25,6 +25,8 @@ from etnpu.exir.graph.copies import copy_without_weights
 
 # The compiler has a performance model of these only. Of two that are equally near, the first is taken.
 ESTIMATED_SOCS = tuple(QcomChipset[name] for name in ("SA8255", "QCS9100", "SA8797", "SAR2230P", "SA8540"))
+
+_DDR_BYTES_A_CYCLE = 32
 
 Preprocess = Callable[[dict[str, list[ExportedProgram]], dict[str, list[Any]]], dict[str, list[Any]]]
 
@@ -99,4 +101,8 @@ def _estimate(
         if profile is None:
             return None
         blamed = culprits(program, profile, compile_alone) if blame else ()
-    return Estimate(profile.cycles, profile.ddr_bytes, stand_in.name, soc.name, blamed)
+    floor = (profile.ddr_bytes - profile.spilled_bytes) // _DDR_BYTES_A_CYCLE
+    spilling = spillers(program, profile, SOC_INFO[stand_in].htp_info.vtcm_size_in_mb * 2**20)
+    return Estimate(
+        profile.cycles, profile.ddr_bytes, stand_in.name, soc.name, blamed, profile.spilled_bytes, floor, spilling
+    )

@@ -21,7 +21,8 @@ _CONTEXT_CREATE, _GRAPH_FINALIZE = 9, 19
 _PROFILE_CREATE, _GET_EVENTS, _GET_SUB_EVENTS, _GET_EVENT_DATA, _PROFILE_FREE = 28, 30, 31, 32, 34
 _BASIC_LEVEL = 1
 _CYCLES, _UNCOSTED_OPS = 2006, 2017
-_DDR_TRAFFIC = (2011, 2012, 2013, 2016)  # Reading inputs and weights, fills, spills, and writing outputs.
+_NEEDED_TRAFFIC = 2011, 2016  # Reading inputs and weights, and writing outputs.
+_SPILLS = 2012, 2013  # Reading back what did not fit on the chip, and writing it.
 
 _Pointer = ctypes.c_void_p
 _lock = threading.RLock()
@@ -32,6 +33,7 @@ class Profile(NamedTuple):
     cycles: int
     ddr_bytes: int
     uncosted_ops: int  # The compiler has no model of these, and counts a guess.
+    spilled_bytes: int = 0  # of `ddr_bytes`
 
 
 class _Interface(ctypes.Structure):
@@ -110,8 +112,9 @@ class _Tap:
         profile = profile or own.value
         status = self._call(_GRAPH_FINALIZE, graph, profile, signal)
         totals = self._totals(_GET_EVENTS, profile) if profile and not status else collections.Counter()
-        traffic = sum(totals[kind] for kind in _DDR_TRAFFIC)
-        self.profiles.append(Profile(totals[_CYCLES], traffic, totals[_UNCOSTED_OPS]) if _CYCLES in totals else None)
+        needed, spilled = (sum(totals[kind] for kind in kinds) for kinds in (_NEEDED_TRAFFIC, _SPILLS))
+        heard = Profile(totals[_CYCLES], needed + spilled, totals[_UNCOSTED_OPS], spilled)
+        self.profiles.append(heard if _CYCLES in totals else None)
         if own:
             self._call(_PROFILE_FREE, own)
         return status

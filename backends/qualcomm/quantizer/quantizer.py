@@ -23,6 +23,7 @@ from etnpu._compat.private.qualcomm import (
 )
 from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm.quantizer.audit import audit_annotations
+from etnpu.backends.qualcomm.quantizer.caches import annotate_caches
 from etnpu.backends.qualcomm.quantizer.treatment import Treatments
 from etnpu.backends.qualcomm.utils.target import Target
 from etnpu.backends.transforms.cpu.mend import refuse_what_cannot_run
@@ -65,6 +66,7 @@ def following_treatments(stock: Callable[..., GraphModule]) -> Callable[..., Gra
     def annotate(quantizer: Any, model: GraphModule) -> GraphModule:
         def replace_inf(module: GraphModule) -> None:
             audit_annotations(module, is_v68=quantizer.soc_info.htp_info.htp_arch == HtpArch.V68)
+            annotate_caches(module)
             prepare_masks(module)
             replace_infinities(quantizer, module)
 

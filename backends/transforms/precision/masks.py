@@ -49,7 +49,7 @@ def mask_gains(module: GraphModule, stored: Stored | None = None) -> dict[Node, 
 def carriers(op: Op) -> Iterator[tuple[Node, float]]:
     """The operands whose huge values make the result huge, each with the factor that scales it."""
     name = op.base_name
-    if name in _SUMS | _CHOICES or op.is_(*MOVES):
+    if name in _SUMS | _CHOICES or op.is_(*MOVES, Kind.JOIN):
         yield from ((operand, 1.0) for operand in op.node.all_input_nodes if is_float_tensor(operand))
     elif name in ("mul", "div"):
         for tensor, scalar in (op.args[:2], op.args[1::-1]) if name == "mul" else (op.args[:2],):

@@ -1,4 +1,4 @@
-"""Makes a graph compute in another float type where it computed in bfloat16. Its inputs and outputs keep theirs."""
+"""Makes a graph compute in another float type where it computed in a 16-bit one. Its inputs and outputs keep theirs."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, dtype_of, is_tensor
 from etnpu.exir.graph.provenance import describe
 from etnpu.exir.graph.reasons import Cause, Reason, is_pinned, pin_to_cpu
+from etnpu.exir.options import Options
 from etnpu.exir.state.buffers import note_conversion
 
 aten = torch.ops.aten
@@ -32,18 +33,29 @@ _FEW_BITS_LEFT = 2.0**-20
 _VALUE_TYPES = ("Tensor", "number", "Optional[number]", "float", "Optional[float]")
 
 
-def retype_bfloat16(module: GraphModule, dtype: torch.dtype, program: ExportedProgram | None = None) -> bool:
+def retype(module: GraphModule, old: torch.dtype, dtype: torch.dtype, program: ExportedProgram | None = None) -> bool:
     """Regions must have been inlined. No tensor is written to. An op that is pinned to the CPU computes in fp32."""
-    had = {node for node in module.graph.nodes if _is_bfloat16(node)}
-    if not had or any(needs_bfloat16(Op(node)) and had.intersection(written_by(node)) for node in module.graph.nodes):
+    had = {node for node in module.graph.nodes if _has_type(node, old)}
+    if not had or any(keeps_its_types(Op(node)) and had.intersection(written_by(node)) for node in module.graph.nodes):
         return False
-    _Retyping(module, dtype, program, had).run()
+    _Retyping(module, old, dtype, program, had).run()
     module.recompile()
     return True
 
 
+def widen_for_quantizer(module: GraphModule, options: Options) -> bool:
+    """A quantizer takes only fp32. A model that merely casts some values to fp16 keeps those casts."""
+    sources = (node for node in module.graph.nodes if node.op in ("placeholder", "get_attr") and node.users)
+    narrow = [torch.float16] * any(_has_type(node, torch.float16) for node in sources)
+    changes = [retype(module, old, torch.float32) for old in narrow + [torch.bfloat16] * options.bfloat16_as_float16]
+    return any(changes)
+
+
 class _Retyping:
-    def __init__(self, module: GraphModule, dtype: torch.dtype, program: ExportedProgram | None, had: set[Node]):
+    def __init__(
+        self, module: GraphModule, old: torch.dtype, dtype: torch.dtype, program: ExportedProgram | None, had: set[Node]
+    ):
+        self.old = old
         self.graph, self.dtype, self.program, self.had = module.graph, dtype, program, had
         self.stored, self.aliases = stored_values(module, program), Aliases(module.graph)
         self.masks = mask_gains(module, self.stored)
@@ -61,12 +73,24 @@ class _Retyping:
             self._retype_op(Op(node, self.stored))
         self._restore_outputs()
         for node in filter(self._converts_at_an_end, self.graph.nodes):
-            pin_to_cpu(node, Reason(Cause.BOUNDARY, "converts the method's input or output, which stays bfloat16"))
+            pin_to_cpu(
+                node,
+                Reason(
+                    Cause.BOUNDARY,
+                    f"converts the method's input or output, which stays {str(self.old).removeprefix('torch.')}",
+                ),
+            )
 
     def _converts_at_an_end(self, node: Node) -> bool:
-        if not is_op(node, Kind.CAST) or _is_bfloat16(node) == _is_bfloat16(source := node.all_input_nodes[0]):
+        if not is_op(node, Kind.CAST) or _has_type(node, self.old) == _has_type(
+            source := node.all_input_nodes[0], self.old
+        ):
             return False
-        return all(user.op == "output" for user in node.users) if _is_bfloat16(node) else self.stored.is_input(source)
+        return (
+            all(user.op == "output" for user in node.users)
+            if _has_type(node, self.old)
+            else self.stored.is_input(source)
+        )
 
     def _pin_if_out_of_range(self, op: Op) -> None:
         if not is_pinned(op.node) and (culprit := next(self._unfit_operands(op), None)):
@@ -111,11 +135,11 @@ class _Retyping:
         node.meta.pop("tensor_meta", None)
 
     def _wanted(self, node: Node) -> torch.dtype:
-        """The type that an op computes in, where it had bfloat16."""
+        """The type that an op computes in, where it had the old one."""
         op = Op(node)
         is_last_cast = op.is_(Kind.CAST) and all(user.op == "output" for user in node.users)
-        if needs_bfloat16(op) or (is_last_cast and node in self.had and op.source.node not in self.had):
-            return torch.bfloat16
+        if keeps_its_types(op) or (is_last_cast and node in self.had and op.source.node not in self.had):
+            return self.old
         return torch.float32 if is_pinned(node) and not written_by(node) else self.dtype
 
     def _retype_op(self, op: Op) -> None:
@@ -127,9 +151,9 @@ class _Retyping:
         for operand in node.all_input_nodes:
             if operand in self.had and operand not in as_they_are:
                 self._give(node, operand, wanted)
-        if wanted != torch.bfloat16:
+        if wanted != self.old:
             huge = [n for n in _numbers(op) if wanted == torch.float16 and node in self.had and abs(n) > FP16_MAX]
-            change = functools.partial(_changed, dtype=wanted, huge=huge)
+            change = functools.partial(_changed, old=self.old, dtype=wanted, huge=huge)
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), change)
             if op.base_name in ("to", "type_as") and self.aliases.writes(node) + self.aliases.writes(op.source.node):
                 self._keep_copying(op)
@@ -161,7 +185,7 @@ class _Retyping:
         results = list(returned)
         for at, node in enumerate(results):
             is_state = bool(specs) and specs[at].kind == OutputKind.BUFFER_MUTATION
-            dtype = self.dtype if is_state else torch.bfloat16
+            dtype = self.dtype if is_state else self.old
             if node in self.had and dtype_of(node) != dtype:
                 results[at] = Builder(node, before=output)(aten._to_copy.default, node, dtype=dtype)
                 if specs:
@@ -178,11 +202,11 @@ def finite_peak(tensor: torch.Tensor) -> float:
     return peak if peak < SENTINEL else float(torch.where(tensor.abs() < SENTINEL, tensor.detach(), 0).abs().max())
 
 
-def _is_bfloat16(node: Node) -> bool:
-    return any(getattr(value, "dtype", None) == torch.bfloat16 for value in tree_leaves(node.meta.get("val")))
+def _has_type(node: Node, dtype: torch.dtype) -> bool:
+    return any(getattr(value, "dtype", None) == dtype for value in tree_leaves(node.meta.get("val")))
 
 
-def needs_bfloat16(op: Op) -> bool:
+def keeps_its_types(op: Op) -> bool:
     """An op that reads bits, or whose code is not ours to retype: a custom op, or control flow."""
     is_foreign = op.node.op == "call_function" and not op.base_name
     return is_foreign or op.is_(aten.view.dtype, Kind.CONVERSION)
@@ -195,7 +219,7 @@ def _numbers(op: Op) -> list[float]:
     return [value for value in values if isinstance(value, int | float)]
 
 
-def _changed(value: Any, dtype: torch.dtype, huge: list[float]) -> Any:
+def _changed(value: Any, old: torch.dtype, dtype: torch.dtype, huge: list[float]) -> Any:
     if isinstance(value, int | float) and value in huge and math.isfinite(value):
         return math.copysign(FP16_MAX, value)
-    return dtype if value is torch.bfloat16 else value
+    return dtype if value is old else value

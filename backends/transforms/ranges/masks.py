@@ -61,7 +61,7 @@ def returned_masks(module: GraphModule, stored: Stored, masked_inputs: Collectio
         node: list[Node]() for node in module.graph.output_node().all_input_nodes if is_float_tensor(node)
     }
     for op in (Op(node, stored) for node in reversed(module.graph.nodes) if node in before_outputs):
-        is_passed_on = op.is_(Kind.JOIN) or "log_softmax" in op.name
+        is_passed_on = "log_softmax" in op.name
         sources = op.node.all_input_nodes if is_passed_on else [each for each, _ in carriers(op)]
         before_outputs.update({each: [] for each in sources if each not in before_outputs} | {op.node: sources})
     found: set[Node] = set()

@@ -1,4 +1,4 @@
-"""Reads an edge op that only moves elements as a strided view of its input."""
+"""Reads an op that only moves elements as a strided view of its input."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from etnpu._compat.private.torch import unset_fake_temporarily
 from etnpu.backends.transforms.strided_plan.strided_view import View
 from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import Op, is_static, shape_of
@@ -29,6 +30,11 @@ def moved_from(node: Node) -> tuple[Node, View] | None:
     op, whole, size = Op(call), View.contiguous(shape_of(source)), tuple(shape_of(node))
     if is_op(call, Kind.RESHAPE | Kind.COPY):
         return source, View.contiguous(size)
+    if is_op(call, Kind.PERMUTE | Kind.EXPAND | Kind.SLICE) and op.aten.is_view:
+        with unset_fake_temporarily():
+            view = op.aten(torch.empty(whole.size, device="meta"), *call.args[1:], **call.kwargs)
+        steps = (stride if length > 1 else 0 for length, stride in zip(size, view.stride()))
+        return source, View(size, tuple(steps), view.storage_offset())
     if is_op(call, aten.permute_copy):
         return source, View(size, tuple(whole.stride[dim] for dim in op["dims"]))
     if is_op(call, aten.expand_copy):

@@ -26,6 +26,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--evaluation", metavar="PATH", help="other real inputs, by which the result is judged")
     add("--min-sqnr", type=float, metavar="DB", help="what each output must reach (default for auto: 25)")
     add("--block-size", type=int, metavar="N", help="how many 4-bit weights share a scale (default: 32)")
+    add("--cache-bits", type=int, metavar="8|16", help="the width of attention's caches (default: 8 where harmless)")
     for flag, bits in (("--keep-float", "in float"), ("--keep-16bit", "in 16 bits")):
         add(flag, nargs="+", action="extend", metavar="NAME", help=f"keep these modules or ops {bits}")
     add("--save-plan", metavar="FILE.json", help="save every choice of the quantization, to read, edit and pass back")
@@ -65,6 +66,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
         add(flag, dest=dest, nargs="+", action="extend", metavar=name, help=about)
     add("--disable-rule", dest="disabled_rules", nargs="+", action="extend", metavar="NAME", help="turn these off")
     add("--no-fold-constants", dest="fold_constants", action="store_false", help="compute constants at run time")
+    add("--no-convert-state", dest="convert_state", action="store_false", help="keep state in the model's own form")
     add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
 

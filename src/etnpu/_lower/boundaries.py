@@ -16,7 +16,6 @@ from executorch.exir.passes.quantize_io_pass import get_config_method_name
 from torch.fx import Node
 
 from etnpu._backends import backend_of_delegate
-from etnpu._compat.executorch_1_6.compilers import compile_again
 from etnpu._compat.private.exir import constant_methods_of, set_constant_methods, set_programs
 from etnpu._errors import CheckError, InputError, brief, suggestion
 from etnpu._inputs import describe_input, flat_inputs
@@ -28,6 +27,7 @@ from etnpu._report.records import Boundary
 from etnpu._verify.execution import run_lowered
 from etnpu._verify.result import percent
 from etnpu.exir.backend.apart import Crash
+from etnpu.exir.backend.compiling import compile_again
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.stored import user_inputs, user_results
 from etnpu.exir.passes.boundaries import TO_NHWC, BoundaryEditor
@@ -95,7 +95,7 @@ def _edit(method: str, editor: BoundaryEditor, nhwc: Sequence[int], quantized: b
         if index in nhwc and slot.name in written:
             raise InputError(f"The model writes to its input '{slot.name}', which therefore cannot be NHWC.")
         if index in nhwc:
-            editor.take_as_nhwc(slot)
+            editor.take_permuted(slot, TO_NHWC)
         is_float = isinstance(value := slot.meta.get("val"), torch.Tensor) and value.dtype == torch.float32
         encoding = editor.take_codes(slot) if quantized and is_float and slot.name not in written else None
         if encoding or index in nhwc:

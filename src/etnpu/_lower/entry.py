@@ -84,6 +84,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         metric: A function of the result's and the float outputs, each a list by sample. It replaces `tolerance`.
         min_metric: The least that `metric` must return.
         block_size: How many 4-bit weights share a scale. The default is 32.
+        cache_bits: 8 or 16 for each cache of attention. By default it gets 8 where the samples show little loss.
         keep_float: Modules, classes of modules or ops that are not quantized.
         keep_16bit: Modules, classes of modules or ops that get 16-bit activations.
         plan: An earlier result's `plan`, or the path of a saved one, in place of `quantize`.
@@ -98,6 +99,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         memory_mode: Vela's memory mode, for an Ethos-U.
         vela_config: Your own .ini file of those.
         fold_constants: False computes constants at run time.
+        convert_state: False keeps state in the model's own type and order, and not as the NPU reads it.
         estimate: Add the compiler's estimate of the cycles to the report.
         max_delegate_ops: Cut an HTP partition of more ops than this. The default is 6,000.
         disabled_rules: The names of rules to turn off, such as one for a fault that your device lacks.

@@ -28,11 +28,14 @@ from etnpu._simulation import State
 
 def quantize(job: Job, programs: Programs) -> Prepared:
     start = first_plan(job)
-    calibrated, four_bit = {}, dict[bytes, Tensor]()
-    for name, program, states in in_turn(job, programs):
-        bench, unseen = workbench(job, name, program, start, states)
+    benches = {name: workbench(job, name, program, start, states) for name, program, states in in_turn(job, programs)}
+    four_bit = dict[bytes, Tensor]()
+    for bench, _ in benches.values():
         bench.four_bit = four_bit  # Methods can share only weights that are rounded alike.
-        calibrated[name] = (by_defaults if job.plan is None else by_plan)(bench, start, unseen)
+    if job.plan is None:
+        calibrated = by_defaults(benches, start, job.settings.cache_bits)
+    else:
+        calibrated = {name: by_plan(bench, start, unseen) for name, (bench, unseen) in benches.items()}
     if len(calibrated) > 1:
         share_ranges(each.observed for each in calibrated.values())
     return converted(job, programs, calibrated)

@@ -36,6 +36,7 @@ class Settings:
     metric: Metric | None = None
     min_metric: float | None = None
     block_size: int | None = None
+    cache_bits: int | None = None
     keep_float: Collection[Any] = ()
     keep_16bit: Collection[Any] = ()
     plan: Plan | str | os.PathLike[str] | None = None
@@ -53,6 +54,7 @@ class Settings:
     vela_config: str | os.PathLike[str] | None = None
 
     fold_constants: bool | None = None
+    convert_state: bool | None = None
     estimate: bool | None = None
     max_delegate_ops: int | None = None
     disabled_rules: Collection[str] | None = None
@@ -88,6 +90,8 @@ class Settings:
             )
         if self.block_size is not None and self.scheme != "16a4w":
             raise InputError('`block_size` has no effect without `quantize="16a4w"`.')
+        if self.cache_bits is not None and not (self.scheme or "").startswith("16a"):
+            raise InputError('`cache_bits` has no effect without a 16-bit scheme, such as `quantize="16a8w"`.')
         for name in ("keep_float", "keep_16bit"):
             if getattr(self, name) and not self.scheme:
                 raise InputError(f"`{name}` has no effect without `quantize`.")
@@ -105,6 +109,8 @@ class Settings:
             raise InputError(f"`metric` must be a function of the outputs and the float ones, not {self.metric!r}.")
         if self.block_size is not None and not is_block_size(self.block_size):
             raise InputError(f"`block_size` must be {BLOCK_SIZES}, not {self.block_size!r}.")
+        if self.cache_bits not in (None, 8, 16):
+            raise InputError(f"`cache_bits` must be 8 or 16, not {self.cache_bits!r}.")
         if not (self.plan is None or isinstance(self.plan, str | os.PathLike | Plan)):
             raise InputError(f"`plan` must be a path or an earlier result's plan, not a {type(self.plan).__name__}.")
         for name in ("keep_float", "keep_16bit"):

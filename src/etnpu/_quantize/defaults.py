@@ -36,11 +36,13 @@ def default_plan(bench: Workbench, start: Plan) -> Plan:
         kept = bench.kept(node) if node.op == "call_function" else None
         if kept and not (kept == WIDE and asked.weight_bits == 16):
             formats[node] = kept
+    attributes = {node.target for node in bench.base.graph.find_nodes(op="get_attr") if node.users}
     return dataclasses.replace(
         start,
         ops={node.name: chosen.scheme for node, chosen in formats.items()},
         modules={node.name: module_path(node) for node in formats},
         scaled_tables=tuple(node.name for node in tables),
+        caches={name: bits for name, bits in start.caches.items() if name in attributes},
     )
 
 

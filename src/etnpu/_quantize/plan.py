@@ -30,6 +30,7 @@ class Plan:
     smoothing: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Strengths, by a tensor's first reader.
     compensated_rounding: bool = False  # for 8-bit weights. 4-bit ones always get it.
     keep_float: tuple[str, ...] = ()
+    caches: Mapping[str, int] = dataclasses.field(default_factory=dict)  # The bits of each, by its buffer's name.
     held_out: int = 0  # How many of the calibration samples were set aside, to score on.
     min_sqnr: float | None = None  # These three are what it was made to reach. Version 1 has none of them.
     min_metric: float | None = None
@@ -100,6 +101,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "smoothing": ("from 0 to 1 for each op", lambda v: _maps_to(v, lambda n: type(n) in (int, float) and 0 <= n <= 1)),
     "compensated_rounding": ("true or false", lambda v: isinstance(v, bool)),
     "keep_float": ("a list of names", _are_names),
+    "caches": ("8 or 16 for each buffer", lambda v: _maps_to(v, lambda bits: type(bits) is int and bits in (8, 16))),
     "held_out": ("a whole number", _is_count),
     "min_sqnr": ("a number or null", _is_optional_number),
     "min_metric": ("a number or null", _is_optional_number),

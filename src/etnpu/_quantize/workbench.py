@@ -7,7 +7,6 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -20,13 +19,15 @@ from etnpu._quantize.rounding import is_dense, rounded_weights
 from etnpu._quantize.selection import selected
 from etnpu._quantize.statistics import Channels, layers, measure_channels, weight_of
 from etnpu._runner import Inputs
+from etnpu.backends.transforms.attention.caches import CACHE_BITS, find_caches
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of, set_format
-from etnpu.backends.transforms.precision.retype import retype_bfloat16
+from etnpu.backends.transforms.precision.retype import widen_for_quantizer
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
 from etnpu.exir import options
 from etnpu.exir.backend.backend import Chip
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.provenance import set_note
 
 STAGE = "Quantizing"
 WIDE = Format("16a8w")
@@ -61,8 +62,7 @@ class Workbench:
         self.chip, self.samples, self.announce, self.judged = chip, samples, announce, judged
         self._channels: dict[tuple[tuple[str, int], ...], dict[str, Channels]] = {}
         self.four_bit: dict[bytes, Tensor] = {}  # By the float weight. They take minutes, and suit any plan.
-        if options.current().bfloat16_as_float16:
-            retype_bfloat16(module, torch.float32)
+        widen_for_quantizer(module, options.current())
         if keep_16bit and WIDE.scheme not in chip.schemes:
             raise InputError(f"{chip.name} has no 16-bit activations. Leave out `keep_16bit`.")
         for chosen, patterns, option in (
@@ -92,6 +92,9 @@ class Workbench:
         lookups = {op.node.name: op for op in tables.large_tables(scaler)}
         for name in plan.scaled_tables:
             tables.scale_rows(_site(lookups, name, "scaled_tables"))
+        caches = {str(cache.state.target): cache.state for cache in find_caches(module)} if plan.caches else {}
+        for name, bits in plan.caches.items():
+            set_note(_site(caches, name, "caches"), CACHE_BITS, bits)
         if plan.side_branches:
             found = side_branch.side_branch_sites(scaler, self.channels(Plan(plan.scheme)))
             blocks = {site.name: site for site in found}

@@ -16,7 +16,7 @@ from etnpu._judge.scores import largest_error, sqnr
 from etnpu._judge.survey import Survey
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
-from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, needs_bfloat16
+from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, keeps_its_types
 from etnpu.backends.transforms.precision.scale_rules import implied_value
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.encoding import FP16_MAX
@@ -164,7 +164,7 @@ class _Widened(Runner):
 
     def compute(self, node: Node, operands: dict[Node, Any]) -> Any:
         op = Op(node)
-        if needs_bfloat16(op):
+        if keeps_its_types(op):
             were_narrow = (each for each in operands if getattr(each.meta.get("val"), "dtype", None) == torch.bfloat16)
             return super().compute(node, operands | {each: operands[each].bfloat16() for each in were_narrow})
         if node.op == "output":

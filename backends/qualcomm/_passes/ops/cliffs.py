@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
@@ -10,16 +11,17 @@ from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.ops.frames import reshaped
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import positions, sample
 from etnpu.backends.transforms.rewrite.why import SPEED
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
-from etnpu.exir.graph.kinds import is_op
-from etnpu.exir.graph.op import Op, dtype_of, is_static, per_dim, shape_of
+from etnpu.exir.graph.kinds import Kind, is_op
+from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_static, per_dim, shape_of
+from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 
@@ -305,3 +307,29 @@ def _gelus(x: Tensor) -> tuple[Tensor, Tensor]:
 def written_out_gelu(op: Op, build: Builder) -> Node:
     """In fp16, GELU that is written out with `tanh`, as in GPT-2 and BLOOM, becomes the one op."""
     return build(aten.gelu.default, _gelu_input(op), approximate="tanh")
+
+
+_LARGE_TABLE = 2**19  # Values. Reading them all takes over 16,000 cycles.
+
+
+def _picks_from_a_large_table(ids: Node) -> bool:
+    for op in map(Op, ids.users):
+        if op.is_(aten.embedding, aten.index_select) and op.source.value.numel() >= _LARGE_TABLE:
+            return True
+        if op.is_(Kind.MOVE | Kind.CAST) and _picks_from_a_large_table(op.node):
+            return True
+    return False
+
+
+@unfixable(
+    *CASTS,
+    otherwise=cpu("it narrows the ids for a large table, which HTP reads whole if they enter as int64", Cause.BOUNDARY),
+    why=SPEED,
+    samples=[
+        sample(operator.call, positions(1, 8, below=2048), layer=lambda: torch.nn.Embedding(2048, 512), whole=False)
+    ],
+)
+def ids_for_a_large_table(op: Op) -> bool:
+    """By the estimate, a lookup reads all of its table if the ids enter the delegate as int64. The CPU narrows them."""
+    is_input = op.source.node.op == "placeholder" and not op.source.is_weight
+    return is_input and (op.source.dtype, op.dtype) == (torch.int64, torch.int32) and _picks_from_a_large_table(op.node)

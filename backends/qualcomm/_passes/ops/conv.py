@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.builders.node_visitor import PER_CHANNEL_ENCODING, dq_ops
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
@@ -19,6 +19,7 @@ from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, u
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import Sample, sample
+from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, per_dim
@@ -240,6 +241,21 @@ def linear_in_blocks(op: Op, build: Builder) -> Node:
     rows = build.reshape(op["input"], [1, 1, math.prod(op.shape[:-1]), weight.shape[1]])
     image, kernel = build(aten.permute.default, rows, [0, 3, 1, 2]), build.constant(weight.detach()[..., None, None])
     return build.reshape(build(aten.permute.default, build(aten.conv2d.default, image, kernel), [0, 2, 3, 1]), op.shape)
+
+
+@rule(
+    aten.linear,
+    when=lambda op: not op.operand("weight").is_weight and op.operand("weight").rank == 2,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    on=Trait.FINAL_WEIGHTS,
+    why=STOCK_BUG.refusal,
+    samples=[sample(lambda x, w, b: F.linear(x, w.tanh(), b), (6, 32), (4, 32), (4,), modes="16a8w 8a8w")],
+)
+@formula
+def linear_with_a_computed_weight(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The quantizer gives it the encoding of a stored weight, which HTP refuses. It becomes a matmul."""
+    return x @ weight.permute(1, 0) if bias is None else x @ weight.permute(1, 0) + bias
 
 
 @rule(

@@ -20,6 +20,7 @@ from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.encoding import FP16_MAX
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
@@ -162,3 +163,19 @@ def near_zero(x: Tensor, op: Op) -> Tensor:
     small, second = x.clamp(-_NEAR_ZERO, _NEAR_ZERO), _SECOND_TERMS.get(op.aten.overloadpacket)
     beyond = op.aten(x) - op.aten(small)  # Exactly zero for a small value. V68 has no `where` in fp16.
     return beyond + (small * (small * second + 1) if second else small)
+
+
+_EXP_IS_ZERO = -32.0  # in fp16
+
+
+@rule(
+    aten.exp,
+    when=lambda op: op.is_float,
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP's fp16 exp is wrong far below zero"),
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[sample(lambda x: (x.exp(), F.softplus(-x)), lambda: torch.tensor([0.5, -100, -300, -5000]), modes="fp16")],
+)
+def exp_far_below_zero(op: Op, build: Builder) -> Node:
+    """In fp16 it gives ±131,008 in bands below -88. The operand is clamped where the result is zero already."""
+    return build.update(self=build(aten.clamp.default, op["self"], _EXP_IS_ZERO, FP16_MAX))

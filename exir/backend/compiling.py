@@ -1,12 +1,31 @@
-"""Compiles delegates again whose graphs were edited."""
+"""Compiles delegates whose graphs were edited after partitioning."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
+from etnpu._compat.private.exir import delegate_info_of, set_named_data, set_processed_bytes
 from etnpu.exir.graph.copies import copy_without_weights
+
+_is_put_off = contextvars.ContextVar("is_put_off", default=False)
+
+
+@contextlib.contextmanager
+def putting_off() -> Iterator[None]:
+    """In this block, a backend that asks `is_put_off` leaves its delegates without code, for `compile_again`."""
+    token = _is_put_off.set(True)
+    try:
+        yield
+    finally:
+        _is_put_off.reset(token)
+
+
+def is_put_off() -> bool:
+    return _is_put_off.get()
 
 
 def compile_again(delegates: Mapping[str, Sequence[LoweredBackendModule]]) -> None:
@@ -17,12 +36,12 @@ def compile_again(delegates: Mapping[str, Sequence[LoweredBackendModule]]) -> No
     compiler = _compiler(next(iter(delegates.values()))[0].backend_id)
     for method, results in compiler.preprocess_multimethod(programs, specs).items():
         for delegate, result in zip(delegates[method], results, strict=True):
-            delegate._processed_bytes = result.processed_bytes
-            delegate._named_data_store_output = result.data_store_output
+            set_processed_bytes(delegate, result.processed_bytes)
+            set_named_data(delegate, result.data_store_output)
             delegate.meta = {
                 **(delegate.meta or {}),
                 "debug_handle_map": result.debug_handle_map,
-                "_delegate_info_meta": result._delegate_info_meta,
+                "_delegate_info_meta": delegate_info_of(result),
             }
 
 

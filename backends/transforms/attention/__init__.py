@@ -1,0 +1,1 @@
+"""Attention over a cache: finding it, and the form in which an NPU runs it best."""
