@@ -51,7 +51,7 @@ def saved(data, **options):
     [
         lambda file: np.save(file, X.numpy()),
         lambda file: np.save(file, np.asfortranarray(X.reshape(2, 2, 3).numpy().astype(">f8"))),
-        lambda file: np.savez(file, *X.split(2)),
+        lambda file: np.savez(file, *X.split([2, 1, 1])),
         lambda file: np.savez_compressed(file, images=X.half().numpy()),
         saved(X.clone().requires_grad_()),
         saved(list(X.split(2))),
@@ -59,9 +59,9 @@ def saved(data, **options):
         saved([{"input": batch, "label": IDS} for batch in X.split(2)]),
         saved([[batch, torch.tensor([0, 1])] for batch in X.split(2)]),
         saved((X, torch.arange(4))),
-        saved(X.split(2)),
+        saved(X.split([2, 1, 1])),
         lambda file: file.write(safetensors.torch.save({"images": X})),
-        lambda file: file.write(safetensors.torch.save({"batch_10": X[2:].clone(), "batch_9": X[:2].clone()})),
+        lambda file: file.write(safetensors.torch.save({f"batch_{8 + at}": X[at : at + 1].clone() for at in range(4)})),
         saved(X, _use_new_zipfile_serialization=False),
     ],
 )

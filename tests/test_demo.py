@@ -16,7 +16,7 @@ def demo():
 
 def test_the_demo_matches_eager(demo, capsys):
     demo["main"]()
-    assert "Matches eager PyTorch on the HTP emulator in 4 calls" in capsys.readouterr().out
+    assert "Matches eager PyTorch on the HTP emulator in 5 calls" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def test_one_quiet_call_gives_a_right_file_and_changes_nothing_else(tmp_path, ca
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval()
     model[1].running_var.fill_(4)
     images = torch.randn(7, 3, 6, 6)
-    loader = DataLoader(TensorDataset(images, torch.arange(7)), batch_size=3)
+    loader = DataLoader(TensorDataset(images, torch.arange(7)), batch_size=3, generator=torch.Generator())
     compiles, compile_programs = [], pipeline.compile_programs
     monkeypatch.setattr(pipeline, "compile_programs", lambda *a, **k: compiles.append(a) or compile_programs(*a, **k))
     monkeypatch.delenv("QNN_SDK_ROOT", raising=False)

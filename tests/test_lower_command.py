@@ -190,7 +190,7 @@ def test_an_ethos_target_is_compiled_reported_and_verified(command):
         ("model.pt2 --soc ethos-u55-128", "runs only quantized models"),
         ("model.pt2 --quantize 8a8w", "--quantize needs --calibration"),
         ("model.pt2 --quantize int3 --calibration data.npy", "Choose from 8a8w"),
-        ("model.pt2 --min-sqnr 20", "no effect without --quantize auto"),
+        ("model.pt2 --min-sqnr 20 --no-verify", "no effect with --no-verify"),
         ("model.pt2 --quantize 8a8w --calibration absent.npy", "Cannot read the calibration data"),
         ("model.pt2 --quantize 8a8w --calibration script.py", "not a .npy, .npz, .pt or .safetensors file"),
         ("model.pt2 --quantize 8a8w --calibration model.pt2", "not calibration data"),

@@ -36,7 +36,7 @@ def lowered(model, **methods):
 def readers_own(code):
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(48, 2)).eval()
     images = [torch.rand(1, 2, 8, 4) for _ in range(8)]
-    x, cache = torch.rand(512) if "x.view" in code else images[0], torch.zeros(1, 40, 4)
+    x, cache = torch.rand(1024) if "x.view" in code else images[0], torch.zeros(1, 40, 4)
     names = {
         **dict.fromkeys(("loader", "images", "samples", "held_out", "others"), images),
         **dict.fromkeys(("inputs", "prompt_inputs", "token_inputs"), (x,)),

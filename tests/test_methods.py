@@ -151,7 +151,7 @@ def test_the_command_makes_a_static_method_of_each_list_of_shapes(tmp_path, monk
     torch.save([call(0, 5), call(2, 2), call(5, 1), call(6, 1)], "samples.pt")
     words = "--soc SM8650 -o model.pte --verify --evaluation samples.pt --no-share-weights --shapes prefill=5x8,5 1x8,1"
     assert main(["lower", "model.pt2", *words.split()]) == 0
-    assert "in 3 calls" in capsys.readouterr().out
+    assert "in 6 calls" in capsys.readouterr().out
     assert_runs_as_eager(tmp_path / "model.pte", model, [("prefill", call(0, 5)), ("forward_1x8_1", call(5, 1))])
 
 

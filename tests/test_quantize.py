@@ -233,14 +233,14 @@ class Decides(Encoder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "8a8w", "min_sqnr": 20}, "no effect without"),
+        ({"quantize": "8a8w", "min_sqnr": 20}, "no effect with"),
         ({"quantize": "auto", "min_sqnr": float("nan")}, "finite number"),
         ({"quantize": "auto", "metric": len}, "go together"),
         ({"quantize": "16a4w", "block_size": 7}, "16, 32, 64 or 128"),
         ({"quantize": "8a8w", "keep_float": ["dowm"]}, "names no module or op"),
         ({"quantize": "8a8w", "plan": "plan.json"}, "holds every choice"),
         ({"quantize": "auto", "samples": tokens(1, 0)}, "too few to set 1 aside"),
-        ({"quantize": "auto", "model": Decides()}, "no SQNR to search by"),
+        ({"quantize": "auto", "model": Decides()}, "it has no SQNR"),
         ({"plan": Plan("8a8w", {"linear_9": "8a8w"})}, "no such place"),
         ({"plan": Plan("8a3w")}, "SM8650 has 8a8w"),
     ],
@@ -254,7 +254,7 @@ def test_options_that_cannot_be_followed_are_refused(options, message):
     ("change", "message"),
     [
         (lambda text: text[:-9], "Expecting|Unterminated"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3"),
         (lambda text: text.replace('"smoothing"', '"smothing"'), "unknown key 'smothing'"),
         (lambda text: text.replace("0.5", "5"), "from 0 to 1"),
         (lambda text: text.replace('"b":', '"a":'), "'a' twice"),

@@ -9,7 +9,8 @@ from hypothesis import given, settings, strategies as st
 from torch import nn
 
 from etnpu._backends import backend_for
-from etnpu._judge.scores import sqnr
+from etnpu._judge.scale import WHOLE
+from etnpu._judge.scores import noise_weights, sqnr
 from etnpu._quantize import side_branch, smoothing, tables
 from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.held_out import share_of, split
@@ -72,7 +73,7 @@ def study():
     torch.manual_seed(0)
     with torch.no_grad():
         bench = workbench(Block())
-        return Study(bench, Plan("8a8w"), 1, list(Runner(bench.base).outputs(bench.samples)))
+        return Study(bench, Plan("8a8w"), 1, noise_weights(list(Runner(bench.base).outputs(bench.samples)), [WHOLE]))
 
 
 @settings(max_examples=20)

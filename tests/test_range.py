@@ -10,6 +10,7 @@ from torch import nn
 
 import etnpu
 from etnpu.backends.qualcomm.tests import harness
+from etnpu.exir import options
 from etnpu.exir.tests.toy import cpu_ops, delegates
 
 SOC, WIDTH = "SM8650", 16
@@ -85,7 +86,7 @@ def test_what_cannot_be_rescaled_goes_to_the_cpu_and_no_more():
 
 def test_verify_names_the_tensor_that_overflows_and_its_peak():
     model = Stream(1e6).eval()
-    with etnpu.installed():
+    with etnpu.installed(), options.changed(probes_examples=False):
         result = etnpu.verify(harness.lower(model, inputs()), model, inputs())
     assert not result and result.cause == "range" and result.op.module in ("up", "down")
     assert "overflows fp16, with a peak of " in result.explanation
@@ -122,6 +123,7 @@ def test_without_samples_a_weight_beyond_fp16_is_named_and_left_on_the_cpu():
     model[2].weight.data[0, 0] = 1e6
     with (
         etnpu.installed(bfloat16_as_float16=True),
+        options.changed(probes_examples=False),
         pytest.warns(UserWarning, match="cannot hold the weight '2.weight'"),
     ):
         edge = harness.check(model, inputs(torch.bfloat16), whole=False, tolerance=0.03)

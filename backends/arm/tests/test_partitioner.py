@@ -15,6 +15,7 @@ from etnpu.backends.arm.tests import harness
 from etnpu.backends.arm.tests.harness import check, cpu_compute_ops
 from etnpu.backends.arm.tosa.partitioner import TAG
 from etnpu.backends.arm.tosa.prepare import prepare
+from etnpu.backends.arm.utils.target import Target
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, pin_to_cpu
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
@@ -92,7 +93,7 @@ def test_to_backend_leaves_the_program_that_it_is_called_on():
     module, inputs = Fn(lambda x: (x + x)[0].cumprod(0) * torch.stack(x.unbind(0)).sum(0)), (torch.rand(2, 4),)
     edge = exir.to_edge(harness.export(module, inputs, "tosa-int"), **UNCHECKED)
     before = str(edge.exported_program().graph)
-    assert len(prepare(edge.exported_program(), harness.spec("tosa-int").tosa_spec).graph.nodes) > len(
+    assert len(prepare(edge.exported_program(), Target(harness.spec("tosa-int").tosa_spec)).graph.nodes) > len(
         edge.exported_program().graph.nodes
     )
     lowered = edge.to_backend(harness.partitioner("tosa-int"))

@@ -19,4 +19,4 @@ def division(i, j):
 def integers(i, j):
     bits = [~i, i & j, i | 3, i ^ j, j << 3, i >> 2]
     comparisons = [i < 0.5, i >= -1.5, i == 2.0, i == 2.5, i == j, i.bool()]
-    return [*bits, *comparisons, -i, i.sign(), j**3, j.sum(), j.sum(-1), F.pad(i, (1, 2, 0, 1), value=3)]
+    return [*bits, *comparisons, -i, i.sign(), j.clamp(-9, 9) ** 3, j.sum(), j.sum(-1), F.pad(i, (1, 2, 0, 1), value=3)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import cast
@@ -21,8 +22,8 @@ aten = torch.ops.aten
 class Columns:
     """For one tensor of positions. Layers share their masks, so nothing is built twice."""
 
-    def __init__(self, index: Node | None, length: int) -> None:
-        self._index, self._length = index, length
+    def __init__(self, index: Node | None, length: int, *, may_be_negative: bool) -> None:
+        self._index, self._length, self._may_be_negative = index, length, may_be_negative
         self.count = 0 if index is None else math.prod(shape_of(index))
         self._made: dict[Hashable, Node] = {}
 
@@ -35,54 +36,57 @@ class Columns:
         """With the column of each new row's position once more, at the end."""
         if not self.count or shape_of(operand)[-1:] != [self._length]:
             return operand
-
-        def joined() -> Node:
-            last = len(shape_of(operand)) - 1
-            again = build(aten.index_select.default, operand, last, self._positions(build))
-            return build(aten.cat.default, [operand, again], last)
-
-        return self.once(("extended", operand), joined)
+        return self.once(("extended", operand), lambda: _joined(build, [operand, self._at_positions(build, operand)]))
 
     def added_mask(self, build: Builder, mask: Node | None, dtype: torch.dtype) -> Node | None:
         """`mask` is to be added, or is true where a score counts. The result also hides overwritten rows."""
 
+        def added(shown: Node) -> Node:
+            return build(aten.where.self, shown, build.tensor(0, dtype), build.tensor(-math.inf, dtype))
+
         def made() -> Node:
-            kept, given = self._live(build) if self.count else None, mask and self.extended(build, mask)
-            if given and dtype_of(given) == torch.bool:
-                kept, given = build(aten.logical_and.default, given, kept) if kept else given, None
-            shown = given or build.tensor(0, dtype)
-            return build(aten.where.self, kept, shown, build.tensor(-math.inf, dtype)) if kept else shown
+            given = added(mask) if mask and dtype_of(mask) == torch.bool else mask
+            if given and not self.count:
+                return given
+            old, new = (
+                self.once((each, dtype), functools.partial(added, each)) if each else None for each in self._live(build)
+            )
+            if given is None or shape_of(given)[-1:] != [self._length]:
+                hidden = _joined(build, [cast(Node, old), new or build.constant(torch.zeros(1, dtype=dtype))])
+                return build(aten.add.Tensor, given, hidden) if given else hidden
+            parts = zip((given, self._at_positions(build, given)), (old, new))
+            return _joined(build, [build(aten.add.Tensor, part, hidden) if hidden else part for part, hidden in parts])
 
         return self.once(("added", mask, dtype), made) if mask or self.count else None
 
-    def _positions(self, build: Builder) -> Node:
-        """An assignment takes negative ones too."""
+    def _at_positions(self, build: Builder, operand: Node) -> Node:
+        return build(aten.index_select.default, operand, len(shape_of(operand)) - 1, self._positions(build))
 
+    def _positions(self, build: Builder) -> Node:
         def made() -> Node:
             given = build.reshape(cast(Node, self._index), [self.count])
-            return build(
-                aten.where.self, build(aten.lt.Tensor, given, 0), build(aten.add.Tensor, given, self._length), given
-            )
+            if not self._may_be_negative:
+                return given
+            is_negative = build(aten.lt.Tensor, given, 0)
+            return build(aten.where.self, is_negative, build(aten.add.Tensor, given, self._length), given)
 
         return self.once("positions", made)
 
-    def _live(self, build: Builder) -> Node:
-        """A column counts unless a later row goes to its position."""
+    def _live(self, build: Builder) -> tuple[Node, Node | None]:
+        """Which old rows and which new ones the cache holds after the write. Of rows with one position, the last stays."""
+        positions = self._positions(build)
 
-        def made() -> Node:
-            positions = self._positions(build)
-            old = build.constant(torch.arange(self._length, dtype=dtype_of(positions)), "positions")
-            if self.count == 1:
-                return build(
-                    aten.ne.Tensor, build(aten.cat.default, [old, build(aten.add.Tensor, positions, 1)]), positions
-                )
-            columns = build.reshape(build(aten.cat.default, [old, positions]), [1, self._length + self.count])
-            is_same = build(aten.eq.Tensor, columns, build.reshape(positions, [self.count, 1]))
-            is_later = torch.ones(shape_of(is_same), dtype=torch.bool).tril(self._length - 1)
-            hits = build(aten.logical_and.default, is_same, build.constant(is_later, "later"))
-            return build(aten.logical_not.default, build(aten.any.dim, hits, 0))
+        def numbers(count: int) -> Node:
+            return self.once(count, lambda: build.constant(torch.arange(count, dtype=torch.int32), "numbers"))
 
-        return self.once("live", made)
+        if self.count == 1:
+            return self.once("old", lambda: build(aten.ne.Tensor, numbers(self._length), positions)), None
+        nobody = self.once("nobody", lambda: build.constant(torch.full([self._length], -1, dtype=torch.int32)))
+        writers = self.once("writers", lambda: build(aten.index_put.default, nobody, [positions], numbers(self.count)))
+        return (
+            self.once("old", lambda: build(aten.lt.Tensor, writers, 0)),
+            self.once("new", lambda: build(aten.eq.Tensor, self._at_positions(build, writers), numbers(self.count))),
+        )
 
 
 class Integers:
@@ -108,9 +112,17 @@ class Integers:
         ):
             return node
         source = (
-            op["src"] if op.is_(aten.copy.default) else op.is_(Kind.COPY | Kind.CAST | Kind.EXPAND) and op.source.node
+            op.get("src") if _overwrites_all(op) else op.is_(Kind.COPY | Kind.CAST | Kind.EXPAND) and op.source.node
         )
         if is_tensor(source) and (shape_of(source), dtype_of(source)) == (op.shape, op.dtype):
             return self.first_equal_to(source)
         key = node.target, repr(map_arg((node.args, node.kwargs), self.first_equal_to))
         return self._first.setdefault(key, node)
+
+
+def _overwrites_all(op: Op) -> bool:
+    return op.is_(aten.copy.default) or (op.is_(aten.as_strided_scatter) and op.value.numel() == 1)
+
+
+def _joined(build: Builder, parts: list[Node]) -> Node:
+    return build(aten.cat.default, parts, len(shape_of(parts[0])) - 1)

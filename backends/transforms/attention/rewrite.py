@@ -71,7 +71,8 @@ class AttendToCaches(PassBase):
             for write in writes:
                 write.node.replace_input_with(write.index, cast(Node, index))
             sizes = _sizes(attention)
-            own = columns.setdefault((index, sizes.length), Columns(index, sizes.length))
+            wraps = any(is_op(write.node, aten.index_put) for write in writes)  # `index_copy` refuses negative ones.
+            own = columns.setdefault((index, sizes.length, wraps), Columns(index, sizes.length, may_be_negative=wraps))
             _Writer(attention, sizes, own, by_head=self.goes_by_head(sizes)).write()
             has_changed = True
         if has_changed:

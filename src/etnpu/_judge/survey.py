@@ -48,7 +48,7 @@ _RECTIFIERS = {
     "mish",
     "elu",
 }
-_SQUASHERS = {"sigmoid", "hardsigmoid", "softmax", "_softmax", "exp", "softplus"}
+_SQUASHERS = {"sigmoid", "hardsigmoid", "softmax", "_softmax", "log_softmax", "_log_softmax", "exp", "softplus"}
 _SUMS, _CHOICES = {"add", "sub", "rsub"}, {"where", "masked_fill"}
 _ZERO = torch.zeros((), dtype=torch.float64)
 _KEEPS_SIZE = {"dropout", "neg", "abs"}

@@ -15,12 +15,12 @@ from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import positions, sample
+from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
 from etnpu.backends.transforms.rewrite.why import SPEED
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import is_quantized
 from etnpu.exir.graph.kinds import Kind, is_op
-from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_static, per_dim, shape_of
+from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_static, is_tensor, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
@@ -307,6 +307,33 @@ def _gelus(x: Tensor) -> tuple[Tensor, Tensor]:
 def written_out_gelu(op: Op, build: Builder) -> Node:
     """In fp16, GELU that is written out with `tanh`, as in GPT-2 and BLOOM, becomes the one op."""
     return build(aten.gelu.default, _gelu_input(op), approximate="tanh")
+
+
+_TILE_ROWS, _LEAST_WIDTH = 64, 512
+
+
+def _has_few_long_rows(op: Op) -> bool:
+    operands = [Op(each).value.numel() for each in op.node.all_input_nodes]
+    is_flat = op.rank > 0 and QCOM_AXIS_ORDER not in op.node.meta and set(operands) <= {1, op.value.numel()}
+    is_long = is_flat and op.shape[-1] >= _LEAST_WIDTH and op.shape[-1] % _TILE_ROWS == 0
+    return is_long and op.value.numel() // op.shape[-1] < _TILE_ROWS
+
+
+@rule(
+    *(aten.where.self, aten.eq.Tensor, aten.ne.Tensor, aten.lt.Tensor, aten.le.Tensor, aten.gt.Tensor, aten.ge.Tensor),
+    when=_has_few_long_rows,
+    needs=[static_shapes],
+    at=Stage.LAID_OUT,
+    why=SPEED,
+    samples=[sample(lambda m, x: (x + torch.where(m, 0.0, -9.0)).softmax(-1) * 99, masks(1, 8, 4096), (1, 8, 4096))],
+)
+def choice_in_long_rows(op: Op, build: Builder) -> Node:
+    """A select or a comparison costs by the length of its rows, as a decoder's mask has them. They are cut up."""
+    size = op.value.numel()
+    rows = _TILE_ROWS if size >= _TILE_ROWS * _LEAST_ROWS else TILE_SIDE
+    shapes = {1: [1, 1, 1, 1], size: [1, 1, rows, size // rows]}
+    operands = (name for name, value in op.arguments.items() if is_tensor(value))
+    return reshaped(op, build, **{name: shapes[op.operand(name).value.numel()] for name in operands})
 
 
 _LARGE_TABLE = 2**19  # Values. Reading them all takes over 16,000 cycles.

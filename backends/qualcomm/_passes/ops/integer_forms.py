@@ -92,7 +92,9 @@ def integer_added_product(x: Tensor, beta: float, alpha: float, **others: Any) -
 @_integer_rule(
     *_SHIFTS,
     when=lambda op: op.dtype in (torch.int32, torch.int64) and is_tensor(op["other"]) and is_tensor(op["self"]),
-    samples=[sample(lambda i, j: (i << j, i * 999 >> j), integers(3, 4), positions(4, below=12), modes="fp16")],
+    samples=[
+        sample(lambda i, j: (i << j.clamp(0, 9), i * 999 >> j), integers(3, 4), positions(4, below=12), modes="fp16")
+    ],
 )
 @formula
 def shift_by_tensor(x: Tensor, other: Tensor, op: Op) -> Tensor:

@@ -43,7 +43,7 @@ def _exponent(op: Op) -> Any:
         )
     ],
     why=MISSING_FORM.refusal,
-    samples=[sample(lambda i: (i**3, i.square()), integers(2, 4), modes="fp16")],
+    samples=[sample(lambda i: (i**3, i.square()), integers(2, 4, dtype=torch.int32), modes="fp16")],
 )
 def integer_power(op: Op, build: Builder) -> Node:
     """HTP has no integer power. It becomes products."""
