@@ -168,6 +168,8 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.put.default: _put,
     aten.diagonal_scatter.default: _scatter_of(torch.diagonal),
     aten.as_strided_scatter.default: _scatter_of(torch.as_strided),
+    **{getattr(aten.__lshift__, each): torch.bitwise_left_shift for each in ("Tensor", "Scalar")},
+    **{getattr(aten.__rshift__, each): torch.bitwise_right_shift for each in ("Tensor", "Scalar")},
     aten.signbit.default: _signbit,
     aten.copysign.Tensor: _copysign,
     aten.copysign.Scalar: _copysign,

@@ -41,11 +41,11 @@ class OpSequence:
 
     def value(self, source: Node) -> torch.Tensor:
         """The node itself or one of its inputs, in the node's layout."""
-        return self.visitor.get_tensor(self.visitor.get_node(source), self.node)
+        return self.visitor.get_tensor(self._holder(source), self.node)
 
     def tensor(self, source: Node, value: torch.Tensor | None = None) -> Any:
         value = self.value(source) if value is None else value
-        return self.visitor.define_tensor(self.visitor.get_node(source), self.node, value, NATIVE, self.wrappers)
+        return self.visitor.define_tensor(self._holder(source), self.node, value, NATIVE, self.wrappers)
 
     def result(self) -> Any:
         return self.tensor(self.node)
@@ -91,3 +91,7 @@ class OpSequence:
     def quantized(self, real: Any) -> Any:
         """Ends the sequence."""
         return self.add(qnn_ops.OpQuantize, [real], self.result())
+
+    def _holder(self, source: Node) -> Node:
+        """An operand that is a DQ stands for its codes."""
+        return source if source is self.node else self.visitor.get_node(source)

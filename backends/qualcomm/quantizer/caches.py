@@ -24,7 +24,8 @@ _HEADROOM = 1.25  # Later tokens, and their rotation by later positions, go beyo
 class RoomyObserver(MinMaxObserver):
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
         scale, zero_point = super().calculate_qparams()
-        return scale * _HEADROOM, zero_point
+        # At 127, where torchao puts it, a product costs HTP a third more than at 128.
+        return scale * _HEADROOM, torch.full_like(zero_point, (self.quant_min + self.quant_max + 1) // 2)
 
 
 def annotate_caches(module: GraphModule) -> None:

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import Kind
-from etnpu.exir.graph.op import Op, dtype_of, is_float_tensor, is_tensor, shape_of
+from etnpu.exir.graph.op import Op, dtype_of, is_float_tensor, is_integer, is_tensor, shape_of
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
@@ -73,7 +73,7 @@ class Columns:
         return self.once("positions", made)
 
     def _live(self, build: Builder) -> tuple[Node, Node | None]:
-        """Which old rows and which new ones the cache holds after the write. Of rows with one position, the last stays."""
+        """Which old rows and which new ones the cache holds after the write. Of rows for one position, the last."""
         positions = self._positions(build)
 
         def numbers(count: int) -> Node:
@@ -104,6 +104,8 @@ class Integers:
 
     def _first_of(self, op: Op) -> Node:
         node = op.node
+        if is_tensor(node) and is_integer(op.dtype) and (values := op.constant) is not None:
+            return self._first.setdefault((values.dtype, values.shape, values.numpy().tobytes()), node)
         if (
             not op.aten
             or not is_tensor(node)

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from executorch.backends.qualcomm.utils.constants import QCOM_AXIS_ORDER
 from torch import Tensor, nn
 from torch.fx import Node
 
 from etnpu.backends.qualcomm._passes.ops.registry import rule, unfixable
+from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import TILE_SIDE
 from etnpu.backends.transforms.ops.frames import reshaped
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, positions, sample
 from etnpu.backends.transforms.rewrite.why import SPEED
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.encoding import is_quantized
+from etnpu.exir.graph.encoding import FOLDED, is_quantized
 from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.op import CASTS, Op, dtype_of, is_static, is_tensor, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
@@ -315,8 +318,14 @@ _TILE_ROWS, _LEAST_WIDTH = 64, 512
 def _has_few_long_rows(op: Op) -> bool:
     operands = [Op(each).value.numel() for each in op.node.all_input_nodes]
     is_flat = op.rank > 0 and QCOM_AXIS_ORDER not in op.node.meta and set(operands) <= {1, op.value.numel()}
-    is_long = is_flat and op.shape[-1] >= _LEAST_WIDTH and op.shape[-1] % _TILE_ROWS == 0
+    is_long = is_flat and op.shape[-1] >= _LEAST_WIDTH and op.value.numel() % TILE_SIDE == 0
     return is_long and op.value.numel() // op.shape[-1] < _TILE_ROWS
+
+
+def _in_short_rows(op: Op) -> list[int]:
+    size = op.value.numel()
+    rows = math.gcd(size, _TILE_ROWS if size >= _TILE_ROWS * _LEAST_ROWS else TILE_SIDE)
+    return [1, 1, rows, size // rows]
 
 
 @rule(
@@ -329,11 +338,26 @@ def _has_few_long_rows(op: Op) -> bool:
 )
 def choice_in_long_rows(op: Op, build: Builder) -> Node:
     """A select or a comparison costs by the length of its rows, as a decoder's mask has them. They are cut up."""
-    size = op.value.numel()
-    rows = _TILE_ROWS if size >= _TILE_ROWS * _LEAST_ROWS else TILE_SIDE
-    shapes = {1: [1, 1, 1, 1], size: [1, 1, rows, size // rows]}
+    shapes = {1: [1, 1, 1, 1], op.value.numel(): _in_short_rows(op)}
     operands = (name for name, value in op.arguments.items() if is_tensor(value))
     return reshaped(op, build, **{name: shapes[op.operand(name).value.numel()] for name in operands})
+
+
+@rule(
+    torch.ops.quantized_decomposed.dequantize_per_tensor,
+    when=lambda op: (
+        _has_few_long_rows(op) and [user.op for user in op.node.users] == ["output"] and FOLDED in op.source.node.meta
+    ),
+    needs=[static_shapes],
+    at=Stage.BUILD,
+    why=SPEED,
+    samples=[sample(operator.call, (1, 512), layer=lambda: nn.Linear(512, 4096), modes="16a8w")],
+)
+def output_in_long_rows(op: Op, qnn: OpSequence) -> Any:
+    """So does dequantizing an output, such as the logits for a vocabulary. QNN writes the same bytes in short rows."""
+    rows = op.value.new_empty(_in_short_rows(op))
+    codes = qnn.add(qnn_ops.OpReshape, [qnn.tensor(op.source.node)], qnn.extra(rows, encoded_like=op.source.node))
+    return qnn.add(qnn_ops.OpDequantize, [codes], qnn.tensor(op.node, rows))
 
 
 _LARGE_TABLE = 2**19  # Values. Reading them all takes over 16,000 cycles.

@@ -278,7 +278,8 @@ def shared_bias(op: Op, build: Builder) -> Node:
 
 def _shares_second_operand(op: Op) -> bool:
     first, second = op.args[:2]
-    return op.dtype.is_floating_point and (first is second or (second.op == "placeholder" and len(second.users) > 1))
+    readers = [user for user in second.users if user.op != "call_module"]  # That one only checks the input's size.
+    return op.dtype.is_floating_point and (first is second or (second.op == "placeholder" and len(readers) > 1))
 
 
 @rule(
