@@ -38,6 +38,7 @@ from etnpu.backends.qualcomm._passes.unpack_projections import UnpackProjections
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
+from etnpu.backends.transforms.narrow_work import NarrowWork
 from etnpu.backends.transforms.ranges.angles import ReduceAngles
 from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
 from etnpu.backends.transforms.regions import InlineRegions
@@ -53,6 +54,7 @@ ANNOTATION = (
     PinWideIntegers,
     ReduceAngles,
     DecomposeAsStrided,  # While the graph still has eager's strides.
+    NarrowWork,
     ReduceHtpRank,
     FoldConstants,  # A rule would turn one constant op into several.
     AnnotationRules,
@@ -80,6 +82,7 @@ EXPORT = (
     PinWideIntegers,
     ReduceAngles,
     DecomposeAsStrided,
+    NarrowWork,
     ReduceHtpRank,
     FoldConstants,
     ExportRules,
@@ -155,5 +158,5 @@ DONE_IN_HTP_DELEGATES = stock.ConvertMhaToSha, stock.LayoutTransform, stock.Fuse
 FOR_HTP_ONLY = {
     *(FoldWeights, FoldConstants, LiftFoldedConstants, ReduceHtpRank, SeparateQuantizedSums),
     *(WidenHalves, Bfloat16AsFloat16, MatchOperandEncodings, ChooseLayouts, SimplifyIndexTransposes),
-    *(UnpackProjections, FoldScales, SplitHtpHeads, ReduceAngles, AttendToHtpCaches),
+    *(UnpackProjections, FoldScales, SplitHtpHeads, ReduceAngles, AttendToHtpCaches, NarrowWork),
 }

@@ -48,7 +48,7 @@ class Sizes(NamedTuple):
 
 
 class AttendToCaches(PassBase):
-    """A backend overrides `goes_by_head`. `DecomposeAsStrided` must follow."""
+    """A backend overrides `groups_at_once`. `DecomposeAsStrided` must follow."""
 
     def __init__(self, edge_program: ExportedProgram | None = None) -> None:
         self.edge_program = edge_program
@@ -73,15 +73,14 @@ class AttendToCaches(PassBase):
             sizes = _sizes(attention)
             wraps = any(is_op(write.node, aten.index_put) for write in writes)  # `index_copy` refuses negative ones.
             own = columns.setdefault((index, sizes.length, wraps), Columns(index, sizes.length, may_be_negative=wraps))
-            _Writer(attention, sizes, own, by_head=self.goes_by_head(sizes)).write()
+            _Writer(attention, sizes, own).write(self.groups_at_once(sizes))
             has_changed = True
         if has_changed:
             graph_module.recompile()
         return PassResult(graph_module, has_changed)
 
-    def goes_by_head(self, sizes: Sizes) -> bool:
-        """Whether each head gets its own product with the cache joined to the new rows, which suits many tokens."""
-        return False
+    def groups_at_once(self, sizes: Sizes) -> int:
+        return sizes.groups
 
 
 def _sizes(attention: CachedAttention) -> Sizes:
@@ -92,56 +91,77 @@ def _sizes(attention: CachedAttention) -> Sizes:
 
 
 class _Writer:
-    """Tensors are [batch, groups, heads of a group * tokens, width], or by head, [batch, heads, tokens, width]."""
+    """Tensors are [batch, groups, rows, width], with a row for each token of each head of a group."""
 
-    def __init__(self, attention: CachedAttention, sizes: Sizes, columns: Columns, *, by_head: bool) -> None:
-        self.attention, self.sizes, self.columns, self.by_head = attention, sizes, columns, by_head
-        self.build, self.stacked = Builder(attention.last), 1 if by_head else sizes.repeats
-        self.frame = [sizes.batch, sizes.groups * sizes.repeats // self.stacked, self.stacked * sizes.tokens]
+    def __init__(self, attention: CachedAttention, sizes: Sizes, columns: Columns) -> None:
+        self.attention, self.sizes, self.columns = attention, sizes, columns
+        self.build, self.frame = Builder(attention.last), [sizes.batch, sizes.groups, sizes.repeats * sizes.tokens]
+        ops = [(Op(step), before) for before, step in itertools.pairwise(attention.steps)]
+        self.steps = [(op, before) for op, before in ops if not changes_no_value(op) or op.dtype != dtype_of(before)]
+        self.factor = 1.0
+        while self.steps and (number := _factor(*self.steps[0])) is not None:
+            self.factor, self.steps = self.factor * number, self.steps[1:]
+        if not attention.steps:
+            self.factor = sizes.depth**-0.5 if (given := Op(attention.last)["scale"]) is None else given
 
-    def write(self) -> None:
-        attention, build, length = self.attention, self.build, self.sizes.length
-        weights = self._written_out(list(attention.steps)) if attention.steps else self._fused(Op(attention.last))
-        old, *new = self._parts(attention.values, is_transposed=False)
-        result = build(aten.matmul.default, build.cut(weights, 3, 0, length) if new else weights, old)
-        for rows in new:
-            rest = build(aten.matmul.default, build.cut(weights, 3, length, length + self.columns.count), rows)
-            result = build(aten.add.Tensor, result, rest)
-        operands = attention.last.all_input_nodes
-        build.replace_with(
-            copy_with_strides_of(Op(attention.last).value, build.reshape(result, shape_of(attention.last)), build)
+    def write(self, at_once: int) -> None:
+        """That many groups share each op."""
+        attention, build = self.attention, self.build
+        query = build.reshape(build.times(attention.query, self.factor), [*self.frame, self.sizes.depth])
+        keys, values = (
+            self._parts(attention.keys, is_transposed=True),
+            self._parts(attention.values, is_transposed=False),
         )
+        results = [
+            self._attend(range(at, at + at_once), query, keys, values) for at in range(0, self.sizes.groups, at_once)
+        ]
+        result = build.reshape(
+            build(aten.cat.default, results, 1) if results[1:] else results[0], shape_of(attention.last)
+        )
+        operands = attention.last.all_input_nodes
+        build.replace_with(copy_with_strides_of(Op(attention.last).value, result, build))
         for check in [user for step in attention.steps for user in step.users if user not in readers(step)]:
             check.graph.erase_node(check)
         erase_unused(build.graph, operands)
 
-    def _fused(self, op: Op) -> Node:
-        mask, sizes = op["attn_mask"], self.sizes
-        if op["is_causal"]:
-            mask = self.build.constant(torch.ones(sizes.tokens, sizes.length, dtype=torch.bool).tril(), "causal")
-        scores = self._scores(sizes.depth**-0.5 if op["scale"] is None else op["scale"])
-        return self.build(aten._safe_softmax.default, self._masked(scores, mask, op.shape[:-2]), -1)
+    def _attend(self, groups: range, query: Node, keys: list[Node], values: list[Node]) -> Node:
+        build, length, rows = self.build, self.sizes.length, self._cut(query, groups)
+        parts = [build(aten.matmul.default, rows, self._cut(each, groups)) for each in keys]
+        scores = build(aten.cat.default, parts, 3) if parts[1:] else parts[0]
+        weights = self._written_out(scores, groups) if self.steps else self._fused(scores, groups)
+        spans = (0, length), (length, length + self.columns.count)
+        parts = [
+            build(aten.matmul.default, build.cut(weights, 3, *span), self._cut(each, groups))
+            for span, each in zip(spans, values)
+        ]
+        return build(aten.add.Tensor, *parts) if parts[1:] else parts[0]
 
-    def _written_out(self, steps: list[Node]) -> Node:
-        ops = [(Op(step), before) for before, step in itertools.pairwise(steps)]
-        ops = [(op, before) for op, before in ops if not changes_no_value(op) or op.dtype != dtype_of(before)]
-        factor = 1.0
-        while (number := _factor(*ops[0])) is not None:
-            factor, ops = factor * number, ops[1:]
-        value, softmax = self._scores(factor), next(op for op, _ in ops if op.is_(Kind.SOFTMAX))
+    def _fused(self, scores: Node, groups: range) -> Node:
+        op, size = Op(self.attention.last), (self.sizes.tokens, self.sizes.length)
+        mask = op["attn_mask"]
+        if op["is_causal"]:
+            mask = self.columns.once(
+                size, lambda: self.build.constant(torch.ones(size, dtype=torch.bool).tril(), "causal")
+            )
+        return self.build(aten._safe_softmax.default, self._masked(scores, mask, op.shape[:-2], groups), -1)
+
+    def _written_out(self, value: Node, groups: range) -> Node:
+        softmax = next(op for op, _ in self.steps if op.is_(Kind.SOFTMAX))
         mask, heads = None, softmax.shape[:-2]
-        for (op, before), (following, _) in zip(ops, [*ops[1:], ops[0]]):
+        for (op, before), (following, _) in zip(self.steps, [*self.steps[1:], self.steps[0]]):
             if op is softmax:
-                value = self._again(op, {before: self._masked(value, mask, heads)}, dim=-1)
+                value = self._again(op, {before: self._masked(value, mask, heads, groups)}, dim=-1)
             elif changes_no_value(op):
                 value = self.build.cast(value, op.dtype)
             elif following is softmax and (mask := self._added_by(op, before)):
                 heads = op.shape[:-2]
             else:
-                others = (each for each in op.node.all_input_nodes if each is not before)
-                operands = {
-                    each: self._framed(self.columns.extended(self.build, each), op.shape[:-2]) for each in others
+                others = {
+                    each: self.columns.extended(self.build, each)
+                    for each in op.node.all_input_nodes
+                    if each is not before
                 }
+                operands = {each: self._framed(longer, op.shape[:-2], groups) for each, longer in others.items()}
                 value = self._again(op, {**operands, before: value})
         return value
 
@@ -155,60 +175,43 @@ class _Writer:
             (mask,) = (each for each in op.node.all_input_nodes if each is not scores)
             return mask if dtype_of(mask) == dtype_of(scores) else None
         if op.is_(aten.masked_fill) and (fill := op.number("value") or 0) <= _ABSORBS_SCORES:
-            hidden, shown = (self.build.tensor(each, op.dtype) for each in (fill, 0))
+            values = (self.build.tensor(each, op.dtype) for each in (fill, 0))
             return self.columns.once(
-                ("filled", op["mask"], fill), lambda: self.build(aten.where.self, op["mask"], hidden, shown)
+                ("filled", op["mask"], fill), lambda: self.build(aten.where.self, op["mask"], *values)
             )
         return None
 
-    def _scores(self, factor: float) -> Node:
-        query = self.build.reshape(self.build.times(self.attention.query, factor), [*self.frame, self.sizes.depth])
-        parts = [
-            self.build(aten.matmul.default, query, keys)
-            for keys in self._parts(self.attention.keys, is_transposed=True)
-        ]
-        return self.build(aten.cat.default, parts, 3) if parts[1:] else parts[0]
-
-    def _masked(self, scores: Node, mask: Node | None, heads: Sequence[int]) -> Node:
+    def _masked(self, scores: Node, mask: Node | None, heads: Sequence[int], groups: range) -> Node:
         added = self.columns.added_mask(self.build, mask, dtype_of(scores))
-        return self.build(aten.add.Tensor, scores, self._framed(added, heads)) if added else scores
+        return self.build(aten.add.Tensor, scores, self._framed(added, heads, groups)) if added else scores
 
-    def _framed(self, operand: Node, heads: Sequence[int]) -> Node:
-        """`operand` broadcasts to scores that start with the dims `heads`."""
+    def _framed(self, operand: Node, heads: Sequence[int], groups: range) -> Node:
+        """`operand` broadcasts to scores that start with the dims `heads`. HTP is faster if it has all rows."""
         build, (batch, _, rows) = self.build, self.frame
         *lead, tokens, width = [1] * (len(heads) + 2 - len(shape_of(operand))) + shape_of(operand)
 
         def made() -> Node:
-            if (
-                math.prod(lead[1:]) > 1
-                or math.prod(lead) not in (1, batch)
-                or (math.prod(lead) > 1 and heads[0] != batch)
-            ):
+            if math.prod(lead) > 1 and (lead[0], heads[0], math.prod(lead)) != (batch, batch, batch):
                 whole = build(aten.expand.default, operand, [*heads, self.sizes.tokens, width])
                 return build.reshape(whole, [*self.frame, width])
             shared = build.reshape(operand, [math.prod(lead), 1, tokens, width])
-            return shared if tokens in (1, rows) else build(aten.repeat.default, shared, [1, 1, self.stacked, 1])
+            return shared if tokens == rows else build(aten.repeat.default, shared, [1, 1, rows // tokens, 1])
 
-        return self.columns.once(("framed", operand, *heads, *self.frame), made) if shape_of(operand) else operand
+        if math.prod(shape_of(operand)) == 1:
+            return build.reshape(operand, [])
+        return self._cut(self.columns.once(("framed", operand, *heads, *self.frame), made), groups)
+
+    def _cut(self, tensor: Node, groups: range) -> Node:
+        return tensor if shape_of(tensor)[1] == 1 else self.build.cut(tensor, 1, groups.start, groups.stop)
 
     def _parts(self, reading: Reading, *, is_transposed: bool) -> list[Node]:
-        """The old cache and the new rows, or by head, the two joined."""
-        build, (batch, groups, repeats, *_) = self.build, self.sizes
+        """The old cache, and the new rows if there are any."""
         parts, views = [], [(reading.state, reading.view)]
         for source, view in views + ([(reading.write.rows, reading.view_of_rows)] if reading.write else []):
             matrix = view.dims[-2:][:: -1 if is_transposed else 1]
-            shape = [batch, groups, *(size for size, _ in matrix)]
-            parts.append(
-                read_view(source, View.of_dims([*view.dims[:-2], *matrix], view.offset), shape, build, _MOST_DIMS)
-            )
-        if not self.by_head:
-            return parts
-        joined = build(aten.cat.default, parts, 3 if is_transposed else 2) if parts[1:] else parts[0]
-        matrix_shape = shape_of(joined)[2:]
-        if repeats > 1:
-            each = build.reshape(joined, [batch * groups, 1, *matrix_shape])
-            joined = build(aten.expand.default, each, [batch * groups, repeats, *matrix_shape])
-        return [build.reshape(joined, [*self.frame[:2], *matrix_shape])]
+            wanted, shape = View.of_dims([*view.dims[:-2], *matrix], view.offset), [size for size, _ in matrix]
+            parts.append(read_view(source, wanted, [*self.frame[:2], *shape], self.build, _MOST_DIMS))
+        return parts
 
 
 def _factor(op: Op, scores: Node) -> float | None:
