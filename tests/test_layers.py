@@ -22,6 +22,7 @@ LAYERS = [
     [""],
     ["_compat.executorch_1_6"],
     ["_lower"],
+    ["_llm"],
     ["__init__"],
     ["_cli", "pytest_plugin"],
     ["__main__"],

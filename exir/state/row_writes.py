@@ -41,11 +41,16 @@ def _write_rows(
     """The buffers after some writes. Each puts `rows[i]` at `indices[i]` along `dims[i]` of `buffers[owners[i]]`."""
     new = [buffer.clone() for buffer in buffers]
     for owner, dim, index, values in zip(owners, dims, indices, rows):
-        shape = rows_shape(new[owner], dim, index)
-        fitted = values.reshape(shape) if values.numel() == shape.numel() else values
-        place: Any = (*[slice(None)] * dim, index.reshape(-1))
-        new[owner][place] = fitted
+        store_rows(new[owner], dim, index, values)
     return new
+
+
+def store_rows(buffer: torch.Tensor, dim: int, index: torch.Tensor, rows: torch.Tensor) -> None:
+    shape = rows_shape(buffer, dim, index)
+    place: Any = (*[slice(None)] * dim, index.reshape(-1))
+    fitted = rows.reshape(shape) if rows.numel() == shape.numel() else rows
+    dtype = torch.int16 if buffer.dtype == torch.uint16 else buffer.dtype  # torch cannot index the former.
+    buffer.view(dtype)[place] = fitted.view(dtype)
 
 
 _write_rows.register_fake(lambda buffers, *_: [torch.empty_like(buffer) for buffer in buffers])

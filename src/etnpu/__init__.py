@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from etnpu._errors import CheckError, CompilerCrashError, InputError
+    from etnpu._inputs import call
     from etnpu._install import install, installed, uninstall
+    from etnpu._llm.entry import lower_llm
     from etnpu._lower.entry import lower
     from etnpu._report.collect import report
     from etnpu._verify.check import verify
@@ -17,9 +19,11 @@ __all__ = [
     "CheckError",
     "CompilerCrashError",
     "InputError",
+    "call",
     "install",
     "installed",
     "lower",
+    "lower_llm",
     "report",
     "uninstall",
     "verify",
@@ -30,7 +34,9 @@ _HOMES = {
     "CheckError": "etnpu._errors",
     "CompilerCrashError": "etnpu._errors",
     "InputError": "etnpu._errors",
+    "call": "etnpu._inputs",
     "lower": "etnpu._lower.entry",
+    "lower_llm": "etnpu._llm.entry",
     "install": "etnpu._install",
     "installed": "etnpu._install",
     "uninstall": "etnpu._install",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,23 @@ class Call(NamedTuple):
     method: str
     args: tuple
     kwargs: dict[str, Any]
+
+
+def call(method: str, /, *args: Any, **kwargs: Any) -> Call:
+    """One call of a method, as an example or a sample for `etnpu.lower`."""
+    return Call(method, args, kwargs)
+
+
+class Resumed(tuple):
+    """A `Sample` that starts from `state`, by name, and not from what the samples before it have left."""
+
+    state: Mapping[str, torch.Tensor]
+
+    @classmethod
+    def of(cls, sample: Sample, state: Mapping[str, torch.Tensor]) -> Any:
+        resumed = cls(sample)
+        resumed.state = state
+        return resumed
 
 
 def flat_inputs(program: ExportedProgram, args: tuple, kwargs: dict[str, Any]) -> list[Any]:

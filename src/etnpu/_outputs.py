@@ -12,9 +12,9 @@ from etnpu._compat.private.torch import TreeSpec
 from etnpu._errors import InputError
 
 
-def output_names(program: ExportedProgram) -> list[str]:
+def output_names(program: ExportedProgram, count: int | None = None) -> list[str]:
     """Such as `logits` or `heads.0`. An output that no key or field holds has its position."""
-    spec, count = program.call_spec.out_spec, len(program.graph_signature.user_outputs)
+    spec, count = program.call_spec.out_spec, len(program.graph_signature.user_outputs) if count is None else count
     if spec is None or spec.num_leaves != count:
         return list(map(str, range(count)))
     return [".".join(path) if not all(map(str.isdigit, path)) else str(at) for at, path in enumerate(_paths(spec))]

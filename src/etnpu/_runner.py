@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from etnpu._compat.private.torch import tree_leaves
 from etnpu._draws import same_draws
-from etnpu._inputs import Sample, flat_inputs
+from etnpu._inputs import Resumed, Sample, flat_inputs
 from etnpu._state import cloned
 from etnpu.exir.graph.aliases import Aliases
 
@@ -46,7 +46,12 @@ class Picked(Sequence[Inputs]):
 
 
 def as_inputs(program: ExportedProgram, samples: Sequence[Sample]) -> Sequence[Inputs]:
-    return Picked(samples, range(len(samples)), lambda sample: flat_inputs(program, *sample))
+    return Picked(samples, range(len(samples)), functools.partial(inputs_of, program))
+
+
+def inputs_of(program: ExportedProgram, sample: Sample) -> Inputs:
+    values = flat_inputs(program, *sample)
+    return FromState(values, sample.state) if isinstance(sample, Resumed) else values
 
 
 class Runner(Interpreter):

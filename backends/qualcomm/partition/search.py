@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from executorch.backends.qualcomm.partition.common_defs import constant_operator
@@ -21,6 +22,7 @@ from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.graph.kinds import Kind, is_op
+from etnpu.exir.graph.op import is_float_tensor
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
@@ -30,6 +32,7 @@ from etnpu.exir.validation import validate_partitions
 _CONSTANT_FOR_CPU = Reason(Cause.BOUNDARY, "it prepares a constant that is read outside a delegate")
 _NO_RUNTIME_INPUT = Reason(Cause.NO_RUNTIME_INPUT, "it reads only constants, and HTP refuses a graph without inputs")
 _NOT_WORTH_A_DELEGATE = Reason(Cause.BOUNDARY, "it only moves or converts a value for ops with dynamic sizes")
+_PADS_AN_INPUT = Reason(Cause.BOUNDARY, "it brings an input of dynamic size to the size that the delegate takes")
 _NESTED = Reason(Cause.NO_BUILDER, "it is inside control flow, which QNN does not enter")
 
 _ONLY_MOVES = Kind.CAST | Kind.RESHAPE | Kind.PERMUTE | Kind.EXPAND | Kind.SLICE | Kind.DEQUANTIZE
@@ -83,6 +86,7 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
         if node not in delegated:
             is_boundary = node in grouped or node.meta.get(QCOM_BYPASS_NODE)
             record_reason(node, _CONSTANT_FOR_CPU if is_boundary else _NO_RUNTIME_INPUT)
+    _note_padding(edge_program.graph.nodes, delegated)
     for module in list(edge_program.graph_module.modules())[1:]:
         for node in module.graph.nodes if isinstance(module, GraphModule) else ():
             if node.op == "call_function":
@@ -94,3 +98,17 @@ def _without_exported_constants(nodes: list[Node]) -> list[Node]:
     """QNN builds `full` and `arange` as static tensors, and a static tensor cannot be an output."""
     members = set(nodes)
     return [n for n in nodes if n.all_input_nodes or n.target not in constant_operator or members.issuperset(n.users)]
+
+
+def _note_padding(nodes: Iterable[Node], delegated: Collection[Node]) -> None:
+    """Ops of dynamic size are a boundary if they come first, only move values and count, and feed only delegates."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        is_early = all(each in found or not each.all_input_nodes for each in node.all_input_nodes)
+        is_light = not is_float_tensor(node) or is_op(node, _ONLY_MOVES | Kind.LOOKUP | Kind.PAD | Kind.JOIN)
+        if node.op == "call_function" and node not in delegated and is_early and is_light:
+            found[node] = None
+    dynamic = [node for node in found if (reason := cpu_reason(node)) and reason.cause == Cause.SHAPE]
+    if all(user in found or user in delegated for node in dynamic for user in node.users):
+        for node in dynamic:
+            record_reason(node, _PADS_AN_INPUT)

@@ -186,7 +186,7 @@ class _Writer:
         return self.build(aten.add.Tensor, scores, self._framed(added, heads, groups)) if added else scores
 
     def _framed(self, operand: Node, heads: Sequence[int], groups: range) -> Node:
-        """`operand` broadcasts to scores that start with the dims `heads`. HTP is faster if it has all rows."""
+        """`operand` broadcasts to scores that start with the dims `heads`."""
         build, (batch, _, rows) = self.build, self.frame
         *lead, tokens, width = [1] * (len(heads) + 2 - len(shape_of(operand))) + shape_of(operand)
 
@@ -195,7 +195,11 @@ class _Writer:
                 whole = build(aten.expand.default, operand, [*heads, self.sizes.tokens, width])
                 return build.reshape(whole, [*self.frame, width])
             shared = build.reshape(operand, [math.prod(lead), 1, tokens, width])
-            return shared if tokens == rows else build(aten.repeat.default, shared, [1, 1, rows // tokens, 1])
+            return (
+                shared
+                if tokens == rows or (tokens == 1 and len(groups) > 1)
+                else build(aten.repeat.default, shared, [1, 1, rows // tokens, 1])
+            )
 
         if math.prod(shape_of(operand)) == 1:
             return build.reshape(operand, [])

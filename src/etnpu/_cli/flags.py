@@ -13,16 +13,21 @@ _OPTION = re.compile(r"""`(\w+)(?:=["']?([^`"']+)["']?)?`""")
 
 def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL.pt2", help="a file from torch.export.save; loading it can run code, so trust it")
+    add("model", metavar="MODEL", help="a .pt2 (trust it: loading can run code), or a language model's folder or name")
     add("--soc", required=True, help="a Qualcomm SoC such as SM8650, or ethos-u85-256, TOSA-1.0+INT and the like")
     add("-o", "--output", required=True, metavar="FILE.pte", help="replaced only if every step and check succeeds")
     add("--report", metavar="FILE.json|.html", help="save what was delegated, what was not, and why")
-    add("--estimate", action="store_true", help="add Qualcomm's estimate of the cycles, and the ops to blame for them")
+    add("--estimate", action=argparse.BooleanOptionalAction, help="add the compiler's estimate of the cycles")
     add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
+
+    add = parser.add_argument_group("language models").add_argument
+    add("--context", type=int, metavar="N", help="how many tokens a prompt and its answer can have together")
+    add("--step", type=int, metavar="N", help="how many tokens each call computes (default: by the estimate)")
+    add("--tokenizer", metavar="NAME", help="a folder or a name on the hub, if it is not the model's own")
 
     add = parser.add_argument_group("quantization").add_argument
     add("--quantize", metavar="SCHEME", help="activation and weight bits, such as 8a8w or 16a8w, or auto to search")
-    add("--calibration", metavar="PATH", help="real inputs: a .npy, .npz, .pt or .safetensors file, or a folder")
+    add("--calibration", metavar="PATH", help="real inputs (.npy, .npz, .pt, .safetensors) or text, or a folder")
     add("--evaluation", metavar="PATH", help="other real inputs, by which the result is judged")
     add("--min-sqnr", type=float, metavar="DB", help="what each output must reach (default for auto: 25)")
     add("--block-size", type=int, metavar="N", help="how many 4-bit weights share a scale (default: 32)")
@@ -58,6 +63,8 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-share-weights", dest="share_weights", action="store_false", help="a copy for each, as the emulator needs")
 
+    add("--state", choices=("program", "caller"), type=str.lower, help="who keeps it (default: the program)")
+
     add = parser.add_argument_group("lowering").add_argument
     for flag, dest, name, about in (
         ("--skip-op", "skip_ops", "OP", "leave these ops on the CPU, such as aten.add.Tensor or softmax"),
@@ -68,12 +75,24 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--no-fold-constants", dest="fold_constants", action="store_false", help="compute constants at run time")
     add("--no-convert-state", dest="convert_state", action="store_false", help="keep state in the model's own form")
     add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
+    add("--cpu-backend", choices=("portable", "xnnpack"), type=str.lower, help="for the ops that the NPU leaves")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
 
     add = parser.add_argument_group("Ethos-U").add_argument
     add("--system-config", metavar="NAME", help="Vela's system configuration, such as Ethos_U85_SYS_DRAM_High")
     add("--memory-mode", metavar="NAME", help="Vela's memory mode, such as Shared_Sram")
     add("--vela-config", metavar="FILE.ini", help="your own file of those, in place of Arm's")
+
+
+def add_generate_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE.pte", help="a language model from etnpu lower")
+    add("--tokenizer", required=True, metavar="NAME", help="a folder or a name on the hub")
+    add("--prompt", required=True, metavar="TEXT")
+    add("--chat", action="store_true", help="put the prompt in the tokenizer's chat template, as the user's message")
+    add("--max-new-tokens", type=int, default=32, metavar="N", help="stop after so many (default: 32)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest token (default)")
+    add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the emulator")
 
 
 def with_flags(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from etnpu._cli.outcome import Outcome
 from etnpu._cli.worker import in_worker, stopped_by_signals
 from etnpu._files import check_readable, check_writable, replacing
 from etnpu._lower.settings import Settings
-from etnpu._progress import Announce
+from etnpu._progress import Announce, shown_stages
 from etnpu._quantize.plan import Plan
 
 
@@ -34,11 +35,13 @@ def lower(options: Namespace) -> None:
     if options.plan is not None:
         Plan.load(options.plan)
     with stopped_by_signals(), tempfile.TemporaryDirectory(prefix="etnpu-", ignore_cleanup_errors=True) as folder:
-        outcome = in_worker(partial(_work, options, settings, Path(folder)), Path(folder), verbose=settings.verbose)
+        with shown_stages(verbose=settings.verbose) as show:
+            work = partial(_work, options, settings, Path(folder))
+            outcome = in_worker(work, Path(folder), show, verbose=settings.verbose)
         for warning in outcome.warnings:
             print(f"etnpu: warning: {with_flags(warning)}", file=sys.stderr)
         if outcome.summary:
-            _say(with_flags(outcome.summary))
+            say(with_flags(outcome.summary))
         for result, path in outcome.files:
             _deliver(result, path)
         if outcome.failure:
@@ -56,7 +59,14 @@ def _check_files(options: Namespace) -> None:
     if options.report is not None and Path(options.report).suffix.lower() not in (".json", ".html", ".htm"):
         raise CommandError(f"--report takes a .json or .html file, and '{options.report}' is neither.")
     samples = _given({"the calibration data": options.calibration, "the evaluation data": options.evaluation})
-    read = {"the model": options.model} | {role: path for role, path in samples.items() if not os.path.isdir(path)}
+    if options.context is None:
+        _refuse_a_checkpoint(options)
+    elif options.shapes or os.path.isfile(options.model):
+        raise CommandError(
+            "--context is for a language model's folder or name. For a .pt2, --shapes gives the lengths."
+        )
+    read = {"the model": options.model} if options.context is None else {}
+    read |= {role: path for role, path in samples.items() if not os.path.isdir(path)}
     read |= _given({"the plan": options.plan})
     written = _given({"the output": options.output, "the report": options.report, "the saved plan": options.save_plan})
     for role, path in read.items():
@@ -69,6 +79,13 @@ def _check_files(options: Namespace) -> None:
             check_writable(path)
 
 
+def _refuse_a_checkpoint(options: Namespace) -> None:
+    model = Path(options.model)
+    is_a_name = re.fullmatch(r"[\w.-]+/[\w.-]+", options.model) and not model.parent.exists() and model.suffix != ".pt2"
+    if is_a_name or os.path.exists(model / "config.json") or options.step or options.tokenizer:
+        raise CommandError("A language model needs --context, the most tokens of a prompt and its answer together.")
+
+
 def _given(paths: dict[str, str | None]) -> dict[str, str]:
     return {role: path for role, path in paths.items() if path is not None}
 
@@ -76,14 +93,14 @@ def _given(paths: dict[str, str | None]) -> dict[str, str]:
 def _deliver(result: Path, path: str) -> None:
     with _writing(path), replacing(path) as draft, result.open("rb") as source, draft.open("wb") as target:
         shutil.copyfileobj(source, target)
-    _say(f"Wrote {path} ({result.stat().st_size:,} bytes)")
+    say(f"Wrote {path} ({result.stat().st_size:,} bytes)")
 
 
-def _say(text: str) -> None:
+def say(text: str, end: str = "\n") -> None:
     """A lowering is not lost to a reader that has gone, as in `| head -1`, or to a name that cannot be shown."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
     except OSError:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())

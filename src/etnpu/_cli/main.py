@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from etnpu._cli.errors import CommandError, Exit
-from etnpu._cli.flags import add_lower_options, with_flags
+from etnpu._cli.flags import add_generate_options, add_lower_options, with_flags
+from etnpu._cli.generate import generate
 from etnpu._cli.lower import lower
 from etnpu._cli.run import run
 from etnpu._errors import InputError
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"]):
             run(arguments[1:])
         else:
-            lower(_parser().parse_args(arguments))
+            options = _parser().parse_args(arguments)
+            (generate if arguments[0] == "generate" else lower)(options)
     except CommandError as error:
         print(f"etnpu: {with_flags(error.message)}", file=sys.stderr)
         return error.code
@@ -55,11 +57,13 @@ def _parser() -> argparse.ArgumentParser:
     add_lower_options(
         commands.add_parser(
             "lower",
-            help="turn an exported model (.pt2) into a .pte for an NPU",
+            help="turn an exported model (.pt2) or a language model into a .pte for an NPU",
             description="Turn an exported model into a .pte for an NPU. Names are taken in any letter case.",
             epilog="Exit codes: 0 done, 1 lowering failed, 2 bad input, 3 a check failed, 130 interrupted.",
         )
     )
+    about = "write text with a lowered language model, in ExecuTorch's runner on the emulator"
+    add_generate_options(commands.add_parser("generate", help=about, description=f"{about[0].upper()}{about[1:]}."))
     commands.add_parser(
         "run",
         help="run an unchanged Python script or module with etnpu installed",

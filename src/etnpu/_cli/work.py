@@ -10,7 +10,10 @@ from etnpu._cli.model_file import load_model
 from etnpu._cli.outcome import Outcome
 from etnpu._cli.shapes import examples_for
 from etnpu._errors import CheckError
+from etnpu._llm.entry import Request, lower_language_model
+from etnpu._lower.methods import methods_of
 from etnpu._lower.pipeline import lower_with
+from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import Settings
 from etnpu._lower.surroundings import our_warnings
 from etnpu._progress import Announce
@@ -24,10 +27,8 @@ def work(options: Namespace, settings: Settings, folder: Path, announce: Announc
     outcome = Outcome()
     report: Report | None
     with our_warnings(settings.verbose) as warnings:
-        announce("Reading the model")
         try:
-            model = load_model(options.model)
-            result = lower_with(settings, model, options.shapes and examples_for(model, options.shapes), None, announce)
+            result = _lowered(options, settings, announce)
         except CheckError as error:
             report = error.report
             outcome.failure = CommandError(f"{error}\n{options.output} was not written.", Exit.CHECK_FAILED)
@@ -44,3 +45,13 @@ def work(options: Namespace, settings: Settings, folder: Path, announce: Announc
         outcome.files.insert(0, (path, options.report))  # The .pte comes last, once nothing else can fail.
     outcome.warnings = list(map(str, warnings))
     return outcome
+
+
+def _lowered(options: Namespace, settings: Settings, announce: Announce) -> LoweredModel:
+    if options.context is not None:
+        own = {name: getattr(options, name) for name in ("model", "context", "step", "tokenizer")}
+        return lower_language_model(Request(**vars(settings), **own), announce)
+    announce("Reading the model")
+    model = load_model(options.model)
+    inputs = options.shapes and examples_for(model, options.shapes)
+    return lower_with(settings, lambda: methods_of(model, inputs, None, settings, announce), announce)

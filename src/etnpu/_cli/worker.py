@@ -19,7 +19,7 @@ from typing import NoReturn
 from etnpu._cli.errors import CommandError, Exit
 from etnpu._cli.outcome import Outcome
 from etnpu._errors import CompilerCrashError, InputError, brief, is_lack_of_memory
-from etnpu._progress import Announce, shown_stages
+from etnpu._progress import Announce
 from etnpu.exir.backend.apart import Crash, Tell, in_child
 from etnpu.exir.backend.output import send_all_to
 
@@ -44,23 +44,22 @@ def stopped_by_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def in_worker(work: Callable[[Announce], Outcome], folder: Path, *, verbose: bool) -> Outcome:
+def in_worker(work: Callable[[Announce], Outcome], folder: Path, show: Announce, *, verbose: bool) -> Outcome:
     """Runs `work`, whose temporary files all go in `folder`. Raises CommandError however it fails."""
     during = "while starting"
     logs = "" if verbose else " Add -v to see the logs."
-    with shown_stages(verbose=verbose) as show:
 
-        def listen(stage: tuple[str, ...]) -> None:
-            nonlocal during
-            during = f"while {stage[0][0].lower()}{stage[0][1:]}"
-            show(*stage)
+    def listen(stage: tuple[str, ...]) -> None:
+        nonlocal during
+        during = f"while {stage[0][0].lower()}{stage[0][1:]}"
+        show(*stage)
 
-        try:
-            outcome = in_child(lambda tell: _serve(work, tell, folder, verbose), listen)
-        except MemoryError:
-            raise CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED) from None
-        except Crash as crash:
-            raise CommandError(f"Native code crashed ({crash}) {during}.{logs}", Exit.FAILED) from None
+    try:
+        outcome = in_child(lambda tell: _serve(work, tell, folder, verbose), listen)
+    except MemoryError:
+        raise CommandError(f"Killed (SIGKILL) {during}, most likely for lack of memory.", Exit.FAILED) from None
+    except Crash as crash:
+        raise CommandError(f"Native code crashed ({crash}) {during}.{logs}", Exit.FAILED) from None
     if isinstance(outcome, str):
         raise CommandError(f"Failed {during}: {outcome.rstrip('.')}.{logs}", Exit.FAILED)
     return outcome

@@ -1,4 +1,4 @@
-"""The last step of `etnpu.lower` under `nhwc_inputs` or `quantized_io`: new forms for the inputs and outputs.
+"""The last step of `etnpu.lower` under `nhwc_inputs`, `quantized_io` or `state`: new forms for the inputs and outputs.
 
 It edits a result that is already checked, so node ids, diagnoses and mending know nothing of it.
 """
@@ -20,11 +20,12 @@ from etnpu._compat.private.exir import constant_methods_of, set_constant_methods
 from etnpu._errors import CheckError, InputError, brief, suggestion
 from etnpu._inputs import describe_input, flat_inputs
 from etnpu._judge.error import relative_error
+from etnpu._lower.callers_state import StateKeeper, with_callers_state
 from etnpu._lower.compilation import Compiled
 from etnpu._lower.job import Job
 from etnpu._report.collect import BOUNDARIES
 from etnpu._report.records import Boundary
-from etnpu._verify.execution import run_lowered
+from etnpu._verify.execution import Run, run_lowered
 from etnpu._verify.result import percent
 from etnpu.exir.backend.apart import Crash
 from etnpu.exir.backend.compiling import compile_again
@@ -63,8 +64,17 @@ def nhwc_positions(job: Job) -> dict[str, list[int]]:
 
 def with_boundaries(job: Job, plain: Compiled, tolerance: float | None) -> Compiled:
     """With a tolerance, the result must compute what `plain` does."""
-    if not (job.settings.nhwc_inputs or job.settings.quantized_io):
-        return plain
+    result, changed = plain, {name: list[Boundary]() for name in job.methods}
+    if job.settings.nhwc_inputs or job.settings.quantized_io:
+        result, changed = _with_new_forms(job, result)
+    if job.settings.state == "caller":
+        result = with_callers_state(result)
+    if tolerance is not None and result is not plain:
+        _check(job, plain, result, changed, tolerance)
+    return result
+
+
+def _with_new_forms(job: Job, plain: Compiled) -> tuple[Compiled, dict[str, list[Boundary]]]:
     job.announce("Compiling with the new inputs and outputs")
     edge, nhwc = copy.copy(plain.edge), nhwc_positions(job)
     editors = {name: BoundaryEditor(edge.exported_program(name), backend_of_delegate) for name in job.methods}
@@ -78,10 +88,7 @@ def with_boundaries(job: Job, plain: Compiled, tolerance: float | None) -> Compi
         editor.program.graph_module.meta[BOUNDARIES] = tuple(changed[name])
     if any(editor.has_edited_a_delegate for editor in editors.values()):
         _compile(job, editors)
-    result = dataclasses.replace(plain, edge=edge)
-    if tolerance is not None:
-        _check(job, plain, result, changed, tolerance)
-    return result
+    return dataclasses.replace(plain, edge=edge), changed
 
 
 def _is_image(value: Any) -> bool:
@@ -136,13 +143,19 @@ def _check(job: Job, plain: Compiled, result: Compiled, changed: dict[str, list[
         for sample in itertools.islice(method.samples, job.settings.max_checked_samples)
     ]
     converted = [(name, _converted(values, changed[name], "input")) for name, values in calls]
-    runs = zip(calls, run_lowered(plain.serialized, calls), run_lowered(result.serialized, converted))
+
+    def keeping_state(run: Run) -> Run:
+        keeper = StateKeeper(result.edge, run)
+        return lambda method, inputs: keeper(method, *inputs)
+
+    new = run_lowered(result.serialized, converted, through=keeping_state)
+    runs = zip(calls, run_lowered(plain.serialized, calls), new)
     for (name, _), before, after in runs:
         for index, (wanted, got) in enumerate(zip(before, _converted(after, changed[name], "output"), strict=True)):
             if (error := relative_error(got, wanted)) > tolerance:
                 raise CheckError(
                     f"With the new inputs and outputs, output {index} of '{name}' is off by {percent(error)}. "
-                    "Lower it without `nhwc_inputs` and `quantized_io`."
+                    "Lower it without `nhwc_inputs`, `quantized_io` and `state`."
                 )
 
 

@@ -39,9 +39,12 @@ def check_lowered(job: Job, prepared: Prepared, compiled: Compiled, tolerance: f
     job.announce("Verifying")
     methods = job.methods.items()
     is_stateful = any(state_of(method.program) for _, method in methods)
-    chosen = [_chosen(job, prepared, name, tolerance, is_stateful) for name in job.methods]
-    # Taking turns, a later method meets the state that each sample of an earlier one leaves.
-    samples = list(filter(None, itertools.chain(*itertools.zip_longest(*chosen))))
+    if is_stateful and all(method.turns for _, method in methods):
+        samples = _in_their_order(job)
+    else:
+        chosen = [_chosen(job, prepared, name, tolerance, is_stateful) for name in job.methods]
+        # Taking turns, a later method meets the state that each sample of an earlier one leaves.
+        samples = list(filter(None, itertools.chain(*itertools.zip_longest(*chosen))))
     examples = [(Call(name, *method.example), _EXAMPLE) for name, method in methods if method.example]
     is_new = [not any(_is_same(call, other) for other, _ in samples) for call, _ in examples]
     runs = [samples, examples * any(is_new)] if is_stateful else [[*itertools.compress(examples, is_new), *samples]]
@@ -84,6 +87,19 @@ def _check(job: Job, prepared: Prepared, compiled: Compiled, run: Labelled, tole
         advice = beyond_calibration(verification.sample) if is_unlike else by_noise(analysis, job.chip)
         verification = dataclasses.replace(verification, explanation=f"The error comes from quantization. {advice}")
     return dataclasses.replace(finding, verification=verification)
+
+
+def _in_their_order(job: Job) -> Labelled:
+    """The start of one list of calls, which goes on at least until each method has had a turn."""
+    calls = {
+        turn: (Call(name, *sample), f"{'evaluation' if method.evaluation else 'calibration'} call {turn + 1:,}")
+        for name, method in job.methods.items()
+        for turn, sample in zip(method.turns, method.samples)
+    }
+    count = max(
+        job.settings.max_checked_samples * len(job.methods), *(each.turns[0] + 1 for each in job.methods.values())
+    )
+    return [calls[turn] for turn in sorted(calls)[:count]]
 
 
 def _chosen(job: Job, prepared: Prepared, name: str, tolerance: float, is_stateful: bool) -> Labelled:

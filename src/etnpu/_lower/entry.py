@@ -12,12 +12,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from etnpu._errors import suggestion
+from etnpu._lower.calls import Models
+from etnpu._lower.methods import methods_of
 from etnpu._lower.pipeline import lower_with
 from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import Settings
 from etnpu._lower.surroundings import our_warnings_only, quiet
 from etnpu._progress import Announce, shown_stages
-from etnpu._verify.eager import Model
 from etnpu.exir.speed.scope import turn
 
 _P = ParamSpec("_P")
@@ -26,7 +27,7 @@ _Request = TypeVar("_Request", bound=Settings)
 
 @dataclasses.dataclass(frozen=True)
 class _Arguments(Settings):
-    model: Model
+    model: Models
     inputs: tuple | list | torch.Tensor | Mapping[str, Any] | None = None
     kwargs: Mapping[str, Any] | None = None
 
@@ -67,12 +68,14 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
     """Lowers a module or an exported program for an NPU, runs the result on the desktop, and mends what is wrong.
 
     Args:
-        model: A module in eval mode, or an `ExportedProgram`.
-        inputs: The arguments of one call. A dict of tuples makes one method of each.
+        model: A module in eval mode, an `ExportedProgram`, or a dict of those by method.
+        inputs: The arguments of one call. A dict of tuples, or a list of `etnpu.call(...)`, makes several methods.
+            Each runs the model's own method of that name if there is one, and otherwise `forward`.
         kwargs: That call's keyword arguments.
         soc: The target, such as "SM8650", "ethos-u85-256" or "TOSA-1.0+INT".
         quantize: The bits of activations and weights, such as "16a8w", or "auto" to search for the cheapest mix.
         calibration: Samples from which value ranges are learned: any iterable, or the path of a file or a folder.
+            For several methods, a dict of those or a list of `etnpu.call(...)` in order.
         evaluation: Other samples, by which the result is judged.
         skip_ops: Ops to leave on the CPU, such as "softmax" or `torch.ops.aten.add.Tensor`.
         skip_nodes: Nodes to leave on the CPU, by their ids in the report.
@@ -80,6 +83,10 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         nhwc_inputs: The names of the inputs to take as [N, H, W, C], or True for every image.
         quantized_io: Take and return codes in place of floats.
         share_weights: Let several methods share one copy of their weights.
+        state: "caller" makes inputs of the state and returns its new rows, for a loader that shares none.
+        constant_methods: Values by name, which the file returns from methods of those names.
+        cpu_backend: "xnnpack" hands it the ops that the NPU leaves, in place of the portable kernels.
+        etrecord: Keep what `save_etrecord` needs, which maps a device's profile to your source lines.
         min_sqnr: The decibels that each part of each output must reach. The default is 25 for "auto".
         metric: A function of the result's and the float outputs, each a list by sample. It replaces `tolerance`.
         min_metric: The least that `metric` must return.
@@ -111,4 +118,4 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         CompilerCrashError: The vendor's compiler crashed, and no op is to blame.
         MemoryError: Memory ran out.
     """
-    return lower_with(given, given.model, given.inputs, given.kwargs, announce)
+    return lower_with(given, lambda: methods_of(given.model, given.inputs, given.kwargs, given, announce), announce)

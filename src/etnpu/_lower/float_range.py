@@ -10,11 +10,12 @@ from torch.export import ExportedProgram
 
 from etnpu._backends import backend_for
 from etnpu._errors import brief, is_lack_of_memory
-from etnpu._inputs import Sample, export_like, flat_inputs
+from etnpu._inputs import Sample, export_like
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.prepared import Prepared
 from etnpu._lower.shared_state import state_of
 from etnpu._range.fit import Fitted, fit_float16
+from etnpu._runner import inputs_of
 from etnpu._samples.choice import telling
 
 _MOST_SAMPLES = 64  # of the calibration
@@ -42,7 +43,7 @@ def within_float16(job: Job, programs: Programs) -> Prepared:
 def fit_method(
     job: Job, name: str, program: ExportedProgram, samples: Iterable[Sample], *, pins: bool
 ) -> Fitted | None:
-    inputs = (flat_inputs(program, *sample) for sample in samples)
+    inputs = (inputs_of(program, sample) for sample in samples)
     try:
         return fit_float16(program, backend_for(job.chip.name), inputs, job.methods[name].judged, pins=pins)
     except (RuntimeError, IndexError) as error:  # such as a custom op that only the NPU has

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.export import ExportedProgram
@@ -19,6 +20,8 @@ from etnpu._quantize.held_out import share_of
 from etnpu._quantize.plan import Plan
 from etnpu._verify.eager import Model
 from etnpu.exir.backend.backend import Chip
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.state.buffers import identity_of
 
 Programs = Mapping[str, ExportedProgram]  # by method
 DEFAULT_MIN_SQNR = 25.0
@@ -34,6 +37,7 @@ class Method:
     calibration: Sequence[Sample]
     evaluation: Sequence[Sample]
     judged: Collection[int] | None = None  # The outputs that count. None is all of them.
+    turns: Sequence[int] = ()  # If its samples came in one list with other methods', their places there.
 
     @property
     def samples(self) -> Sequence[Sample]:
@@ -77,11 +81,19 @@ class Job:
         stored = Demand(plan.tolerance, plan.min_sqnr, given.metric, plan.min_metric)
         return dataclasses.replace(stored, **{k: v for k, v in vars(asked).items() if v is not None})
 
-    @property
+    @functools.cached_property
     def shares_weights(self) -> bool:
-        return self.settings.share_weights and self.chip.shares_weights and len(self.methods) > 1
+        owners = collections.Counter(each for method in self.methods.values() for each in weights_of(method.program))
+        return self.settings.share_weights and self.chip.shares_weights and max(owners.values(), default=0) > 1
 
     @property
     def target(self) -> str:
         """For the summary."""
         return f"{self.chip.name} ({self.chip.memory})" if self.chip.memory else self.chip.name
+
+
+def weights_of(program: ExportedProgram) -> set[Hashable]:
+    """Those that it reads, by their identity."""
+    stored = stored_values(program.graph_module, program)
+    read = (node for node in program.graph.find_nodes(op="placeholder") if node.users and stored.is_weight(node))
+    return {identity_of(tensor) for tensor in map(stored.tensor, read) if tensor is not None and tensor.numel() > 1}

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -18,9 +18,8 @@ from etnpu._lower.advice import by_noise
 from etnpu._lower.boundaries import nhwc_positions, with_boundaries
 from etnpu._lower.checking import check_lowered
 from etnpu._lower.compilation import Compiled, compile_programs
-from etnpu._lower.job import Job
+from etnpu._lower.job import Job, Method
 from etnpu._lower.mending import Mender, WrongResult
-from etnpu._lower.methods import methods_of
 from etnpu._lower.prepared import Prepared
 from etnpu._lower.reproduction import save_reproduction
 from etnpu._lower.result import LoweredModel
@@ -29,11 +28,12 @@ from etnpu._lower.skips import Skips
 from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
 from etnpu._progress import Announce
+from etnpu._report import wording
 from etnpu._report.collect import report
 from etnpu._report.result import Report
+from etnpu._report.signatures import linked_by
 from etnpu._report.summary import not_fully_delegated, nothing_delegated, summarize
 from etnpu._verify import advice
-from etnpu._verify.eager import Model
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
 from etnpu.exir import options
@@ -41,10 +41,10 @@ from etnpu.exir.backend.faults import retrying
 from etnpu.exir.graph.reasons import Cause
 
 
-def lower_with(settings: Settings, model: Model, inputs: Any, kwargs: Any, announce: Announce) -> LoweredModel:
+def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], announce: Announce) -> LoweredModel:
     with left_as_it_was(), _installed_for(settings), options.changed(probes_examples=False), torch.no_grad():
         chip, skips = find_target(settings), Skips.parse(settings.skip_nodes, settings.skip_ops)
-        job = Job(settings, chip, skips, methods_of(model, inputs, kwargs, settings, announce), announce)
+        job = Job(settings, chip, skips, methods(), announce)
         nhwc_positions(job)  # A wrong name fails before the work.
         mender = Mender(job)
         try:
@@ -125,10 +125,12 @@ def _result(
     final = with_boundaries(
         job, compiled, verification.tolerance if verification and not verification.is_of_twin else None
     )
-    listing = dataclasses.replace(report(final.edge), quantization=prepared.analyses)
-    _warn(job, prepared, listing)
     if verification is None:
         job.announce("Serializing")
+    listing = dataclasses.replace(
+        report(final.edge), quantization=prepared.analyses, linked=linked_by(final.serialized)
+    )
+    _warn(job, prepared, listing)
     return LoweredModel(
         job.target,
         prepared.precision,
@@ -162,5 +164,7 @@ def _warn(job: Job, prepared: Prepared, listing: Report) -> None:
     nothing = [] if listing.delegates else [nothing_delegated(listing, job.chip.name)]
     if job.settings.estimate and listing.delegates and listing.estimated_cycles is None:
         nothing.append("There is no `estimate`: only HTP's compiler gives one, and not in every QNN version.")
+    if job.shares_weights and (repeats := wording.repeats(listing.delegates)):
+        nothing.append(f"{repeats} Only the delegates at the same place in each method share theirs.")
     for text in (*prepared.notes, *job.skips.unmatched(listing), *nothing):
         warnings.warn(text, stacklevel=1)

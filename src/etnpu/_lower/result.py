@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
 from etnpu._files import replacing
+from etnpu._lower.callers_state import StateKeeper
 from etnpu._quantize.plan import Plan
 from etnpu._report import wording
 from etnpu._report.result import Report
 from etnpu._report.summary import summarize
 from etnpu._verify.eager import Model
+from etnpu._verify.execution import Run
 from etnpu._verify.result import Verification
-from etnpu.exir.state.buffers import is_stateful
+from etnpu.exir.state.buffers import state
 
 _HOW_TO_SHARE_STATE = (
     "The methods share their state under executorch.runtime, and under a C++ Module with share_memory_arenas. "
-    "Any other Module, such as Android's or the pybind one, can load only one of them, and fails with error 0x21."
+    "Any other Module, such as Android's or the pybind one, can load only one of them, and fails with error 0x21. "
+    'For those, lower with `state="caller"`.'
 )
 
 
@@ -36,6 +40,7 @@ class LoweredModel:
     plan: Plan | None = None  # How it was quantized, if it has one method.
     quantized: Model | None = None  # Its Q/DQ model then, which PyTorch runs far faster than an emulator.
     _reached: str = ""
+    _remarks: tuple[str, ...] = ()  # More lines for the summary.
 
     @property
     def buffer(self) -> bytes:
@@ -47,10 +52,18 @@ class LoweredModel:
         with replacing(path) as draft, draft.open("wb") as file:
             self.program.write_to_file(file)
 
+    def keeping_state(self, run: Run) -> StateKeeper:
+        """After `state="caller"`: `keeper(method, *inputs)` calls `run(method, inputs)`, and passes the state on."""
+        return StateKeeper(self.edge, run)
+
+    def with_remarks(self, lines: Iterable[str]) -> LoweredModel:
+        return replace(self, _remarks=(*self._remarks, *lines))
+
     def __repr__(self) -> str:
         summary = summarize(self.report, self.target, self.precision)
-        if len(self.edge.methods) > 1 and any(is_stateful(self.edge.exported_program(m)) for m in self.edge.methods):
+        held = [each.identity() for m in self.edge.methods for each in state(self.edge.exported_program(m))]
+        if len(set(held)) < len(held):
             summary += f"\n{_HOW_TO_SHARE_STATE}"
         accuracy = [self._reached] if self._reached else [f"{wording.accuracy(q)}." for q in self.report.quantization]
         checked = [] if self.verification is None else [str(self.verification)]
-        return "\n".join([summary, *accuracy, *checked])
+        return "\n".join([summary, *accuracy, *checked, *self._remarks])

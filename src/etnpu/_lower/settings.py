@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from etnpu._errors import InputError, check_tolerance
 from etnpu._judge.demand import Metric
@@ -32,6 +32,10 @@ class Settings:
     quantized_io: bool = False
     share_weights: bool = True
 
+    state: Literal["program", "caller"] = "program"
+    constant_methods: Mapping[str, Any] | None = None
+    cpu_backend: Literal["portable", "xnnpack"] = "portable"
+    etrecord: bool = False
     min_sqnr: float | None = None
     metric: Metric | None = None
     min_metric: float | None = None
@@ -127,6 +131,12 @@ class Settings:
                 raise InputError(f"`{field.name}` must be True or False, not {value!r}.")
             if field.name.startswith("max_") and value is not field.default and (type(value) is not int or value < 1):
                 raise InputError(f"`{field.name}` must be a whole number from 1 up, not {value!r}.")
+        for name, choices in (("state", ("program", "caller")), ("cpu_backend", ("portable", "xnnpack"))):
+            if getattr(self, name) not in choices:
+                raise InputError(f"`{name}` must be {' or '.join(map(repr, choices))}, not {getattr(self, name)!r}.")
+        constants = self.constant_methods or {}
+        if not isinstance(constants, Mapping) or not all(isinstance(name, str) and name for name in constants):
+            raise InputError(f"`constant_methods` must be a dict of values by name, not {constants!r}.")
         names = () if isinstance(self.nhwc_inputs, bool) else self.nhwc_inputs
         if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
             raise InputError(f"`nhwc_inputs` must be True or the names of inputs, not {names!r}.")

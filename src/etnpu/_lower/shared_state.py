@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import operator
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from etnpu._lower.job import Job, Programs
+from etnpu._inputs import Resumed, Sample
+from etnpu._lower.job import Job, Method, Programs
 from etnpu._state import cloned
 from etnpu.backends.transforms.precision.retype import finite_peak
 from etnpu.exir.graph.aliases import Aliases
@@ -39,6 +42,9 @@ def in_turn(job: Job, programs: Programs) -> Iterator[tuple[str, ExportedProgram
 
     With it come the other states that those pass through, as many as fit in memory, the most extreme first.
     """
+    if any(isinstance(each, Resumed) for method in job.methods.values() for each in method.calibration[:1]):
+        yield from ((method, program, []) for method, program in programs.items())
+        return
     state: dict[Hashable, Tensor] = {}
     passed: list[dict[Hashable, Tensor]] = []
     *_, last = programs
@@ -55,6 +61,23 @@ def in_turn(job: Job, programs: Programs) -> Iterator[tuple[str, ExportedProgram
                 module(*args, **kwargs)
                 state.update({identity_of(first[name]): value.clone() for name, value in latest.items()})
                 passed = sorted([*passed, dict(state)], key=_peak, reverse=True)[: min(most, _MOST_STATES)]
+
+
+def resumed_in_order(methods: Mapping[str, Method], order: Sequence[str]) -> dict[str, Method]:
+    """Where calibration is calls of these methods in this order, each starts from what the calls before it leave."""
+    firsts = {name: state_of(method.program) for name, method in methods.items()}
+    if len(set(order)) < 2 or not any(firsts.values()):
+        return dict(methods)
+    live = {identity_of(value): value.clone() for first in firsts.values() for value in first.values()}
+    states = {name: {key: live[identity_of(value)] for key, value in first.items()} for name, first in firsts.items()}
+    modules = {name: _starting_from(methods[name].program, states[name]).module(check_guards=False) for name in methods}
+    samples: dict[str, list[Sample]] = {name: [] for name in methods}
+    for before, name in itertools.pairwise(["", *order]):
+        sample = methods[name].calibration[len(samples[name])]
+        samples[name].append(sample if name == before else Resumed.of(sample, cloned(states[name])))
+        args, kwargs = cloned(sample)
+        modules[name](*args, **kwargs)
+    return {name: dataclasses.replace(method, calibration=samples[name]) for name, method in methods.items()}
 
 
 def _peak(state: Mapping[Hashable, Tensor]) -> float:

@@ -24,7 +24,7 @@ from etnpu.backends.transforms.regions import inline_regions
 from etnpu.exir.graph.aliases import Aliases
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.copies import copy_without_weights
-from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.op import Op, is_float_tensor
 from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
@@ -123,6 +123,8 @@ def _simplify(op: Op) -> None:
         node.graph.erase_node(node)
     elif op.is_(aten.dropout) and not op["train"]:
         Builder(node).replace_with(op["input"])
+    elif op.is_(aten.mul.Tensor) and op["other"] == 1 and is_float_tensor(op["self"]) and _is_private(op):
+        Builder(node).replace_with(op["self"])
     elif op.is_(aten.addmm.default) and op["alpha"] == op["beta"] == 1 and op.operand("self").shape == op.shape[1:]:
         _as_linear(op, op["mat1"], op.operand("mat2"), op["self"])
     elif op.is_(aten.mm.default, aten.matmul.default):
@@ -135,3 +137,10 @@ def _as_linear(op: Op, x: Node, right: Op, *bias: Node) -> None:
         build = Builder(op.node)
         build.replace_with(build(aten.linear.default, x, build.constant(right.constant.t().contiguous()), *bias))
         drop_if_unused(right.node)
+
+
+def _is_private(op: Op) -> bool:
+    """Whether nobody could tell its result from its operand: by a write, or as an output."""
+    return not any(map(op.stored.is_written, (op.node, op["self"]))) and all(
+        user.op != "output" for user in op.node.users
+    )

@@ -14,7 +14,7 @@ from etnpu._compat.private.torch import tree_map_only
 from etnpu._judge.demand import FLOAT_TOLERANCE
 from etnpu._judge.scores import largest_error, sqnr
 from etnpu._judge.survey import Survey
-from etnpu._runner import Inputs, Runner, is_real
+from etnpu._runner import FromState, Inputs, Runner, is_real
 from etnpu.backends.transforms.precision.masks import HUGE, mask_gains
 from etnpu.backends.transforms.precision.retype import SENTINEL, finite_peak, keeps_its_types
 from etnpu.backends.transforms.precision.scale_rules import implied_value
@@ -90,9 +90,10 @@ class Probe:
 
         for outputs in map(self._survey.add, until_state_is_full()):
             peak = max((size for node, size in self.peaks.items() if node.op != "get_attr"), default=0)
-            if not kept or peak > highest or runner.state:
+            is_in_turn = runner.state and not isinstance(inputs[0], FromState)
+            if not kept or peak > highest or is_in_turn:
                 kept.append((inputs[0], outputs))
-                kept = kept if runner.state else [kept[0], *kept[1:][1 - _MOST_WITNESSES :]]
+                kept = kept if is_in_turn else [kept[0], *kept[1:][1 - _MOST_WITNESSES :]]
             highest = max(highest, peak)
         self._witnesses, self._reference = [each for each, _ in kept], [each for _, each in kept]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
@@ -16,9 +17,11 @@ from torch.fx import GraphModule, Node
 
 from etnpu._backends import backend_of_delegate
 from etnpu._compat.private.torch import tree_leaves
+from etnpu._report.binaries import Binaries
 from etnpu._report.bit_widths import activation_bits, weight_bits
 from etnpu._report.records import UNRECORDED, Boundary, CostlyOp, CpuOp, Delegate, IntegerOp, Op
 from etnpu._report.result import Report
+from etnpu._report.signatures import linked_by, signature_of
 from etnpu.exir.backend.estimate import Estimate, kept_estimate
 from etnpu.exir.graph.kinds import Kind, aten_op, is_op, kind_of
 from etnpu.exir.graph.out_variants import functional_variant
@@ -38,14 +41,17 @@ def report(edge: EdgeProgramManager | ExecutorchProgramManager | ExportedProgram
     delegates: list[Delegate] = []
     cpu_ops: list[CpuOp] = []
     boundaries: list[Boundary] = []
+    binaries = Binaries()
     for method, program in _programs(edge).items():
         boundaries += program.graph_module.meta.get(BOUNDARIES, ())
         for step, (scope, nodes) in enumerate(_steps(program.graph_module)):
             if nodes[0].target is executorch_call_delegate:
-                delegates.append(_delegate(nodes[0], scope, method, step, estimate))
+                delegates.append(_delegate(nodes[0], scope, method, step, estimate, binaries))
             else:
                 cpu_ops.append(_cpu_op(nodes, method, step))
-    return Report(tuple(delegates), tuple(cpu_ops), boundaries=tuple(boundaries))
+    methods = tuple(itertools.starmap(signature_of, _programs(edge).items()))
+    linked = linked_by(edge) if isinstance(edge, ExecutorchProgramManager) else None
+    return Report(tuple(delegates), tuple(cpu_ops), boundaries=tuple(boundaries), methods=methods, linked=linked)
 
 
 def describe_op(node: Node) -> Op:
@@ -88,7 +94,7 @@ def _attribute(node: Any) -> Any:
     return operator.attrgetter(node.target)(node.graph.owning_module)
 
 
-def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) -> Delegate:
+def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool, binaries: Binaries) -> Delegate:
     handle, *inputs = call.all_input_nodes
     lowered = _attribute(handle)
     stored, backend = Stored.of(lowered.original_module), backend_of_delegate(lowered.backend_id)
@@ -101,6 +107,7 @@ def _delegate(call: Node, scope: str, method: str, step: int, estimate: bool) ->
         output_bytes=_bytes([call]),
         compiled_bytes=len(lowered.processed_bytes),
         ops=tuple(_delegated_op(node, stored) for _, node in _ops(lowered.original_module.graph_module)),
+        **binaries.sharing(method, lowered),
         qnn_version=backend.compiler_version() if backend else None,
         **_estimate_fields(lowered, backend.estimate(lowered) if estimate and backend else kept_estimate(lowered)),
     )
@@ -124,6 +131,9 @@ def _estimate_fields(lowered: Any, estimate: Estimate | None) -> dict[str, Any]:
         "estimated_ddr_bytes": estimate.ddr_bytes,
         "estimated_on": estimate.soc,
         "estimate_stands_in_for": None if estimate.lowered_for == estimate.soc else estimate.lowered_for,
+        "estimated_floor_cycles": estimate.floor_cycles,
+        "estimated_spilled_bytes": estimate.spilled_bytes,
+        "spilling_ops": tuple(describe_op(nodes[name]) for name in estimate.spillers),
         "costly_ops": tuple(
             CostlyOp(
                 **vars(describe_op(nodes[each.node_names[0]])), count=len(each.node_names), estimated_cycles=each.cycles

@@ -36,6 +36,7 @@ def render_page(
     cpu_ops: Sequence[CpuOp],
     quantization: Sequence[Quantization],
     boundaries: Sequence[Boundary],
+    for_the_app: Sequence[str],
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
@@ -51,6 +52,7 @@ def render_page(
         delegates=delegates,
         cpu_ops=cpu_ops,
         boundaries=boundaries,
+        for_the_app=for_the_app,
         groups=by_cause(cpu_ops),
         pictures=pictures,
         quantization=quantization,

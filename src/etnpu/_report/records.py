@@ -59,6 +59,12 @@ class Delegate:
     estimated_on: str | None = None  # The SoC that the estimate is for.
     estimate_stands_in_for: str | None = None  # The SoC that was lowered for, if that is another.
     costly_ops: tuple[CostlyOp, ...] = ()
+    estimated_floor_cycles: int | None = None  # What reading its weights and inputs and writing its outputs takes.
+    estimated_spilled_bytes: int | None = None
+    spilling_ops: tuple[Op, ...] = ()
+    scratch_bytes: int | None = None  # The memory that an Ethos-U needs for it while it runs.
+    shares_binary_with: str | None = None  # An earlier method, whose delegate holds the same compiled bytes.
+    repeated_weight_bytes: int = 0  # Weights that another binary of an earlier method holds too.
 
 
 @dataclass(frozen=True)
@@ -101,3 +107,52 @@ class Boundary:
     zero_point: int | None = None
     quant_min: int | None = None
     quant_max: int | None = None
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or an output. A number has the type `int`, `float` or `bool`, and no shape."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...] | None  # None for a dynamic size.
+
+
+@dataclass(frozen=True)
+class StateUpdate:
+    """The output `values` replaces the state, or its rows at the output `positions` along `dim`."""
+
+    values: int
+    positions: int | None
+    dim: int | None
+
+
+@dataclass(frozen=True)
+class CallersState:
+    """One tensor of state that the caller keeps. It is the same tensor in each method that has its name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    starts_as: float | None  # The value of all its elements at first. None if they differ.
+    input: int | None
+    updates: tuple[StateUpdate, ...]
+
+
+@dataclass(frozen=True)
+class MethodSignature:
+    """The inputs and outputs are in the order of the runtime's arguments and results."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    state: tuple[CallersState, ...] = ()
+
+
+@dataclass(frozen=True)
+class Linked:
+    """What the runtime must have, to load the file."""
+
+    backends: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()
+    beyond_portable: tuple[str, ...] = ()  # The kernels that ExecuTorch's portable library lacks.

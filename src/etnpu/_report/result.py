@@ -8,9 +8,10 @@ import os
 from pathlib import Path
 
 from etnpu._files import replacing
+from etnpu._report import wording
 from etnpu._report.causes import by_cause
 from etnpu._report.page import render_page
-from etnpu._report.records import FORMAT, VERSION, Boundary, CpuOp, Delegate, Quantization
+from etnpu._report.records import FORMAT, VERSION, Boundary, CpuOp, Delegate, Linked, MethodSignature, Quantization
 from etnpu._report.text import render_text
 from etnpu.exir.graph.reasons import Cause
 
@@ -23,6 +24,13 @@ class Report:
     cpu_ops: tuple[CpuOp, ...]
     quantization: tuple[Quantization, ...] = ()  # For each method that `etnpu.lower` has quantized.
     boundaries: tuple[Boundary, ...] = ()
+    methods: tuple[MethodSignature, ...] = ()
+    linked: Linked | None = None  # Known once the program is serialized.
+
+    @property
+    def compiled_bytes(self) -> int:
+        """Of all delegates. A binary that several methods share counts once."""
+        return sum(delegate.compiled_bytes for delegate in self.delegates if not delegate.shares_binary_with)
 
     @property
     def fully_delegated(self) -> bool:
@@ -36,20 +44,26 @@ class Report:
         cycles = [delegate.estimated_cycles for delegate in self.delegates if delegate.estimated_cycles is not None]
         return sum(cycles) if cycles else None
 
+    @property
+    def for_the_app(self) -> list[str]:
+        """Sentences on how to call the program, and on what its runtime needs."""
+        lines = [*map(wording.signature, self.methods), wording.linked(self.linked), wording.repeats(self.delegates)]
+        return list(filter(None, lines))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON or one self-contained HTML page, by the file's extension."""
         suffix = Path(path).suffix.lower()
         if suffix == ".json":
             text = self._json()
         elif suffix in (".html", ".htm"):
-            text = render_page(self.delegates, self.cpu_ops, self.quantization, self.boundaries)
+            text = render_page(self.delegates, self.cpu_ops, self.quantization, self.boundaries, self.for_the_app)
         else:
             raise ValueError(f"A report is saved as .json or .html, and '{path}' is neither.")
         with replacing(path) as draft:
             draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:
-        return render_text(self.delegates, self.cpu_ops, self.quantization, self.boundaries)
+        return render_text(self.delegates, self.cpu_ops, self.quantization, self.boundaries, self.for_the_app)
 
     def _json(self) -> str:
         advice = {group.cause: group.advice for group in by_cause(self.cpu_ops)}

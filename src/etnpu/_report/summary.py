@@ -15,6 +15,7 @@ def summarize(report: Report, target: str, precision: str) -> str:
     lines = [f"{target}, {precision}: {wording.headline(report.delegates, report.cpu_ops)}"]
     for group in by_cause(report.cpu_ops):
         lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
+    lines += [f"  {line}" for line in report.for_the_app]
     if version := wording.qnn_version(report.delegates):
         lines.append(f"  {version}")
     if report.boundaries:
@@ -28,7 +29,9 @@ def summarize(report: Report, target: str, precision: str) -> str:
 def _estimate(delegate: Delegate) -> str:
     blamed = [f"- {wording.blame(op)} {wording.short_source(op.source)}".rstrip() for op in delegate.costly_ops]
     headline = f"{delegate.name} of {delegate.method}: {wording.estimate(delegate)}."
-    return "\n    ".join([headline, *[wording.COSTLY] * bool(blamed), *blamed])
+    return "\n    ".join(
+        [headline, *filter(None, [wording.spills(delegate)]), *[wording.COSTLY] * bool(blamed), *blamed]
+    )
 
 
 def nothing_delegated(report: Report, target: str) -> str:

@@ -26,6 +26,7 @@ def render_text(
     cpu_ops: Sequence[CpuOp],
     quantization: Sequence[Quantization],
     boundaries: Sequence[Boundary],
+    for_the_app: Sequence[str],
 ) -> str:
     file = io.StringIO()
     width = max(shutil.get_terminal_size((120, 0)).columns, 100)
@@ -49,7 +50,7 @@ def render_text(
                 _print_quantization(console, each)
         for group in by_cause(own_ops):
             _print_group(console, group)
-    console.print(wording.qnn_version(delegates))
+    console.print(wording.printable("\n".join([*for_the_app, wording.qnn_version(delegates)])))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines()).rstrip()
 
 
@@ -74,7 +75,7 @@ def _print_estimates(console: Console, delegates: Sequence[Delegate]) -> None:
         lines += [
             f"  - {wording.blame(op)}\n    {wording.short_source(op.source)}".rstrip() for op in delegate.costly_ops
         ]
-        console.print(wording.printable("\n".join(lines)))
+        console.print(wording.printable("\n".join([*lines, *filter(None, [wording.spills(delegate)])])))
     if delegates:
         console.print(f"{wording.NOT_MEASURED}\n")
 

@@ -7,10 +7,22 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from etnpu._report.records import Boundary, CostlyOp, CpuOp, Delegate, Op, Quantization, QuantizedOp
+from etnpu._report.records import (
+    Boundary,
+    CostlyOp,
+    CpuOp,
+    Delegate,
+    Linked,
+    MethodSignature,
+    Op,
+    Quantization,
+    QuantizedOp,
+    Value,
+)
 
 NOT_MEASURED = "Estimates come from Qualcomm's compiler and are not measurements. They leave out CPU ops and hand-offs."
 COSTLY = "These ops cost far more than their arithmetic and bytes explain:"
+_MOST_VALUES = 12
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -44,7 +56,9 @@ def estimate(delegate: Delegate) -> str:
     figures = (
         f"an estimated {delegate.estimated_cycles:,} cycles and {traffic} of DDR traffic on {delegate.estimated_on}"
     )
-    return f"{figures}, the nearest SoC to {real} that has an estimate" if real else figures
+    figures = f"{figures}, the nearest SoC to {real} that has an estimate" if real else figures
+    floor = delegate.estimated_floor_cycles
+    return f"{figures}. Its weights, inputs and outputs alone take {floor:,}" if floor else figures
 
 
 def blame(op: CostlyOp) -> str:
@@ -127,3 +141,35 @@ def boundary(each: Boundary) -> str:
     if each.scale is not None:
         forms.append(f"scale {each.scale:.9g}, zero point {each.zero_point}")
     return f"{each.kind.capitalize()} {each.index} of {each.method}: {', '.join(forms)}"
+
+
+def spills(delegate: Delegate) -> str:
+    if not delegate.estimated_spilled_bytes:
+        return ""
+    largest = first([f"{op.node_id} ({short_op(op.op)})" for op in delegate.spilling_ops], 3, ", ")
+    spilled = f"Of the traffic, {size(delegate.estimated_spilled_bytes)} is spilled, since it does not fit on the chip."
+    return f"{spilled} The largest tensors are {largest}." if largest else spilled
+
+
+def signature(method: MethodSignature) -> str:
+    """Such as `forward(x: float32[1, 8]) -> logits: float32[1, 2]`."""
+
+    def listed(values: Sequence[Value]) -> str:
+        shapes = ("" if each.shape is None else str(list(each.shape)).replace("None", "?") for each in values)
+        return first([f"{each.name}: {each.dtype}{shape}" for each, shape in zip(values, shapes)], _MOST_VALUES, ", ")
+
+    return f"{method.name}({listed(method.inputs)}) -> {listed(method.outputs) or 'nothing'}"
+
+
+def linked(needs: Linked | None) -> str:
+    if needs is None:
+        return ""
+    portable = len(needs.kernels) - len(needs.beyond_portable)
+    parts = [*needs.backends, *[count(portable, "portable kernel")] * bool(portable)]
+    beyond = f" It also needs these, which are no portable kernels: {', '.join(needs.beyond_portable)}."
+    return f"The runtime must link {' and '.join(parts) or 'no backend'}.{beyond * bool(needs.beyond_portable)}"
+
+
+def repeats(delegates: Iterable[Delegate]) -> str:
+    total = sum(delegate.repeated_weight_bytes for delegate in delegates)
+    return f"The methods do not share {size(total)} of weights that they have in common." if total else ""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
@@ -23,6 +24,8 @@ from etnpu.exir.graph.copies import copy_of_edge
 from etnpu.exir.graph.out_variants import without_out_variants
 
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
+Run: TypeAlias = Callable[[str, Sequence[Any]], Sequence[Any]]  # by method and inputs
+Through: TypeAlias = Callable[[Run], Run]
 
 
 def backends_of(program: ExportedProgram) -> list[Backend]:
@@ -35,11 +38,15 @@ def runner_name(programs: Iterable[ExportedProgram]) -> str:
 
 
 def run_lowered(
-    lowered: Lowered, calls: Sequence[tuple[str, Sequence[Any]]], draws: list[float] | None = None
+    lowered: Lowered,
+    calls: Sequence[tuple[str, Sequence[Any]]],
+    draws: list[float] | None = None,
+    through: Through | None = None,
 ) -> list[list[Any]]:
     """The user outputs of each call, by method and inputs, on one load. Raises Crash where that ends its process.
 
     The runtime's random ops take no seed, so with those, PyTorch runs the ops between the delegates and fills `draws`.
+    `through` is given the function that runs a method, and returns the one to call in its place.
     """
     programs = {method: lowered.exported_program(method) for method, _ in calls}
     backends = [backend for program in programs.values() for backend in backends_of(program)]
@@ -50,19 +57,19 @@ def run_lowered(
     has_random_ops = any(is_random(node) for program in plain.values() for node in program.graph.nodes)
     sums: list[float] = []
 
-    def between_delegates_in_pytorch() -> list[list[Any]]:
+    def between_delegates_in_pytorch() -> Run:
         state: State = {}
-        return [simulate(plain[method], x, run_delegate=_run_delegate, state=state, draws=sums) for method, x in calls]
+        return lambda method, x: simulate(plain[method], x, run_delegate=_run_delegate, state=state, draws=sums)
 
-    def on_the_runtime() -> list[list[Any]]:
+    def on_the_runtime() -> Run:
         loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
-        return [user_outputs(programs[method], loaded.run(programs[method], x, method)) for method, x in calls]
+        return lambda method, x: user_outputs(programs[method], loaded.run(programs[method], x, method))
 
-    run = (
-        on_the_runtime
-        if not has_random_ops and all(each.runs_in_pte for each in backends)
-        else between_delegates_in_pytorch
-    )
+    def run() -> list[list[Any]]:
+        in_pte = not has_random_ops and all(each.runs_in_pte for each in backends)
+        direct = on_the_runtime() if in_pte else between_delegates_in_pytorch()
+        return [list(each) for each in itertools.starmap(through(direct) if through else direct, calls)]
+
     forks = all(each.runs_in_a_fork() for each in backends)
     try:
         outputs, sums = apart(lambda: (run(), sums)) if forks else (run(), sums)
