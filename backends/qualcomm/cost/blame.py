@@ -48,8 +48,8 @@ def culprits(
         items = [user for user in twins[0].users if tuple_producer(user)]
         alone = compile_alone(extract(program, [twins[0], *items], items or twins[:1], is_weight))
         own = alone.cycles - boundary_cycles(twins[0], is_weight) if alone else 0
-        cycles = min(own * len(twins), whole.cycles)
-        if own >= _FAR_MORE * explained[key] and cycles >= _LEAST_SHARE * excess:
+        cycles = min(own * len(twins), whole.cycles)  # Far more than the whole would be an artefact of being alone.
+        if _FAR_MORE * explained[key] <= own <= 2 * whole.cycles / len(twins) and cycles >= _LEAST_SHARE * excess:
             found.append(Culprit(tuple(node.name for node in twins), cycles))
     return tuple(sorted(found, key=lambda culprit: -culprit.cycles))
 

@@ -109,6 +109,7 @@ def _note_padding(nodes: Iterable[Node], delegated: Collection[Node]) -> None:
         if node.op == "call_function" and node not in delegated and is_early and is_light:
             found[node] = None
     dynamic = [node for node in found if (reason := cpu_reason(node)) and reason.cause == Cause.SHAPE]
+    dynamic += [node for node in found if node.users and set(node.users) <= set(dynamic)]
     if all(user in found or user in delegated for node in dynamic for user in node.users):
         for node in dynamic:
             record_reason(node, _PADS_AN_INPUT)

@@ -18,7 +18,14 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu.backends.transforms.precision.annotations import observer_class, observer_options, set_spec, specs_of
 from etnpu.backends.transforms.precision.mask_observer import MASK_OBSERVERS, MaskedScores, MaskMinMaxObserver
-from etnpu.backends.transforms.precision.masks import KEEP_ORDER, MOVES, carriers, mask_gains, softmax_inputs
+from etnpu.backends.transforms.precision.masks import (
+    KEEP_ORDER,
+    MOVES,
+    after_mask_values,
+    carriers,
+    mask_gains,
+    softmax_inputs,
+)
 from etnpu.exir.graph.encoding import FP16_MAX
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.op import Op, same_shape, shape_of
@@ -70,7 +77,7 @@ def observe_masks(module: GraphModule, observers: Mapping[type, Any] = MASK_OBSE
     for node in gains:
         related.union(node, *(operand for operand, _ in carriers(Op(node))))
 
-    observed: set[Node] = set()
+    observed, hiding = set[Node](), after_mask_values(gains, Stored(module))
     for group in related.to_sets():
         # A fixed range, such as that of the tanh in soft-capped scores, is not set by what it observes.
         places = [
@@ -86,7 +93,9 @@ def observe_masks(module: GraphModule, observers: Mapping[type, Any] = MASK_OBSE
         for node, owner, spec in places:
             options = observer_options(spec)
             role = {"feeds_softmax": bool(_input_behind(node, inputs, MOVES)), "sees_rows": _has_rows(node, inputs)}
-            observer = observers[observer_class(spec)].with_args(**options, **role, scores=scores, gain=gains[node])
+            observer = observers[observer_class(spec)].with_args(
+                **options, **role, may_hide=node in hiding, scores=scores, gain=gains[node]
+            )
             set_spec(node, owner, dataclasses.replace(spec, observer_or_fake_quant_ctr=observer))
         observed |= group
     return observed

@@ -53,13 +53,19 @@ class _IgnoresMask:
     max_val: torch.Tensor
 
     def __init__(
-        self, scores: MaskedScores, gain: float, feeds_softmax: bool, sees_rows: bool = False, **options: Any
+        self,
+        scores: MaskedScores,
+        gain: float,
+        feeds_softmax: bool,
+        sees_rows: bool = False,
+        may_hide: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self.scores, self.gain, self.feeds_softmax, self.sees_rows = scores, gain, feeds_softmax, sees_rows
         self.lowest_row_peak = math.inf
         self.lowest, self.highest, self.smallest_huge = 0.0, 0.0, math.inf
-        self.huge_signs: set[bool] = set()
+        self.huge_signs: set[bool] = {False} if may_hide else set()
         scores.observers.append(self)
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -64,3 +64,14 @@ def _size(op: Op, scalar: Any) -> float | None:
         value = Op(scalar, op.stored).constant
         return abs(float(value.detach())) if value is not None and value.numel() == 1 else None
     return abs(scalar)
+
+
+def after_mask_values(tensors: Collection[Node], stored: Stored) -> set[Node]:
+    """Those of `tensors` that the graph can make hugely negative, whether or not any sample does."""
+    found: set[Node] = set()
+    for op in (Op(node, stored) for node in sorted(tensors)):
+        passes_on = op.base_name in ("add", "where", "masked_fill") or op.is_(*MOVES, Kind.JOIN)
+        is_chosen = any((op.number(name) or 0) <= -HUGE for name in ("self", "other", "value")) if passes_on else False
+        if is_chosen or (passes_on and not found.isdisjoint(op.node.all_input_nodes)):
+            found.add(op.node)
+    return found

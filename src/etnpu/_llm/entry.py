@@ -25,7 +25,7 @@ from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
 from etnpu._progress import Announce
 
-_LONGEST_STEP = 256
+_LONGEST_STEP, _UNSEEN_CALLS = 256, 8
 _NOT_FOR_THE_RUNNER = "nhwc_inputs", "quantized_io", "checked_outputs"
 
 
@@ -118,9 +118,9 @@ def _lowered(
         program = export(decoder, checked[0], "forward", ({1: torch.export.Dim("tokens", min=1, max=step)}, None))
         refuse_training_mode(program)
         announce("Running the text through the model")
-        return {
-            "forward": Method(program, decoder, checked[0], calibration_calls(decoder, calibration or [text]), checked)
-        }
+        seen = calibration_calls(decoder, calibration or [text])
+        unseen = calibration_calls(decoder, [text[: given.context]])[:_UNSEEN_CALLS] if evaluation else []
+        return {"forward": Method(program, decoder, checked[0], seen, unseen, checked=checked)}
 
     constants: dict[str, Any] = {"get_max_seq_len": step, "get_max_context_len": given.context}
     constants |= {
@@ -137,5 +137,6 @@ def _lowered(
     remarks = [cost(result.report, step)]
     if given.verify:
         announce("Scoring the text")
-        remarks.insert(0, quality(result, decoder, text))
+        source = "the evaluation text" if evaluation else "the calibration text" if calibration else "its own text"
+        remarks.insert(0, quality(result, decoder, text, source))
     return result.with_remarks(filter(None, remarks))

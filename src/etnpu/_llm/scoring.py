@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 SCORED_TOKENS = 32
 
 
-def quality(result: LoweredModel, decoder: Decoder, tokens: Tensor) -> str:
+def quality(result: LoweredModel, decoder: Decoder, tokens: Tensor, source: str) -> str:
     """A call predicts one token, so the calls are as long as the text allows, to reach late positions."""
     tokens = tokens[: decoder.context]
     size = min(max((len(tokens) - 1) // SCORED_TOKENS, 1), decoder.step)
@@ -35,8 +35,8 @@ def quality(result: LoweredModel, decoder: Decoder, tokens: Tensor) -> str:
     ours, theirs = (float(F.cross_entropy(each, tokens[ends]).exp()) for each in (got, wanted))
     agreement = float((got.argmax(-1) == wanted.argmax(-1)).double().mean())
     return (
-        f"On {count} tokens up to position {int(ends[-1])}, the file's perplexity is {ours:,.2f} and the float model's "
-        f"{theirs:,.2f}. Their top-1 agreement is {percent(agreement)}."
+        f"On {count} tokens of {source}, up to position {int(ends[-1])}, the file's perplexity is {ours:,.2f} "
+        f"and the float model's {theirs:,.2f}. Their top-1 agreement is {percent(agreement)}."
     )
 
 

@@ -33,7 +33,7 @@ def goal_of(job: Job) -> Goal:
         raise InputError("`min_sqnr` and `metric` are for a model of one method. With several, use `tolerance`.")
     held_out = split(as_inputs(method.program, method.calibration), job.held_out)[1] if job.held_out else ()
     samples = (
-        as_inputs(method.program, method.evaluation)
+        as_inputs(method.program, method.checked or method.evaluation)
         or held_out
         or as_inputs(method.program, method.samples)[:_MOST_CALIBRATION_SAMPLES]
     )

@@ -105,6 +105,8 @@ def _in_their_order(job: Job) -> Labelled:
 def _chosen(job: Job, prepared: Prepared, name: str, tolerance: float, is_stateful: bool) -> Labelled:
     method, most = job.methods[name], job.settings.max_checked_samples
     samples, kind = method.samples, "evaluation" if method.evaluation else "calibration"
+    if method.checked:
+        return [(Call(name, *sample), f"call {at:,} of the check") for at, sample in enumerate(method.checked, 1)]
     if not (method.evaluation or method.calibration):
         return [(Call(name, *sample), _EXAMPLE) for sample in samples]
     is_scored = prepared.quantized and len(method.evaluation) > most and (len(job.methods) == 1 or not is_stateful)

@@ -38,11 +38,12 @@ class Method:
     evaluation: Sequence[Sample]
     judged: Collection[int] | None = None  # The outputs that count. None is all of them.
     turns: Sequence[int] = ()  # If its samples came in one list with other methods', their places there.
+    checked: Sequence[Sample] = ()  # The calls to run the result on, where its samples cannot be run in a row.
 
     @property
     def samples(self) -> Sequence[Sample]:
         """The best that there are to judge a result by."""
-        return self.evaluation or self.calibration or ([self.example] if self.example else [])
+        return self.checked or self.evaluation or self.calibration or ([self.example] if self.example else [])
 
 
 @dataclass(frozen=True)

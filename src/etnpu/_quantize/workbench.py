@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from etnpu._errors import InputError, suggestion
-from etnpu._progress import Announce
+from etnpu._progress import Announce, counted
 from etnpu._quantize import side_branch, smoothing, tables
 from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe, rename
 from etnpu._quantize.plan import Plan
@@ -138,9 +138,7 @@ class Workbench:
         return Realized(plan, observe(module, quantizer, self.counted("calibrating")), replaced)
 
     def counted(self, doing: str) -> Iterator[Inputs]:
-        for number, sample in enumerate(self.samples, 1):
-            self.announce(STAGE, f"{doing}, sample {number:,} of {len(self.samples):,}")
-            yield sample
+        return counted(self.samples, self.announce, STAGE, f"{doing}, sample")
 
     def _formats(self, module: GraphModule, plan: Plan) -> dict[Node, Format]:
         ops = {node.name: node for node in module.graph.nodes if node.op == "call_function"}
