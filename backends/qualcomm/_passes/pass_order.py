@@ -37,6 +37,7 @@ from etnpu.backends.qualcomm._passes.split_heads import SplitHtpHeads
 from etnpu.backends.qualcomm._passes.unpack_projections import UnpackProjections
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
+from etnpu.backends.transforms.folding.fold_renorms import FoldRenorms
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
 from etnpu.backends.transforms.narrow_work import NarrowWork
 from etnpu.backends.transforms.ranges.angles import ReduceAngles
@@ -47,6 +48,7 @@ from etnpu.backends.transforms.strided.functionalize import Functionalize
 # fmt: off
 ANNOTATION = (
     InlineRegions,
+    FoldRenorms,
     WidenHalves,
     FoldWeights,
     Functionalize,
@@ -75,6 +77,7 @@ ANNOTATION = (
 
 EXPORT = (
     InlineRegions,
+    FoldRenorms,
     Bfloat16AsFloat16,
     DecomposeUnencodableQdq,
     FunctionalizeForRules,

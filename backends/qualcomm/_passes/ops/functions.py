@@ -16,12 +16,13 @@ from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
-from etnpu.backends.transforms.rewrite.samples import between, sample
+from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.encoding import FP16_MAX
-from etnpu.exir.graph.op import Op
+from etnpu.exir.graph.kinds import Kind
+from etnpu.exir.graph.op import Op, is_tensor
 
 aten = torch.ops.aten
 
@@ -75,6 +76,28 @@ def scaled_elu(op: Op, build: Builder) -> Node:
     below = build(aten.exp.default, build.times(build(aten.clamp.default, x, None, 0), input_scale))
     below = build.times(build(aten.sub.Tensor, below, 1), alpha)
     return build.times(build(aten.add.Tensor, build(aten.relu.default, x), below), scale)
+
+
+def _is_tested_for_zero(node: Node) -> bool:
+    readers = map(Op, node.users)
+    return any(
+        op.dtype == torch.bool or (op.is_(Kind.MOVE) and _is_tested_for_zero(op.node))
+        for op in readers
+        if is_tensor(op.node)
+    )
+
+
+@rule(
+    aten.elu,
+    when=lambda op: op.is_float and _is_tested_for_zero(op.node),
+    needs=[floats],
+    at=Stage.EXPORT,
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[sample(lambda x: F.elu(x.relu()) == 0, distinct(4, 2), modes="fp16")],
+)
+def elu_that_is_compared(op: Op, build: Builder) -> Node:
+    """In fp16, its value at 0 is not quite 0. Before a comparison, it becomes `relu` and `exp` too."""
+    return scaled_elu(op, build)
 
 
 def _is_log_of_small_range(op: Op) -> bool:
@@ -166,6 +189,8 @@ def near_zero(x: Tensor, op: Op) -> Tensor:
 
 
 _EXP_IS_ZERO = -32.0  # in fp16
+_HARMLESS_POWER = 5  # Up to here, no fp16 number has a power that is small enough for the fault.
+_SMALLEST_NORMAL = torch.finfo(torch.float16).tiny
 
 
 @rule(
@@ -179,3 +204,36 @@ _EXP_IS_ZERO = -32.0  # in fp16
 def exp_far_below_zero(op: Op, build: Builder) -> Node:
     """In fp16 it gives ±131,008 in bands below -88. The operand is clamped where the result is zero already."""
     return build.update(self=build(aten.clamp.default, op["self"], _EXP_IS_ZERO, FP16_MAX))
+
+
+def _may_vanish(op: Op) -> bool:
+    exponent = op.number("exponent")
+    return op.is_float and op.source.is_float and (exponent is None or abs(exponent) > _HARMLESS_POWER)
+
+
+@rule(
+    *(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar),
+    when=_may_vanish,
+    at=Stage.DELEGATE,
+    otherwise=cpu("HTP's fp16 power is wrong far below its smallest number"),
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[
+        sample(
+            lambda x: (x**20, 2 ** (x - 140), x ** (x + 30)),
+            lambda: torch.tensor([0, 1e-3, 0.01, 1, 0.9]),
+            modes="fp16",
+        )
+    ],
+)
+def power_far_below_one(op: Op, build: Builder) -> Node:
+    """`pow` has the same fault. Where the result's logarithm is that low, zero is selected."""
+
+    def number(value: float) -> Node:
+        return build(aten.full.default, [1] * op.rank, value, dtype=op.dtype)
+
+    exponent = op["exponent"] if is_tensor(op["exponent"]) else number(op["exponent"])
+    size = build(aten.clamp.default, build(aten.abs.default, op["self"]), _SMALLEST_NORMAL, FP16_MAX)
+    vanishes = build(
+        aten.lt.Tensor, build(aten.mul.Tensor, build(aten.log.default, size), exponent), number(_EXP_IS_ZERO)
+    )
+    return build(aten.where.self, vanishes, number(0), build.again())

@@ -70,14 +70,16 @@ def is_nonzero(build: Builder, node: Node) -> Node:
 @rule(
     *(aten.__lshift__, aten.__rshift__, aten.bitwise_left_shift, aten.bitwise_right_shift),
     when=_is_wide,
-    needs=[Need("a Python number from 0 to 30", lambda op: isinstance(op["other"], int) and 0 <= op["other"] < 31)],
+    needs=[Need("one known number from 0 to 30", lambda op: op.number("other") in range(31))],
     why=MISSING_FORM.refusal,
     samples=[sample(lambda i: (i << 3, i >> 2), _LARGE, modes="fp16")],
 )
 def shift(op: Op, build: Builder) -> Node:
     """`*` and `//`."""
     is_left = op.is_(aten.__lshift__, aten.bitwise_left_shift)
-    return build(aten.mul.Tensor if is_left else aten.floor_divide.default, op["self"], 1 << op["other"])
+    return build(
+        aten.mul.Tensor if is_left else aten.floor_divide.default, op["self"], 1 << int(op.number("other") or 0)
+    )
 
 
 def _divides_integers(op: Op) -> bool:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
@@ -346,3 +347,23 @@ def uneven_split(op: Op, build: Builder) -> list[Node]:
 def fill_that_keeps_more_than_a_shape(op: Op) -> bool:
     """Stock makes a new tensor of the number's type, which loses the tensor's own type and a write in place."""
     return op.is_(aten.fill_) or op.dtype != torch.float32 or not isinstance(op["value"], float)
+
+
+@rule(
+    *(aten.permute_copy, aten.expand_copy, aten.repeat, aten.cat),
+    when=lambda op: op.dtype in (torch.uint8, torch.int8) and not op.source.is_weight and not op.is_quantized,
+    needs=[static_shapes],
+    at=Stage.EDGE,
+    why=MISSING_FORM.refusal,
+    samples=[
+        sample(
+            lambda x: (x.permute(0, 3, 1, 2) / 255, torch.cat([x, x], 1) / 2, x.expand(2, 4, 6, 3) / 2),
+            integers(1, 4, 6, 3, low=0, high=256, dtype=torch.uint8),
+            modes="fp16",
+        )
+    ],
+)
+def movement_of_bytes(op: Op, build: Builder) -> Node:
+    """HTP transposes, tiles and joins no plain bytes, such as a camera's. They are moved as int32."""
+    args = map_arg(op.node.args, lambda each: build.cast(each, torch.int32))
+    return build.cast(build(op.aten, *args, **op.node.kwargs), op.dtype)

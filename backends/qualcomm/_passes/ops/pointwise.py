@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from executorch.backends.qualcomm.builders import qnn_constants as qnn_ops
+from torch import Tensor
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
@@ -266,3 +267,46 @@ def nearly_symmetric_factor(op: Op, build: Builder) -> Node:
 def encode_anew(codes: Node, encoding: Encoding) -> None:
     for node in (codes, *codes.users):
         node.args = (node.args[0], *encoding.arguments)
+
+
+def _adds_nothing(op: Op) -> bool:
+    is_alike = is_tensor(op["self"]) and (op.source.dtype, op.source.shape) == (op.dtype, op.shape)
+    return op.number("other") == 0 and op.dtype.is_floating_point and is_alike
+
+
+def _from_zero(x: Tensor) -> Tensor:
+    first, second = x.sigmoid().unbind(1)
+    return torch.stack([state := first + 0.0, second + 0.9 * state], 1)
+
+
+@rule(
+    *(aten.add.Tensor, aten.sub.Tensor),
+    when=_adds_nothing,
+    needs=[static_shapes],
+    at=Stage.ANNOTATION,
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[sample(_from_zero, (1, 2, 8), modes="8a8w", tolerance=0.03)],
+)
+def sum_with_zero(op: Op, build: Builder) -> Node:
+    """HTP drops it, and with it the change of encoding, as in the first step of a recurrence. It is left out."""
+    return build(aten.clone.default, op["self"])
+
+
+@unfixable(
+    aten.mul.Tensor,
+    otherwise=cpu("HTP crashes on a 3-d convolution of a product with zero"),
+    why=QNN_2_51_FAULT.crash,
+    samples=[
+        sample(
+            lambda conv, x: conv(x * 0),
+            (1, 2, 4, 4, 4),
+            layer=lambda: torch.nn.Conv3d(2, 3, 2),
+            modes="fp16",
+            whole=False,
+        )
+    ],
+)
+def zeros_for_a_3d_convolution(op: Op) -> bool:
+    """The emulator crashes on a 3-d convolution of `x * 0` in fp16."""
+    is_zero = op.is_float and op.rank == 5 and op.number("other") == 0
+    return is_zero and any("conv" in Op(user).name for user in op.node.users)

@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etnpu._compat.private.qualcomm import stock
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.ops.statistics import UNSPELLED, dtype_option, has_dims, reduced_dims
 from etnpu.backends.transforms.rewrite.rule import Stage, as_usual, cpu, static_shapes
-from etnpu.backends.transforms.rewrite.samples import distinct, masks, sample
+from etnpu.backends.transforms.rewrite.samples import between, distinct, masks, sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize
@@ -97,6 +98,18 @@ def running_sum_in_8_bits(op: Op, build: Builder) -> Node:
     moved = build.encode(build(aten.permute.default, op["self"], order), op.source.encoding)
     summed = build.encode(build.again(self=moved, dim=op.rank - 1), op.encoding)
     return build(aten.clone.default, build(aten.permute.default, summed, order), memory_format=torch.contiguous_format)
+
+
+@unfixable(
+    aten.cumsum,
+    otherwise=cpu("HTP's 8-bit running sum overflows beyond 256 terms: quantize it to 16 bits"),
+    why=QNN_2_51_FAULT.wrong_values,
+    samples=[sample(lambda x: x.tanh().cumsum(-1), between(1, 2, 2, 600), modes="8a8w", whole=False, tolerance=0.03)],
+)
+def long_running_sum_in_8_bits(op: Op) -> bool:
+    """It adds the codes up in 16 bits, which hold 256 of them."""
+    source = op.source.encoding
+    return bool(source and source.bits <= 8 and op.rank) and statically_known_true(op.shape[op["dim"]] > 256)
 
 
 def _plain_dims(op: Op) -> list[int]:
