@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from etnpu.backends.qualcomm import emulator, lowering
 from etnpu.backends.qualcomm._passes.recompose_rms_norm import RecomposeRmsNorm
 from etnpu.backends.qualcomm.chip import QualcommChip
 from etnpu.backends.qualcomm.cost.estimate import estimate_delegate
+from etnpu.backends.qualcomm.device import connected
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
 from etnpu.backends.qualcomm.utils import sdk
@@ -30,7 +33,7 @@ from etnpu.exir.backend.backend import Backend, Chip, Memory
 from etnpu.exir.backend.estimate import Estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.backend.refusals import with_retries
-from etnpu.exir.backend.runtime import LoadedPte
+from etnpu.exir.backend.runtime import Site, current_site
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.state.forms import converting_state
 
@@ -92,6 +95,12 @@ class QualcommBackend(Backend):
     def why_not_loadable(self, delegate: LoweredBackendModule) -> str | None:
         return emulator.why_not_loadable(delegate)
 
+    def device(self, serial: str, build_folder: Path, sdk_root: Path | None, chip: str) -> AbstractContextManager[Site]:
+        return connected(serial, build_folder, sdk_root, chip)
+
+    def chip_of(self, delegate: LoweredBackendModule) -> str:
+        return Target.of(delegate.compile_specs).socs[0].name
+
     def runs_in_a_fork(self) -> bool:
         return not emulator.is_running()
 
@@ -102,7 +111,7 @@ class QualcommBackend(Backend):
         node.meta = {**node.meta, QCOM_QUANTIZED_IO: True}
 
     def run_delegate(self, delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
-        return LoadedPte(delegate.buffer()).run(delegate.original_module, inputs)
+        return current_site().load(delegate.buffer()).run(delegate.original_module, inputs)
 
     def run_part(self, delegate: LoweredBackendModule, part: ExportedProgram, inputs: Sequence[Any]) -> list[Any]:
         return emulator.run_as(delegate, part, inputs)

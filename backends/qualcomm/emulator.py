@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu.backends.qualcomm.utils.sdk import ensure_sdk
-from etnpu.exir.backend.runtime import LoadedPte, laid_out
+from etnpu.exir.backend.runtime import current_site, laid_out
 from etnpu.exir.graph.encoding import Encoding
 from etnpu.exir.graph.stored import user_inputs
 
@@ -30,7 +30,9 @@ def run_as(delegate: LoweredBackendModule, program: ExportedProgram, inputs: Seq
         compiled = to_backend(delegate.backend_id, program, delegate.compile_specs)
     # QNN takes all memory as contiguous, whatever dim order the graph gives a tensor.
     pairs = zip(inputs, user_inputs(program), strict=True)
-    outputs = LoadedPte(compiled.buffer()).run(program, [_labelled_as(x, slot.meta["val"]) for x, slot in pairs])
+    outputs = (
+        current_site().load(compiled.buffer()).run(program, [_labelled_as(x, slot.meta["val"]) for x, slot in pairs])
+    )
     return [y.permute(y.dim_order()).reshape(y.shape) for y in outputs]
 
 

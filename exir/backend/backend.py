@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from executorch.exir.backend.partitioner import Partitioner
@@ -13,8 +14,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from etnpu._compat.private.torch import OpOverload
+from etnpu._errors import InputError
 from etnpu.exir.backend.estimate import Estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
+from etnpu.exir.backend.runtime import Site
 from etnpu.exir.graph.encoding import Encoding
 
 
@@ -94,6 +97,15 @@ class Backend(Protocol):
     def why_not_loadable(self, delegate: LoweredBackendModule) -> str | None:
         """What is known to keep its desktop runner from loading `delegate`, and the way out."""
         return None
+
+    def device(self, serial: str, build_folder: Path, sdk_root: Path | None, chip: str) -> AbstractContextManager[Site]:
+        """An Android device with this chip. Raises InputError if it cannot be used."""
+        raise InputError(
+            f"`device` is for Qualcomm's phones. For {chip or 'a board'}, save a .bpte, which checks itself."
+        )
+
+    def chip_of(self, delegate: LoweredBackendModule) -> str:
+        return ""
 
     def runs_in_a_fork(self) -> bool:
         """Whether a child that is forked now could run them."""

@@ -101,8 +101,8 @@ def _groups(programs: Mapping[str, ExportedProgram], by_name: bool) -> list[dict
 class _StateArena:
     """The state of several methods, apart from their activations: a runtime that shares one arena shares both.
 
-    Such a runtime gives the arena the largest size that any method declares. So only one of the methods that share state
-    declares the true size, and a runtime that would give each its own copy cannot load the others.
+    Such a runtime gives the arena the largest size that any method declares. So only one of the methods that share
+    state declares the true size, and a runtime that would give each its own copy cannot load the others.
     """
 
     def __init__(self) -> None:

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from etnpu._device import Device
     from etnpu._errors import CheckError, CompilerCrashError, InputError
     from etnpu._inputs import call
     from etnpu._install import install, installed, uninstall
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckError",
     "CompilerCrashError",
+    "Device",
     "InputError",
     "call",
     "install",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "CheckError": "etnpu._errors",
     "CompilerCrashError": "etnpu._errors",
+    "Device": "etnpu._device",
     "InputError": "etnpu._errors",
     "call": "etnpu._inputs",
     "lower": "etnpu._lower.entry",

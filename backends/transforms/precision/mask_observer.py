@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torchao.quantization.pt2e import MinMaxObserver, MovingAverageMinMaxObserver
 
 from etnpu.backends.transforms.precision.masks import HUGE
@@ -72,24 +73,28 @@ class _IgnoresMask:
     def largest_ordinary(self) -> float:
         return max(-self.lowest, self.highest)
 
-    def ordinary(self, x: torch.Tensor) -> torch.Tensor:
-        return x.detach()[x.abs() * self.gain < HUGE]
+    def ordinary_extremes(self, x: torch.Tensor) -> tuple[float, float]:
+        """Both reach at least to zero."""
+        values = x.detach()
+        low, high = map(float, values.aminmax())
+        if max(-low, high) * self.gain >= HUGE:
+            low, high = map(float, values.where(values.abs() * self.gain < HUGE, 0).aminmax())
+        return min(low, 0), max(high, 0)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         values = x.detach().float()
-        if self.sees_rows and values.numel():
+        if not values.numel():
+            return x
+        if self.sees_rows:
             self.lowest_row_peak = min(self.lowest_row_peak, float(values.amax(-1).min()))
-        is_huge = values.abs() * self.gain >= HUGE
-        ordinary, huge = values[~is_huge], values[is_huge].clamp(-1e30, 1e30)
-        if ordinary.numel():
-            self.lowest, self.highest = (
-                min(self.lowest, float(ordinary.min())),
-                max(self.highest, float(ordinary.max())),
-            )
-        if huge.numel():
-            self.smallest_huge = min(self.smallest_huge, float(huge.abs().min()))
-            self.huge_signs |= {bool(huge.min() > 0), bool(huge.max() > 0)}
-        super().forward(x)  # type: ignore[misc]
+        ends = torch.stack(values.aminmax())
+        low, high = self.ordinary_extremes(values)
+        self.lowest, self.highest = min(self.lowest, low), max(self.highest, high)
+        if signs := {end > 0 for end in ends.tolist() if abs(end) * self.gain >= HUGE}:
+            sizes = F.threshold(values.abs(), HUGE / self.gain * (1 - 1e-6), math.inf)
+            self.smallest_huge = min(self.smallest_huge, float(sizes.min()), 1e30)
+            self.huge_signs |= signs
+        super().forward(ends)  # type: ignore[misc]
         return x
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -38,6 +38,7 @@ constexpr char kUsage[] = R"(Usage: qnn_executor_runner [--flag VALUE]...
   --input_shape_path FILE         for dynamic shapes: a line such as "1, 3, 8" for each input
   --output_shape_path FILE        the same for the outputs, which are checked against it
   --performance_output_path FILE  receives the mean time of a run, in milliseconds
+  --iteration 1, --etdump_path FILE  taken because ExecuTorch's adb helper passes them, and of no effect
 
 LD_LIBRARY_PATH must name the folder that holds libQnnHtp.so.
 )";
@@ -70,6 +71,8 @@ Flags parse_flags(const Words& words) {
       {"--input_shape_path", ""},
       {"--output_shape_path", ""},
       {"--performance_output_path", ""},
+      {"--iteration", "1"},
+      {"--etdump_path", ""},
   };
   for (size_t i = 0; i < words.size(); ++i) {
     const size_t equals = words[i].find('=');
@@ -234,6 +237,9 @@ std::string method_name(Module& module, size_t index) {
 
 void run(const Flags& flags) {
   const std::string& model_path = flags.at("--model_path");
+  if (flags.at("--iteration") != "1") {
+    fail("--iteration must be 1");
+  }
   open_file(model_path);
   Module module(model_path);
   check(module.load(et::Program::Verification::InternalConsistency), "load " + model_path + " as a .pte");

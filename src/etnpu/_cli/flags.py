@@ -15,8 +15,9 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a .pt2 (trust it: loading can run code), or a language model's folder or name")
     add("--soc", required=True, help="a Qualcomm SoC such as SM8650, or ethos-u85-256, TOSA-1.0+INT and the like")
-    add("-o", "--output", required=True, metavar="FILE.pte", help="replaced only if every step and check succeeds")
+    add("-o", "--output", required=True, metavar="FILE.pte", help="or FILE.bpte, which holds the checked samples too")
     add("--report", metavar="FILE.json|.html", help="save what was delegated, what was not, and why")
+    add("--etrecord", dest="save_etrecord", metavar="FILE", help="save what maps a device's profile to your source")
     add("--estimate", action=argparse.BooleanOptionalAction, help="add the compiler's estimate of the cycles")
     add("-v", "--verbose", action="store_true", help="show the logs of ExecuTorch and the vendor's compiler")
 
@@ -41,10 +42,14 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add = boundaries.add_mutually_exclusive_group().add_argument
     add("--nhwc-input", dest="nhwc_inputs", action="append", metavar="NAME", help="take this input as [N, H, W, C]")
     add("--nhwc-inputs", action="store_const", const=True, help="the same for each image of up to four channels")
-    boundaries.add_argument("--quantized-io", action="store_true", help="take and return codes in place of floats")
+    add = boundaries.add_mutually_exclusive_group().add_argument
+    add("--quantized-io", action="store_true", help="take and return codes in place of floats")
+    add("--java-io", dest="quantized_io", action="store_const", const="java", help="the same, in types that Java has")
 
     add = parser.add_argument_group("checks").add_argument
     add("--verify", action=argparse.BooleanOptionalAction, help="compare the result with PyTorch and mend it (default)")
+    add("--device", metavar="SERIAL", help="run the check on this phone, through adb")
+    add("--device-build", metavar="FOLDER", help="ExecuTorch's build for Android, for --device")
     add("--check-output", dest="checked_outputs", nargs="+", action="extend", metavar="NAME", help="judge only these")
     add("--tolerance", type=_share, metavar="SHARE", help="the largest error (default: 0.02, or 0.1 if quantized)")
     add("--max-checked-samples", type=int, metavar="N", help="how many samples the check runs (default: 8)")
@@ -98,7 +103,7 @@ def add_generate_options(parser: argparse.ArgumentParser) -> None:
 def with_flags(text: str) -> str:
     """Turns the options that a text names in backticks into flags: `quantize="8a8w"` into --quantize 8a8w."""
     add_lower_options(parser := argparse.ArgumentParser())
-    flags = {action.dest: action for action in actions_of(parser) if action.option_strings}
+    flags = {action.dest: action for action in actions_of(parser) if action.option_strings and action.const != "java"}
 
     def flag(found: re.Match[str]) -> str:
         name, value = found.groups()

@@ -19,6 +19,7 @@ from etnpu._cli.errors import CommandError
 from etnpu._cli.flags import with_flags
 from etnpu._cli.outcome import Outcome
 from etnpu._cli.worker import in_worker, stopped_by_signals
+from etnpu._device import Device
 from etnpu._files import check_readable, check_writable, replacing
 from etnpu._lower.settings import Settings
 from etnpu._progress import Announce, shown_stages
@@ -27,7 +28,12 @@ from etnpu._quantize.plan import Plan
 
 def lower(options: Namespace) -> None:
     given = {name: value for name in Settings.names() if (value := getattr(options, name, None)) is not None}
-    settings = Settings(**given)
+    if (options.device is None) != (options.device_build is None):
+        raise CommandError("--device and --device-build go together: a serial, and ExecuTorch's build for Android.")
+    given |= {"device": options.device and Device(options.device, options.device_build)}
+    settings = Settings(**given, etrecord=options.save_etrecord is not None)
+    if Path(options.output).suffix.lower() == ".bpte" and not settings.verify:
+        raise CommandError("A .bpte holds the checked samples, so it cannot be made with --no-verify.")
     if options.save_plan is not None and not settings.quantizes:
         raise CommandError("--save-plan has no effect without --quantize.")
     check_tools(settings.soc)
@@ -69,6 +75,7 @@ def _check_files(options: Namespace) -> None:
     read |= {role: path for role, path in samples.items() if not os.path.isdir(path)}
     read |= _given({"the plan": options.plan})
     written = _given({"the output": options.output, "the report": options.report, "the saved plan": options.save_plan})
+    written |= _given({"the ETRecord": options.save_etrecord})
     for role, path in read.items():
         check_readable(path, role)
     for (role, path), (later_role, later) in itertools.combinations((read | written).items(), 2):

@@ -38,7 +38,10 @@ def work(options: Namespace, settings: Settings, folder: Path, announce: Announc
             if options.save_plan and result.plan:
                 result.plan.save(path := folder / "plan.json")
                 outcome.files.append((path, options.save_plan))
-            result.save(path := folder / "model.pte")
+            if options.save_etrecord:
+                result.save_etrecord(path := folder / "etrecord.bin")
+                outcome.files.append((path, options.save_etrecord))
+            result.save(path := folder / f"lowered{Path(options.output).suffix}")
             outcome.files.append((path, options.output))
     if options.report and report:
         report.save(path := folder / f"report{Path(options.report).suffix}")

@@ -8,11 +8,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.passes.quantize_io_pass import get_config_method_name
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._backends import backend_of_delegate
@@ -30,8 +32,9 @@ from etnpu._verify.result import percent
 from etnpu.exir.backend.apart import Crash
 from etnpu.exir.backend.compiling import compile_again
 from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import set_value
 from etnpu.exir.graph.stored import user_inputs, user_results
-from etnpu.exir.passes.boundaries import TO_NHWC, BoundaryEditor
+from etnpu.exir.passes.boundaries import TO_NHWC, BoundaryEditor, is_delegate_result
 
 _MOST_IMAGE_CHANNELS = 4
 
@@ -82,6 +85,8 @@ def _with_new_forms(job: Job, plain: Compiled) -> tuple[Compiled, dict[str, list
     scaled = [each for each in itertools.chain(*changed.values()) if each.scale is not None]
     if job.settings.quantized_io and not scaled:
         raise InputError("`quantized_io` has no effect, since no input or output is quantized. Add `quantize`.")
+    if job.settings.quantized_io == "java":
+        changed = {name: [_for_java(editors[name].program, each) for each in own] for name, own in changed.items()}
     set_programs(edge, {name: editor.finish() for name, editor in editors.items()})
     set_constant_methods(edge, {**(constant_methods_of(edge) or {}), **dict(_constant_methods(scaled))})
     for name, editor in editors.items():
@@ -109,6 +114,20 @@ def _edit(method: str, editor: BoundaryEditor, nhwc: Sequence[int], quantized: b
             yield _record(method, "input", index, slot, encoding, is_nhwc=index in nhwc)
     for index, encoding in editor.return_codes().items() if quantized else ():
         yield _record(method, "output", index, user_results(editor.program)[index], encoding, is_nhwc=False)
+
+
+def _for_java(program: ExportedProgram, boundary: Boundary) -> Boundary:
+    """Java passes a `short[]` as a float16 tensor, and QNN takes the bytes as they are."""
+    if boundary.dtype not in ("uint16", "int16"):
+        return boundary
+    node = (user_inputs if boundary.kind == "input" else user_results)(program)[boundary.index]
+    others = [user for user in node.users if user.op != "output" and user.target is not executorch_call_delegate]
+    if others or not (boundary.kind == "input" or is_delegate_result(node)):
+        raise InputError(f'The CPU works on {boundary.kind} {boundary.index}, so `quantized_io="java"` cannot apply.')
+    set_value(node, node.meta["val"].half())
+    for call in node.all_input_nodes:
+        set_value(call, [node.meta["val"] if at == node.args[1] else each for at, each in enumerate(call.meta["val"])])
+    return dataclasses.replace(boundary, dtype="float16", holds=boundary.dtype)
 
 
 def _record(method: str, kind: str, index: int, node: Node, encoding: Encoding | None, *, is_nhwc: bool) -> Boundary:
@@ -142,7 +161,7 @@ def _check(job: Job, plain: Compiled, result: Compiled, changed: dict[str, list[
         for name, method in job.methods.items()
         for sample in itertools.islice(method.samples, job.settings.max_checked_samples)
     ]
-    converted = [(name, _converted(values, changed[name], "input")) for name, values in calls]
+    converted = [(name, in_programs_form(values, changed[name], "input")) for name, values in calls]
 
     def keeping_state(run: Run) -> Run:
         keeper = StateKeeper(result.edge, run)
@@ -151,7 +170,7 @@ def _check(job: Job, plain: Compiled, result: Compiled, changed: dict[str, list[
     new = run_lowered(result.serialized, converted, through=keeping_state)
     runs = zip(calls, run_lowered(plain.serialized, calls), new)
     for (name, _), before, after in runs:
-        for index, (wanted, got) in enumerate(zip(before, _converted(after, changed[name], "output"), strict=True)):
+        for index, (wanted, got) in enumerate(zip(before, _as_the_model_gives(after, changed[name]), strict=True)):
             if (error := relative_error(got, wanted)) > tolerance:
                 raise CheckError(
                     f"With the new inputs and outputs, output {index} of '{name}' is off by {percent(error)}. "
@@ -159,13 +178,23 @@ def _check(job: Job, plain: Compiled, result: Compiled, changed: dict[str, list[
                 )
 
 
-def _converted(values: Sequence[Any], boundaries: Sequence[Boundary], kind: str) -> list[Any]:
-    """The model's inputs as the program takes them, or the program's outputs as the model gives them."""
+def in_programs_form(values: Sequence[Any], boundaries: Iterable[Boundary], kind: str) -> list[Any]:
     values = list(values)
     for each in (each for each in boundaries if each.kind == kind):
         value = values[each.index]
         if each.scale is not None:
-            encoding = Encoding(each.scale, each.zero_point, each.quant_min, each.quant_max)  # type: ignore[arg-type]
-            value = encoding.encode(value).to(getattr(torch, each.dtype)) if kind == "input" else encoding.decode(value)
+            codes = _encoding(each).encode(value).to(getattr(torch, each.holds or each.dtype))
+            value = codes.view(getattr(torch, each.dtype))
         values[each.index] = value.permute(TO_NHWC).contiguous() if each.is_nhwc else value
     return values
+
+
+def _as_the_model_gives(outputs: Sequence[Any], boundaries: Iterable[Boundary]) -> list[Any]:
+    values = list(outputs)
+    for each in (each for each in boundaries if each.kind == "output"):
+        values[each.index] = _encoding(each).decode(values[each.index].view(getattr(torch, each.holds or each.dtype)))
+    return values
+
+
+def _encoding(each: Boundary) -> Encoding:
+    return Encoding(each.scale, each.zero_point, each.quant_min, each.quant_max)  # type: ignore[arg-type]

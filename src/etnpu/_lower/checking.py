@@ -54,7 +54,10 @@ def check_lowered(job: Job, prepared: Prepared, compiled: Compiled, tolerance: f
         if not findings[-1].verification:
             return findings[-1]
     worst = max((each.verification for each in findings), key=lambda each: each.error)
-    return Finding(dataclasses.replace(worst, calls=sum(each.verification.calls for each in findings)))
+    return Finding(
+        dataclasses.replace(worst, calls=sum(each.verification.calls for each in findings)),
+        passed=[one for each in findings for one in each.passed],
+    )
 
 
 def _check(job: Job, prepared: Prepared, compiled: Compiled, run: Labelled, tolerance: float) -> Finding:

@@ -81,7 +81,8 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         skip_nodes: Nodes to leave on the CPU, by their ids in the report.
         require_full_delegation: Fail if the CPU has to compute anything.
         nhwc_inputs: The names of the inputs to take as [N, H, W, C], or True for every image.
-        quantized_io: Take and return codes in place of floats.
+        quantized_io: Take and return codes in place of floats. "java" declares 16-bit codes as float16,
+            since Java has no uint16 tensor.
         share_weights: Let several methods share one copy of their weights.
         state: "caller" makes inputs of the state and returns its new rows, for a loader that shares none.
         constant_methods: Values by name, which the file returns from methods of those names.
@@ -97,6 +98,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         plan: An earlier result's `plan`, or the path of a saved one, in place of `quantize`.
         bfloat16_as_float16: Run bfloat16 ops on HTP in fp16, and not on the CPU.
         verify: Run the result on the desktop, and compare it with `model`.
+        device: An `etnpu.Device`, on which to run that check in place of the desktop.
         tolerance: The largest error that passes. The default is 0.02, or 0.1 if quantized.
         checked_outputs: The positions or names of the outputs that count. By default all do.
         max_checked_samples: How many samples of each method the check runs.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from etnpu._backends import backend_for
 from etnpu._errors import CheckError, InputError
 from etnpu._install import install, installed
 from etnpu._lower.accuracy import Verdict, confirm, goal_of
@@ -30,10 +31,13 @@ from etnpu._lower.targets import find_target
 from etnpu._progress import Announce
 from etnpu._report import wording
 from etnpu._report.collect import report
+from etnpu._report.records import Measured
 from etnpu._report.result import Report
 from etnpu._report.signatures import linked_by
 from etnpu._report.summary import not_fully_delegated, nothing_delegated, summarize
 from etnpu._verify import advice
+from etnpu._verify.diagnosis import Finding
+from etnpu._verify.execution import checking_on
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
 from etnpu.exir import options
@@ -48,7 +52,8 @@ def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], 
         nhwc_positions(job)  # A wrong name fails before the work.
         mender = Mender(job)
         try:
-            return retrying(functools.partial(_round, job, mender), WrongResult, mender.mend)
+            with checking_on(settings.device, backend_for(chip.name), chip.name):
+                return retrying(functools.partial(_round, job, mender), WrongResult, mender.mend)
         except WrongResult as wrong:
             tried = f"\nThe model was lowered {mender.rounds} times, and is still wrong." * (mender.rounds > 1)
             verification = wrong.finding.verification
@@ -58,11 +63,12 @@ def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], 
 def _round(job: Job, mender: Mender) -> LoweredModel:
     compiled = _compiled(job, mender)
     verdict = _held_to_target(job, mender, compiled)
-    verification = _checked(job, mender.prepared, compiled, verdict) if job.settings.verify else None
+    finding = _checked(job, mender.prepared, compiled, verdict) if job.settings.verify else None
+    verification = finding.verification if finding else None
     if verdict and not verdict.is_met:
         raise _failure(_shortfall(job, mender.prepared, verdict), _result(job, mender, compiled, verification))
     compiled, verification = _with_shared_weights(job, mender.prepared, compiled, verification)
-    return _result(job, mender, compiled, verification, verdict)
+    return _result(job, mender, compiled, verification, verdict).with_samples(finding.passed if finding else ())
 
 
 def _installed_for(settings: Settings) -> contextlib.ExitStack:
@@ -94,7 +100,7 @@ def _held_to_target(job: Job, mender: Mender, compiled: Compiled) -> Verdict | N
     return confirm(job, goal_of(job), compiled) if job.demand.has_target and job.settings.verify else None
 
 
-def _checked(job: Job, prepared: Prepared, compiled: Compiled, verdict: Verdict | None) -> Verification:
+def _checked(job: Job, prepared: Prepared, compiled: Compiled, verdict: Verdict | None) -> Finding:
     """Where a metric is not met, the usual tolerance shows whether a fault is the cause."""
     misses_target = verdict is not None and not verdict.is_met
     demand = dataclasses.replace(job.demand, metric=None) if misses_target else job.demand
@@ -104,7 +110,7 @@ def _checked(job: Job, prepared: Prepared, compiled: Compiled, verdict: Verdict 
         save_reproduction(job, fault.program, fault.ops, advice.what_it_does(fault), finding.values)
     if not finding.verification and not (misses_target and finding.verification.cause == "quantization"):
         raise WrongResult(finding, compiled)
-    return finding.verification
+    return finding
 
 
 def _with_shared_weights(
@@ -128,7 +134,10 @@ def _result(
     if verification is None:
         job.announce("Serializing")
     listing = dataclasses.replace(
-        report(final.edge), quantization=prepared.analyses, linked=linked_by(final.serialized)
+        report(final.edge),
+        quantization=prepared.analyses,
+        linked=linked_by(final.serialized),
+        measured=_measured(job, verification),
     )
     _warn(job, prepared, listing)
     return LoweredModel(
@@ -143,6 +152,11 @@ def _result(
         next(iter(prepared.quantized.values())) if prepared.quantized and prepared.plan else None,
         verdict.text if verdict else "",
     )
+
+
+def _measured(job: Job, verification: Verification | None) -> tuple[Measured, ...]:
+    times, device = verification.milliseconds if verification else {}, job.settings.device
+    return tuple(Measured(method, device.serial, each) for method, each in times.items() if device)
 
 
 def _shortfall(job: Job, prepared: Prepared, verdict: Verdict) -> str:

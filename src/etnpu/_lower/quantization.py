@@ -21,9 +21,10 @@ from etnpu._quantize.graph import plain_graph
 from etnpu._quantize.held_out import split
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.shared_ranges import share_ranges
-from etnpu._quantize.workbench import Workbench
+from etnpu._quantize.workbench import WIDE, Workbench
 from etnpu._runner import FromState, Inputs, Picked, as_inputs
 from etnpu._simulation import State
+from etnpu.backends.transforms.precision.formats import FLOAT, format_of
 
 
 def quantize(job: Job, programs: Programs) -> Prepared:
@@ -61,7 +62,9 @@ def workbench(
     seen, held_out = split(as_inputs(program, method.calibration), start.held_out)
     further = [*padded_copies(program, seen), *map(FromState, itertools.cycle(seen), states)]
     seen = _joined(seen, further)
-    fit = fit_method(job, name, program, method.calibration, pins=False) if job.chip.float_type == "fp16" else None
+    is_mixed = job.settings.scheme not in job.chip.schemes or start.keep_float or _has_float_ops(program)
+    needs_fit = is_mixed and job.chip.float_type == "fp16"
+    fit = fit_method(job, name, program, method.calibration, pins=False) if needs_fit else None
     module = fit.module if fit else plain_graph(program)
     bench = Workbench(
         module,
@@ -88,6 +91,10 @@ def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]
         return Prepared(exported, str(job.settings.scheme), modules, None if others else plan, analyses)
     mix = " and ".join(dict.fromkeys([plan.scheme, *sorted(plan.ops.values())]))
     return Prepared(exported, mix, modules, plan, analyses)
+
+
+def _has_float_ops(program: ExportedProgram) -> bool:
+    return any(format_of(node, WIDE).scheme == FLOAT for node in program.graph.nodes)
 
 
 def _joined(first: Sequence[Inputs], second: Sequence[Inputs]) -> Sequence[Inputs]:

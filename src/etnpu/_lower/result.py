@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from executorch.exir import EdgeProgramManager, ExecutorchProgramManager
 
+from etnpu._errors import InputError
 from etnpu._files import replacing
 from etnpu._lower.callers_state import StateKeeper
 from etnpu._quantize.plan import Plan
 from etnpu._report import wording
 from etnpu._report.result import Report
 from etnpu._report.summary import summarize
+from etnpu._verify.diagnosis import Passed
 from etnpu._verify.eager import Model
 from etnpu._verify.execution import Run
 from etnpu._verify.result import Verification
@@ -41,6 +45,7 @@ class LoweredModel:
     quantized: Model | None = None  # Its Q/DQ model then, which PyTorch runs far faster than an emulator.
     _reached: str = ""
     _remarks: tuple[str, ...] = ()  # More lines for the summary.
+    _samples: Sequence[Passed] = ()
 
     @property
     def buffer(self) -> bytes:
@@ -48,9 +53,26 @@ class LoweredModel:
         return self.program.buffer
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the .pte. An existing file stays as it is until the new one is whole."""
+        """Writes the .pte, or under the name *.bpte, with the checked samples. An existing file stays until then."""
         with replacing(path) as draft, draft.open("wb") as file:
-            self.program.write_to_file(file)
+            if Path(path).suffix.lower() == ".bpte":
+                file.write(
+                    importlib.import_module("etnpu._lower.bundle").bundled(self.program, self.report, self._samples)
+                )
+            else:
+                self.program.write_to_file(file)
+
+    def save_etrecord(self, path: str | os.PathLike[str]) -> None:
+        """ExecuTorch's `Inspector` maps a device's profile to the model's source lines with it."""
+        try:
+            record = self.program.get_etrecord()
+        except RuntimeError:
+            raise InputError("There is no ETRecord. Lower with `etrecord=True`.") from None
+        with replacing(path) as draft:
+            record.save(draft)
+
+    def with_samples(self, passed: Sequence[Passed]) -> LoweredModel:
+        return replace(self, _samples=passed)
 
     def keeping_state(self, run: Run) -> StateKeeper:
         """After `state="caller"`: `keeper(method, *inputs)` calls `run(method, inputs)`, and passes the state on."""

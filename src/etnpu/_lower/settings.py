@@ -9,11 +9,13 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
 from typing import Any, Literal
 
+from etnpu._device import Device
 from etnpu._errors import InputError, check_tolerance
 from etnpu._judge.demand import Metric
 from etnpu._quantize.plan import BLOCK_SIZES, Plan, is_block_size
 
 AUTO = "auto"
+_FOR_JAVA = "quantized_io", "java"
 Samples = Iterable[Any] | str | os.PathLike[str]
 
 
@@ -29,7 +31,7 @@ class Settings:
     skip_nodes: Collection[str] = ()
     require_full_delegation: bool = False
     nhwc_inputs: bool | Collection[str] = ()
-    quantized_io: bool = False
+    quantized_io: bool | Literal["java"] = False
     share_weights: bool = True
 
     state: Literal["program", "caller"] = "program"
@@ -47,6 +49,7 @@ class Settings:
     bfloat16_as_float16: bool = True
 
     verify: bool = True
+    device: Device | None = None
     tolerance: float | None = None
     checked_outputs: Collection[int | str] = ()
     max_checked_samples: int = 8
@@ -80,7 +83,7 @@ class Settings:
         self._check_values()
         self._check_quantization_values()
         self._check_quantization()
-        for name in ("reproductions", *("tolerance", "min_sqnr", "metric") * (self.scheme != AUTO)):
+        for name in ("reproductions", "device", *("tolerance", "min_sqnr", "metric") * (self.scheme != AUTO)):
             if getattr(self, name) is not None and not self.verify:
                 raise InputError(f"`{name}` has no effect with `verify=False`.")
 
@@ -127,7 +130,7 @@ class Settings:
             raise InputError(f"`soc` must be a name such as 'SM8650', not {self.soc!r}.")
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if isinstance(field.default, bool) and not isinstance(value, bool):
+            if isinstance(field.default, bool) and not isinstance(value, bool) and (field.name, value) != _FOR_JAVA:
                 raise InputError(f"`{field.name}` must be True or False, not {value!r}.")
             if field.name.startswith("max_") and value is not field.default and (type(value) is not int or value < 1):
                 raise InputError(f"`{field.name}` must be a whole number from 1 up, not {value!r}.")

@@ -40,7 +40,9 @@ def by_plan(bench: Workbench, plan: Plan, unseen: Sequence[Inputs]) -> Calibrate
     realized = bench.realize(plan)
     bench.announce(STAGE, "measuring the noise of each tensor")
     return Calibrated(
-        plan, realized.observed, analyse(realized, unseen or bench.samples, bench.judged, are_unseen=bool(unseen))
+        realized.plan,
+        realized.observed,
+        analyse(realized, unseen or bench.samples, bench.judged, are_unseen=bool(unseen)),
     )
 
 

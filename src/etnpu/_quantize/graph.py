@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from etnpu._compat.private.torch import names_in_use
-from etnpu._draws import same_draws
-from etnpu._quantize.headroom import headroom
-from etnpu._runner import Inputs, Runner, state_for
-from etnpu._state import cloned, restoring
+from etnpu._quantize.calibrating import calibrate
+from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
 from etnpu.backends.transforms.regions import inline_regions
@@ -78,15 +76,8 @@ class Observed:
 def observe(module: GraphModule, quantizer: Quantizer, samples: Iterable[Inputs]) -> Observed:
     """Takes `module` over, which must be a copy of a float graph."""
     stage = _Stage(quantizer, annotates=True)
-    state = Runner(module).state
     prepared = prepare_pt2e(module, stage)
-    with restoring(state.values()), headroom(stage.observers.values()) as end_sample, same_draws(prepared.graph):
-        interpreter = Interpreter(prepared)
-        for sample in samples:
-            for name, value in state_for(sample, state).items():
-                state[name].copy_(value)
-            interpreter.run(*cloned(list(sample)), enable_io_processing=False)
-            end_sample()
+    calibrate(prepared, samples)
     make_room_for_biases(prepared)  # Before `convert_pt2e` would, for the simulation.
     return Observed(prepared, stage.observers, stage.annotated[0])
 
@@ -123,7 +114,7 @@ def _simplify(op: Op) -> None:
         node.graph.erase_node(node)
     elif op.is_(aten.dropout) and not op["train"]:
         Builder(node).replace_with(op["input"])
-    elif op.is_(aten.mul.Tensor) and op["other"] == 1 and is_float_tensor(op["self"]) and _is_private(op):
+    elif _changes_nothing(op):
         Builder(node).replace_with(op["self"])
     elif op.is_(aten.addmm.default) and op["alpha"] == op["beta"] == 1 and op.operand("self").shape == op.shape[1:]:
         _as_linear(op, op["mat1"], op.operand("mat2"), op["self"])
@@ -139,8 +130,10 @@ def _as_linear(op: Op, x: Node, right: Op, *bias: Node) -> None:
         drop_if_unused(right.node)
 
 
-def _is_private(op: Op) -> bool:
-    """Whether nobody could tell its result from its operand: by a write, or as an output."""
-    return not any(map(op.stored.is_written, (op.node, op["self"]))) and all(
-        user.op != "output" for user in op.node.users
-    )
+def _changes_nothing(op: Op) -> bool:
+    """A product with 1 or a cast to the same type would only round the values once more."""
+    is_idle = op.is_(aten.to) or (op.is_(aten.mul.Tensor) and op["other"] == 1)
+    if not is_idle or not is_float_tensor(op["self"]) or op.source.dtype != op.dtype or op.get("memory_format"):
+        return False
+    is_written = any(map(op.stored.is_written, (op.node, op["self"])))
+    return not is_written and all(user.op != "output" for user in op.node.users)

@@ -36,9 +36,14 @@ class Plan:
     min_metric: float | None = None
     tolerance: float | None = None
     modules: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)  # For the reader, by op.
+    version: int = dataclasses.field(default=_VERSION, compare=False)  # Of the file that it came from.
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        data = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
+        data = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            **dataclasses.asdict(dataclasses.replace(self, version=_VERSION)),
+        }
         modules = data.pop("modules")
         ops = {name: {"scheme": scheme, "module": modules.get(name, "")} for name, scheme in data.pop("ops").items()}
         rows = ",\n".join(f"    {json.dumps(name)}: {json.dumps(op)}" for name, op in ops.items())
@@ -124,6 +129,7 @@ def _parse(data: Any) -> Plan:
     fields = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
     return Plan(
         **{**fields, "scheme": data["scheme"].lower()},
+        version=version,
         ops={name: _scheme_of(op).lower() for name, op in ops.items()},
         modules={name: str(op.get("module", "")) for name, op in ops.items() if isinstance(op, dict)},
     )

@@ -46,5 +46,5 @@ def _activations(method: Observed) -> Iterator[tuple[Hashable, Any]]:
 
 def _has_one_range(observer: Any) -> bool:
     """That of masked scores is not what it has seen, but is worked out from the mask's stand-in."""
-    is_plain = isinstance(observer, MinMaxObserver) and not hasattr(observer, "ordinary")
+    is_plain = isinstance(observer, MinMaxObserver) and not hasattr(observer, "ordinary_extremes")
     return is_plain and observer.min_val.dim() == 0 and bool(torch.isfinite(observer.max_val - observer.min_val))

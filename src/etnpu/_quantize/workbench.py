@@ -123,6 +123,7 @@ class Workbench:
 
     def realize(self, plan: Plan) -> Realized:
         module = self.rewritten(plan)
+        plan = _migrated(plan, module) if plan.version == 1 else plan
         for node, chosen in self._formats(module, plan).items():
             set_format(node, chosen)
         self.chip.rewrite_for_formats(module)
@@ -154,6 +155,13 @@ class Workbench:
             if formats[layer.node].weight_bits == 4 and has_whole_blocks(layer, plan.block_size):
                 formats[layer.node] = Format(formats[layer.node].scheme, plan.block_size)
         return formats
+
+
+def _migrated(plan: Plan, module: GraphModule) -> Plan:
+    """A plan of version 1 can name ops that today's rewrites remove. Its layers must all be there still."""
+    names = {node.name for node in module.graph.nodes}
+    ops = {name: each for name, each in plan.ops.items() if name in names or name.startswith(("linear", "conv"))}
+    return dataclasses.replace(plan, ops=ops)
 
 
 def _weight_digests(module: GraphModule, formats: Mapping[Node, Format]) -> dict[Node, bytes]:

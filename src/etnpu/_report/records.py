@@ -107,6 +107,7 @@ class Boundary:
     zero_point: int | None = None
     quant_min: int | None = None
     quant_max: int | None = None
+    holds: str | None = None  # The codes' own type, where `dtype` only stands in for it.
 
 
 @dataclass(frozen=True)
@@ -156,3 +157,12 @@ class Linked:
     backends: tuple[str, ...] = ()
     kernels: tuple[str, ...] = ()
     beyond_portable: tuple[str, ...] = ()  # The kernels that ExecuTorch's portable library lacks.
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The median time of a method's checked calls on a device, as ExecuTorch's runner gives it."""
+
+    method: str
+    device: str
+    milliseconds: float

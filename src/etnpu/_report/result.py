@@ -11,7 +11,17 @@ from etnpu._files import replacing
 from etnpu._report import wording
 from etnpu._report.causes import by_cause
 from etnpu._report.page import render_page
-from etnpu._report.records import FORMAT, VERSION, Boundary, CpuOp, Delegate, Linked, MethodSignature, Quantization
+from etnpu._report.records import (
+    FORMAT,
+    VERSION,
+    Boundary,
+    CpuOp,
+    Delegate,
+    Linked,
+    Measured,
+    MethodSignature,
+    Quantization,
+)
 from etnpu._report.text import render_text
 from etnpu.exir.graph.reasons import Cause
 
@@ -26,6 +36,7 @@ class Report:
     boundaries: tuple[Boundary, ...] = ()
     methods: tuple[MethodSignature, ...] = ()
     linked: Linked | None = None  # Known once the program is serialized.
+    measured: tuple[Measured, ...] = ()
 
     @property
     def compiled_bytes(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from etnpu._report import wording
 from etnpu._report.causes import by_cause
 from etnpu._report.records import Delegate
@@ -9,12 +11,18 @@ from etnpu._report.result import Report
 from etnpu.exir.graph.reasons import Cause
 
 _MOST_SHOWN = 5
+_HEAVY = re.compile(r"\.(convolution|linear|addmm|b?mm|matmul)\.")
 
 
 def summarize(report: Report, target: str, precision: str) -> str:
     lines = [f"{target}, {precision}: {wording.headline(report.delegates, report.cpu_ops)}"]
     for group in by_cause(report.cpu_ops):
         lines.append(f"  {group.title}: {wording.kinds((op for site in group.sites for op in site), _MOST_SHOWN)}")
+    heavy = [op for op in report.cpu_ops if op.cause != Cause.BOUNDARY and _HEAVY.search(op.op)]
+    if heavy and not target.lower().startswith(("ethos", "tosa")):
+        lines.append(
+            f'  The portable kernels are slow at {wording.kinds(heavy, _MOST_SHOWN)}. Try `cpu_backend="xnnpack"`.'
+        )
     lines += [f"  {line}" for line in report.for_the_app]
     if version := wording.qnn_version(report.delegates):
         lines.append(f"  {version}")

@@ -137,7 +137,11 @@ def lineage(op: CpuOp) -> str:
 
 def boundary(each: Boundary) -> str:
     shape = ", ".join("?" if size is None else str(size) for size in each.shape)
-    forms = [f"{each.dtype}[{shape}]", *["NHWC"] * each.is_nhwc]
+    forms = [
+        f"{each.dtype}[{shape}]",
+        *[f"whose bits are {each.holds} codes"] * bool(each.holds),
+        *["NHWC"] * each.is_nhwc,
+    ]
     if each.scale is not None:
         forms.append(f"scale {each.scale:.9g}, zero point {each.zero_point}")
     return f"{each.kind.capitalize()} {each.index} of {each.method}: {', '.join(forms)}"

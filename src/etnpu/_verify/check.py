@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -11,20 +12,24 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from etnpu._errors import check_tolerance
+from etnpu import _graphs as graphs
+from etnpu._backends import backend_of_delegate
+from etnpu._device import Device
+from etnpu._errors import InputError, check_tolerance
 from etnpu._inputs import Call, flat_inputs
 from etnpu._judge.demand import Demand
 from etnpu._outputs import chosen_outputs, output_names
 from etnpu._runner import is_real
 from etnpu._samples.samples import samples_for
-from etnpu._verify.diagnosis import Finding, Trial, diagnose, diagnose_crash
+from etnpu._verify.diagnosis import Finding, Passed, Trial, diagnose, diagnose_crash
 from etnpu._verify.eager import Eager, Model
-from etnpu._verify.execution import Lowered, run_lowered, runner_name
+from etnpu._verify.execution import Lowered, checking_on, run_lowered, runner_name
 from etnpu._verify.judge import Chosen, Judge
 from etnpu._verify.precision import activation_bits, is_quantized
 from etnpu._verify.result import Verification
 from etnpu._verify.scores import scores
 from etnpu.exir.backend.apart import Crash
+from etnpu.exir.backend.runtime import current_site
 from etnpu.exir.graph.out_variants import without_out_variants
 
 
@@ -39,6 +44,7 @@ def verify(
     method: str = "forward",
     tolerance: float | None = None,
     checked_outputs: Collection[int | str] = (),
+    device: Device | None = None,
 ) -> Verification:
     """Runs a lowered program on the HTP emulator or the TOSA reference model, and compares it with `model`.
 
@@ -46,6 +52,7 @@ def verify(
     further calls. `quantized`, the result of `convert_pt2e`, tells quantization error from a wrong rewrite.
     `tolerance` is a share of the size of each part of an output: by default 0.02, or 0.1 if quantized.
     `checked_outputs` are the positions or names of the outputs that count, and by default all do.
+    With a `device`, the program runs there, and the result has the measured time.
     The result is false on a mismatch, and then names the cause and the first op that diverges.
     """
     if not isinstance(edge, Lowered):
@@ -66,7 +73,13 @@ def verify(
     eager = Eager(_by_method("model", model, by_method))
     converted = None if quantized is None else _by_method("quantized", quantized, by_method)
     chosen = chosen_outputs({name: edge.exported_program(name) for name in by_method}, checked_outputs)
-    return check(edge, eager, calls, quantized=converted, tolerance=tolerance, chosen=chosen).verification
+    lowered = (each for name in by_method for each in graphs.delegates(edge.exported_program(name)))
+    first = next((each for each in lowered if backend_of_delegate(each.backend_id)), None)
+    if device is not None and first is None:
+        raise InputError("`device` has no effect, since nothing in the program is for an NPU.")
+    backend: Any = first and backend_of_delegate(first.backend_id)
+    with checking_on(device, backend, backend.chip_of(first) if device else ""):
+        return check(edge, eager, calls, quantized=converted, tolerance=tolerance, chosen=chosen).verification
 
 
 @torch.no_grad()
@@ -96,6 +109,7 @@ def check(
     trial = Trial(programs, judge, fitted or {})
     failed = Verification(math.inf, tolerance, runner_name(programs.values()), len(judge.calls))
     draws: list[float] = []
+    timed = {method: len(each) for method, each in current_site().milliseconds.items()}
     try:
         got = run_lowered(lowered, [(c.method, trial.inputs(at)) for at, c in enumerate(judge.calls)], draws)
     except Crash as crash:
@@ -106,8 +120,12 @@ def check(
     random = judge.leave_out_random_outputs() if draws != judge.draws else []
     errors, (sqnr, top1) = judge.errors(got), scores(programs, judge, got)
     result = dataclasses.replace(failed, error=_worst(errors), sqnr=sqnr, top1=top1, random_outputs=tuple(random))
+    times = {method: each[timed.get(method, 0) :] for method, each in current_site().milliseconds.items()}
+    measured = {method: statistics.median(each) for method, each in times.items() if each and method in programs}
+    result = dataclasses.replace(result, milliseconds=measured)
     if result:
-        return Finding(result)
+        passed = [Passed(each.method, trial.inputs(at), judge.wanted[at]) for at, each in enumerate(judge.calls)]
+        return Finding(result, passed=passed[:1] if eager.is_stateful else passed)
     # Wrong state spoils all later calls, so there the first mismatch is the one to explain.
     wrong = [at for at, each in enumerate(errors) if not dataclasses.replace(failed, error=_worst([each]))]
     at = wrong[0] if eager.is_stateful else max(wrong, key=lambda each: max(errors[each]))

@@ -6,9 +6,9 @@ compiled program. Each error is the difference between two neighbours.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -53,6 +53,14 @@ class Trial:
         return FaultFinder(self.program(at), self.inputs(at), self.state_before(at), self.judge.tolerance)
 
 
+class Passed(NamedTuple):
+    """A call that starts from the program's first state, with eager's outputs."""
+
+    method: str
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
 @dataclass(frozen=True)
 class Finding:
     """A verdict, with what mending needs of its cause."""
@@ -62,6 +70,7 @@ class Finding:
     finder: FaultFinder | None = None
     drift: Drift | None = None
     values: Mapping[Node, Any] = field(default_factory=dict)  # of the graph that has the fault, or the drift's source
+    passed: Sequence[Passed] = ()
 
 
 def diagnose(mismatch: Verification, trial: Trial, got: Any, quantized: Eager | None) -> Finding:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
@@ -14,14 +16,17 @@ from executorch.exir.lowered_backend_module import LoweredBackendModule
 from torch.export import ExportedProgram
 
 from etnpu._backends import backend_running
+from etnpu._device import Device
 from etnpu._draws import is_random
+from etnpu._errors import InputError
 from etnpu._graphs import delegates, user_outputs
 from etnpu._simulation import State, simulate
 from etnpu.exir.backend.apart import apart
 from etnpu.exir.backend.backend import Backend
-from etnpu.exir.backend.runtime import LoadedPte, RunError
+from etnpu.exir.backend.runtime import RunError, Site, current_site, running_on
 from etnpu.exir.graph.copies import copy_of_edge
 from etnpu.exir.graph.out_variants import without_out_variants
+from etnpu.exir.state.buffers import is_stateful
 
 Lowered: TypeAlias = EdgeProgramManager | ExecutorchProgramManager
 Run: TypeAlias = Callable[[str, Sequence[Any]], Sequence[Any]]  # by method and inputs
@@ -34,7 +39,19 @@ def backends_of(program: ExportedProgram) -> list[Backend]:
 
 def runner_name(programs: Iterable[ExportedProgram]) -> str:
     runners = dict.fromkeys(backend.runner for program in programs for backend in backends_of(program))
-    return " and ".join(runners) or "ExecuTorch's CPU runtime"
+    return current_site().name or " and ".join(runners) or "ExecuTorch's CPU runtime"
+
+
+@contextlib.contextmanager
+def checking_on(device: Device | None, backend: Backend, chip: str) -> Iterator[Site]:
+    if device is None:
+        yield current_site()
+        return
+    if not isinstance(device, Device):
+        raise InputError(f"`device` must be an etnpu.Device, not {device!r}.")
+    sdk = None if device.sdk is None else Path(device.sdk)
+    with backend.device(device.serial, Path(device.build_folder), sdk, chip) as site, running_on(site):
+        yield site
 
 
 def run_lowered(
@@ -56,21 +73,25 @@ def run_lowered(
     plain = {method: without_out_variants(program) for method, program in programs.items()}
     has_random_ops = any(is_random(node) for program in plain.values() for node in program.graph.nodes)
     sums: list[float] = []
+    site, forms = current_site(), {(method, *(getattr(x, "shape", None) for x in inputs)) for method, inputs in calls}
+    keeps_state = site.runs_a_mix or len(forms) == 1 or not any(map(is_stateful, programs.values()))
 
     def between_delegates_in_pytorch() -> Run:
         state: State = {}
         return lambda method, x: simulate(plain[method], x, run_delegate=_run_delegate, state=state, draws=sums)
 
     def on_the_runtime() -> Run:
-        loaded = LoadedPte((_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer)
+        loaded = site.load(
+            (_serialized(lowered) if isinstance(lowered, EdgeProgramManager) else lowered).buffer, list(lowered.methods)
+        )
         return lambda method, x: user_outputs(programs[method], loaded.run(programs[method], x, method))
 
     def run() -> list[list[Any]]:
-        in_pte = not has_random_ops and all(each.runs_in_pte for each in backends)
+        in_pte = keeps_state and not has_random_ops and all(each.runs_in_pte for each in backends)
         direct = on_the_runtime() if in_pte else between_delegates_in_pytorch()
         return [list(each) for each in itertools.starmap(through(direct) if through else direct, calls)]
 
-    forks = all(each.runs_in_a_fork() for each in backends)
+    forks = not site.name and all(each.runs_in_a_fork() for each in backends)
     try:
         outputs, sums = apart(lambda: (run(), sums)) if forks else (run(), sums)
     except RunError as error:
@@ -97,7 +118,7 @@ def run_part(part: ExportedProgram, inputs: Sequence[Any], inside: LoweredBacken
     if backend := backend_running(inside.backend_id):
         backend.load_runner()
         run = functools.partial(backend.run_part, inside, part, inputs)
-        return apart(run) if backend.runs_in_a_fork() else run()
+        return apart(run) if backend.runs_in_a_fork() and not current_site().name else run()
     return apart(lambda: _run_delegate(to_backend(inside.backend_id, part, inside.compile_specs), inputs))
 
 
@@ -112,4 +133,4 @@ def _serialized(edge: EdgeProgramManager) -> ExecutorchProgramManager:
 def _run_delegate(delegate: LoweredBackendModule, inputs: Sequence[Any]) -> list[Any]:
     if backend := backend_running(delegate.backend_id):
         return backend.run_delegate(delegate, inputs)
-    return LoadedPte(delegate.buffer()).run(delegate.original_module, inputs)
+    return current_site().load(delegate.buffer()).run(delegate.original_module, inputs)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from etnpu._report.records import Op
@@ -36,6 +37,7 @@ class Verification:
     sample: str = ""  # Such as `evaluation sample 30`.
     place: str = ""  # The worst value, as a sentence.
     random_outputs: tuple[int, ...] = ()  # They depend on random ops, and could not be compared.
+    milliseconds: Mapping[str, float] = field(default_factory=dict)  # On a device, the median call of each method.
 
     def __bool__(self) -> bool:
         return self.error <= self.tolerance and self.error < math.inf
@@ -51,6 +53,7 @@ class Verification:
             random = "".join(
                 f"\nOutput {at} depends on a random op, and was not compared." for at in self.random_outputs
             )
+            random += "".join(f"\nA call of {name} took {ms:,.2f} ms there." for name, ms in self.milliseconds.items())
             verdict = "Matches eager PyTorch" if self.tolerance < math.inf else "Meets the metric"
             return f"{verdict} on {self.runner}{calls}: {measured}.{twin * self.is_of_twin}{random}"
         if self.output is None:
