@@ -1,6 +1,6 @@
 """The forms of ops that Arm's backend gets wrong or fails on, by family. Importing a family declares its rules."""
 
-from etnpu.backends.arm._passes.ops import arithmetic, attention, types, windows
+from etnpu.backends.arm._passes.ops import arithmetic, attention, convolutions, types
 from etnpu.backends.arm._passes.ops.registry import RULES, rules_for
 from etnpu.backends.transforms.ops import SHARED
 
@@ -11,4 +11,4 @@ NATIVE = (
 )
 RULES.include(SHARED, but=NATIVE)
 
-__all__ = ["RULES", "arithmetic", "attention", "rules_for", "types", "windows"]
+__all__ = ["RULES", "arithmetic", "attention", "convolutions", "rules_for", "types"]

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import (
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
+from etnpu.backends.transforms.ops.frames import from_rows, rows
+from etnpu.backends.transforms.ops.pool_windows import (
     is_padded,
     is_split_by_htp,
     overhang,
     pooled_sizes,
     window_of,
 )
-from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
-from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula

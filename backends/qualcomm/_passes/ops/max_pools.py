@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from etnpu._compat.private.qualcomm import stock
-from etnpu.backends.qualcomm._passes.ops.pool_windows import (
+from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
+from etnpu.backends.qualcomm.utils.target import Trait
+from etnpu.backends.transforms.ops.pool_windows import (
     UNIT_WINDOW,
     is_padded,
     is_split_by_htp,
@@ -18,8 +20,6 @@ from etnpu.backends.qualcomm._passes.ops.pool_windows import (
     pooled_sizes,
     window_of,
 )
-from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
-from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, as_usual, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.qualcomm._passes.ops.pool_windows import UNIT_WINDOW, window_of
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.transforms.ops.frames import from_rows, reshaped, rows, with_batch
 from etnpu.backends.transforms.ops.moments import affine
+from etnpu.backends.transforms.ops.pool_windows import UNIT_WINDOW, window_of
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import masks, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
