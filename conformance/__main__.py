@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance import modules
 from conformance.generator import generate, generate_chains, generate_layers, generate_sequences
 from conformance.judge import FAULTS, LEFT_OUT, RIGHT, Case
 from conformance.modes import MODES, Mode
@@ -38,12 +39,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("suite", choices=_SUITES)
     add("patterns", nargs="*", default=["*"], help="of case names, such as 'cumsum:*' or '17:*'. For files, FILE:MODE")
-    add("--target", choices=TARGETS, default="SM8650", metavar="NAME", help="a SoC, TOSA or CPU (default: %(default)s)")
+    add(
+        "--target",
+        choices=TARGETS,
+        default="SM8650",
+        metavar="NAME",
+        help="a SoC, U55, U85, TOSA or CPU (default: SM8650)",
+    )
     add("--seed", type=int, default=0)
     add("--samples", type=int, default=1, help="for each op and mode (default: %(default)s)")
     add("--share", type=float, default=1, help="of the ops and modes, drawn by the seed (default: all)")
     add("--count", type=int, default=500, help="of programs (default: %(default)s)")
-    add("--again", choices=("faults", "all"), help="run only these finished cases, again")
+    add("--again", choices=("faults", "not-whole", "all"), help="run only these finished cases, again")
     add("--shrink", action="store_true", help="print each failing program, cut down to a few lines")
     add("--timeout", type=float, default=120, help="seconds for one case (default: %(default)s)")
     add("--results", type=Path, default="build/conformance", help="default: %(default)s")
@@ -70,6 +77,16 @@ def _op_jobs(options: argparse.Namespace) -> list[Job]:
         for op, mode in pairs[: round(len(pairs) * options.share)]
         if _matches(f"{op}:{mode.name}", options)
     ]
+
+
+def _module_jobs(options: argparse.Namespace) -> list[Job]:
+    modes = [MODES[name] for name in TARGETS[options.target].modes if MODES[name].dtype.is_floating_point]
+    jobs = (
+        Job(f"{name}:{mode.name}", mode, functools.partial(modules.draw, name, options.seed))
+        for mode in modes
+        for name in modules.ROWS
+    )
+    return [job for job in jobs if _matches(job.name, options)]
 
 
 def _program_jobs(options: argparse.Namespace) -> list[Job]:
@@ -100,7 +117,7 @@ _GENERATORS = {
     "layers": generate_layers,
     "sequences": generate_sequences,
 }
-_SUITES = {"ops": _op_jobs, **dict.fromkeys(_GENERATORS, _program_jobs), "files": _file_jobs}
+_SUITES = {"ops": _op_jobs, "modules": _module_jobs, **dict.fromkeys(_GENERATORS, _program_jobs), "files": _file_jobs}
 
 
 def pending(options: argparse.Namespace, done: dict[str, Result]) -> list[Job]:
@@ -108,7 +125,7 @@ def pending(options: argparse.Namespace, done: dict[str, Result]) -> list[Job]:
         return []
     if not options.again:
         return [job for job in options.jobs if job.name not in done or options.suite == "files"]
-    outcomes = FAULTS if options.again == "faults" else (*FAULTS, *RIGHT)
+    outcomes = {"faults": FAULTS, "not-whole": (*FAULTS, RIGHT[1]), "all": (*FAULTS, *RIGHT)}[options.again]
     return [job for job in options.jobs if job.name in done and done[job.name].outcome in outcomes]
 
 

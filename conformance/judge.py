@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from conformance.modes import Mode
-from conformance.targets import Call, Outputs, Target, fresh
+from conformance.targets import Call, Outputs, Target, Tosa, fresh
 from etnpu._judge.error import relative_error
 from etnpu.exir.passes.repair import NoKernelError
 from etnpu.exir.tests.toy import cpu_ops, delegates
@@ -74,6 +74,8 @@ def judge(case: Case, target: Target, mode: Mode) -> tuple[str, str]:
     try:
         edge = target.lower(copy.deepcopy(case.model), case.calls, mode)
         left, parts = sorted(set(cpu_ops(edge))), len(delegates(edge))
+        if isinstance(target, Tosa):  # Its delegates take and return codes.
+            left = [op for op in left if not op.startswith("quantized_decomposed.")]
         got = target.run(edge, case.calls)
     except Exception as error:
         traceback.print_exc()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kernels)
 import torch
@@ -77,7 +77,7 @@ class Htp:
 class Tosa:
     """The TOSA reference model: the INT profile for 8a8w, and else the FP profile. CPU ops run in PyTorch."""
 
-    modes = ("fp32", "8a8w", "int64", "int32", "bool")
+    modes: ClassVar[tuple[str, ...]] = ("fp32", "8a8w", "int64", "int32", "bool")
 
     def lower(self, module: torch.nn.Module, calls: Sequence[Call], mode: Mode) -> exir.EdgeProgramManager:
         from etnpu.backends.arm.tests import harness as arm
@@ -92,6 +92,21 @@ class Tosa:
         from etnpu.backends.arm.tests import harness as arm
 
         return arm.run(edge, *calls)
+
+
+@dataclass(frozen=True)
+class Ethos(Tosa):
+    """Vela compiles each delegate, and the reference model runs the TOSA that Vela got."""
+
+    npu: str
+    modes = ("8a8w", "16a8w")
+
+    def lower(self, module: torch.nn.Module, calls: Sequence[Call], mode: Mode) -> exir.EdgeProgramManager:
+        from etnpu.backends.arm.chip import ArmChip
+        from etnpu.backends.arm.tests import harness as arm
+
+        module = _quantized(module, ArmChip(arm.ETHOS_TARGETS[self.npu]).quantizer(mode.name), calls)
+        return arm.lower_program(torch.export.export(module, fresh(calls[0])), self.npu)
 
 
 class Cpu:
@@ -112,6 +127,8 @@ class Cpu:
 Target = Htp | Tosa | Cpu
 TARGETS: dict[str, Target] = {
     "TOSA": Tosa(),
+    "U55": Ethos("u55"),
+    "U85": Ethos("u85"),
     "CPU": Cpu(),
     **{soc.name: Htp(soc) for soc in QcomChipset if soc != QcomChipset.UNKNOWN_SM},
 }

@@ -23,6 +23,7 @@ from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.cpu.mend import mend_cpu_ops
 from etnpu.backends.transforms.folding.fold_methods import with_folded_weights
 from etnpu.exir.backend.backend import Backend, Chip, Memory
+from etnpu.exir.backend.estimate import Estimate, kept_estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.backend.refusals import with_retries
 from etnpu.exir.speed.speedups import SPEEDUPS
@@ -70,6 +71,9 @@ class ArmBackend(Backend):
 
     def chip(self, name: str, memory: Memory | None = None) -> Chip:
         return chip.ArmChip(name, memory)
+
+    def estimate(self, delegate: LoweredBackendModule) -> Estimate | None:
+        return kept_estimate(delegate)
 
     def load_runner(self) -> None:
         importlib.import_module(_REFERENCE_MODEL)

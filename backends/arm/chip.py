@@ -9,6 +9,7 @@ from executorch.backends.arm import quantizer as arm_quantizer
 from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.operator_support import OperatorSupportBase
@@ -16,12 +17,16 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
 from etnpu.backends.arm.vela_config import ethos_spec
 from etnpu.exir.backend.backend import Chip, Memory
+from etnpu.exir.backend.estimate import kept_estimate
 from etnpu.exir.backend.skip_sets import SkipSets
+from etnpu.exir.graph.kinds import Kind
+from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import pin_to_cpu
 
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"
 _PROFILES = {_INTEGER_PROFILE: SCHEMES[:1], f"{_INTEGER_PROFILE}+int16": SCHEMES, _FLOAT_PROFILE: ()}
+_ONLY_INT8_ON_U55 = (Kind.MATMUL,)
 
 
 def chip_names() -> list[str]:
@@ -51,8 +56,12 @@ class ArmChip(Chip):
     def rewrite_for_formats(self, module: GraphModule) -> None:
         """None of its formats needs any."""
 
-    def estimated_cycles(self, program: ExportedProgram) -> None:
-        """Vela's figures do not reach ExecuTorch."""
+    def has(self, op: Op, scheme: str) -> bool:
+        return scheme == SCHEMES[0] or not (self._spec.tosa_spec.is_U55_subset and op.is_(*_ONLY_INT8_ON_U55))
+
+    def estimated_cycles(self, program: ExportedProgram) -> int | None:
+        estimates = list(map(kept_estimate, get_lowered_backend_modules(program.graph_module)))
+        return sum(each.cycles for each in estimates if each) if any(estimates) else None
 
     def partitioner(
         self, *, quantized: bool, skipped_nodes: set[str], skipped_ops: set[str], share_weights: bool = False

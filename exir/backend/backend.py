@@ -19,6 +19,7 @@ from etnpu.exir.backend.estimate import Estimate
 from etnpu.exir.backend.lowering import Lower, Lowering
 from etnpu.exir.backend.runtime import Site
 from etnpu.exir.graph.encoding import Encoding
+from etnpu.exir.graph.op import Op
 
 
 class Memory(NamedTuple):
@@ -27,6 +28,7 @@ class Memory(NamedTuple):
     system_config: str | None = None
     memory_mode: str | None = None
     vela_config: str | os.PathLike[str] | None = None
+    max_scratch_bytes: int | None = None
 
 
 class Chip(Protocol):
@@ -42,6 +44,10 @@ class Chip(Protocol):
 
     def quantizer(self, scheme: str) -> Any:
         """It gives each op the format that is noted on it, and `scheme` to the others."""
+
+    def has(self, op: Op, scheme: str) -> bool:
+        """Whether it runs this op of a float graph in a scheme that it has."""
+        return True
 
     def rewrite_for_formats(self, module: GraphModule) -> None:
         """Mends the ops that it mishandles in the format that is noted on them, before `quantizer` annotates."""

@@ -7,6 +7,10 @@ import dataclasses
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 
+class OverBudget(RuntimeError):
+    """A program needs more memory than its target has. No op is at fault, and the CPU is no way out."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Culprit:
     """Equal calls that cost far more than their arithmetic and bytes explain."""
@@ -25,6 +29,7 @@ class Estimate:
     spilled_bytes: int = 0  # Of `ddr_bytes`, what is written and read back because it does not fit on the chip.
     floor_cycles: int = 0  # What the rest of the traffic alone would take.
     spillers: tuple[str, ...] = ()  # The nodes that most likely cause the spills.
+    scratch_bytes: int | None = None  # The memory that the app must give it, where the app must.
 
 
 def kept_estimate(delegate: LoweredBackendModule) -> Estimate | None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantizeBase
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu._compat.private.arm import stock
 from etnpu._compat.private.torch import tree_leaves, tree_map
@@ -17,6 +19,7 @@ from etnpu.backends.transforms.ranges.wide_integers import needs_int64, restore_
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
+from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 
@@ -34,9 +37,10 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
     @functools.wraps(pipeline)
     def transform(manager: Any, graph_module: GraphModule) -> GraphModule:
         dtypes = [dtype_of(node) if is_tensor(node) else None for node in _outputs(graph_module)]
+        is_trained = _is_trained(graph_module)
         rewrite_aten(graph_module, Target(manager.tosa_spec))
         add = manager.add_pass
-        manager.add_pass = lambda step: add(_mended(step))
+        manager.add_pass = lambda step: add(_mended(step, is_trained))
         try:
             graph_module = pipeline(manager, graph_module)
         finally:
@@ -82,6 +86,20 @@ class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
         return super().call(graph_module)
 
 
+class FoldingBesideParameters(stock.ConstantFoldingPass):
+    def call(self, graph_module: GraphModule) -> Any:
+        """Stock folds a parameter that passes through a view, which is then never trained. Here it looks like state."""
+        stored, output = Stored(graph_module), graph_module.graph.output_node()
+        reads = graph_module.graph.find_nodes(op="get_attr")
+        trained = [node for node in reads if getattr(stored.tensor(node), "requires_grad", False)]
+        writes = [Builder(node, before=output).known(None, aten.copy_.default, node, node) for node in trained]
+        result = super().call(graph_module)
+        for write in writes:
+            graph_module.graph.erase_node(write)
+        graph_module.recompile()
+        return result
+
+
 _REPLACED = {
     stock.ScalarsToAttributePass: ScalarsToAttributePass,
     stock.ReplaceScalarWithTensorByProfilePass: ReplaceScalarWithTensorByProfilePass,
@@ -89,7 +107,9 @@ _REPLACED = {
 }
 
 
-def _mended(step: Any) -> Any:
+def _mended(step: Any, is_trained: bool) -> Any:
+    if is_trained and type(step) is stock.ConstantFoldingPass:
+        return FoldingBesideParameters()
     if type(step) in _REPLACED:
         return _REPLACED[type(step)](tfa_pass=True)
     if isinstance(step, stock.InsertInt32CastsAfterInt64PlaceholdersPass):
@@ -113,3 +133,11 @@ def _restore_output_types(module: GraphModule, dtypes: list[torch.dtype | None])
 
     output.args = tree_map(restored, output.args)
     module.recompile()
+
+
+def _is_trained(module: GraphModule) -> bool:
+    """The quantizer has annotated the graph once already, to see what it may rewrite."""
+    annotations = filter(None, (node.meta.get(Q_ANNOTATION_KEY) for node in module.graph.nodes))
+    specs = (spec for each in annotations for spec in each.input_qspec_map.values())
+    makers = {getattr(spec, "observer_or_fake_quant_ctr", None) for spec in specs} - {None}
+    return any(isinstance(make(), FakeQuantizeBase) for make in makers)

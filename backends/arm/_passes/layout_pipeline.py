@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from executorch.backends.arm.ethosu import EthosUCompileSpec
 from executorch.backends.arm.tosa.specification import TosaSpecification
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._compat.private.arm import stock
+from etnpu.backends.arm._passes.fold_pads import fold_pads
 from etnpu.backends.arm._passes.insert_data_layout_casts_pass import InsertDataLayoutCastsPass
 from etnpu.backends.arm._passes.propagate_view_copy_permute_pass import PropagateTosaViewCopyPermutePass
 from etnpu.backends.arm._passes.split_heads import SplitTosaHeadsPass
+from etnpu.backends.arm.utils.target import Profile, Target
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import VIEW
 
 _LOCAL_MOVERS = (
@@ -43,9 +44,8 @@ def edit_pipeline(passes: list[Any], spec: TosaSpecification, program: ExportedP
 
 def _global_passes(spec: TosaSpecification, program: ExportedProgram) -> list[Any]:
     propagation = PropagateTosaViewCopyPermutePass(spec, program)
-    # The pass manager is told the TOSA profile and its extensions, but not the NPU.
-    is_u85 = repr(spec) == repr(EthosUCompileSpec("ethos-u85-256").tosa_spec)
-    return [propagation, SplitTosaHeadsPass(propagation)] if is_u85 else [propagation]
+    heads = [SplitTosaHeadsPass(propagation)] * Target(spec).is_u85
+    return [propagation, *heads, *[fold_pads] * (Profile.ETHOS in Target(spec).traits)]
 
 
 def only_where_sound(sink: Callable[[Any, Node], bool]) -> Callable[[Any, Node], bool]:

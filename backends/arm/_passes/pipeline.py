@@ -12,11 +12,17 @@ from torch.fx.passes.infra.pass_base import PassResult
 
 from etnpu._compat.private.arm import stock
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
+from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
+from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.ops.int64_range import CastInt64BuffersToInt32Pass
 from etnpu.backends.arm._passes.stored_scalars import UnsqueezeScalarPlaceholdersPass
 from etnpu.backends.arm._passes.unfuse_activations import unfuse_activations
+from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.propagate_view_copy_permute_pass import has_symbolic_shapes
+from etnpu.backends.transforms.rewrite.driver import apply_rules
+from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.exir.graph.stored import Stored, lift_constants
 
 Rewrite = Callable[[GraphModule], bool]
 
@@ -39,6 +45,9 @@ def with_our_passes(transform: Callable[..., GraphModule]) -> Callable[..., Grap
         manager.passes = [ours for each in manager.passes for ours in _in_place_of(each)]
         if any(type(each) is stock.PropagateViewCopyPermuteUpPass for each in manager.passes):
             manager.passes = edit_pipeline(manager.passes, manager.tosa_spec, program, has_symbolic_shapes(module))
+            if apply_rules(module, rules_for(Target(manager.tosa_spec), Stage.DELEGATE), Stored(module, program)):
+                duplicate_dequantize(module.graph)
+                lift_constants(program)
         return transform(manager, program, module)
 
     return edited

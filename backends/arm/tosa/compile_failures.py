@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec
@@ -24,7 +24,7 @@ from torch.fx import Node
 
 from etnpu._compat.private.arm import preprocess_to_tosa, spec_from_list
 from etnpu.backends.arm.tosa.partitioner import TAG, is_inseparable
-from etnpu.exir.backend.apart import apart
+from etnpu.exir.backend.estimate import OverBudget
 from etnpu.exir.backend.lowering import Lower
 from etnpu.exir.backend.output import captured
 from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal, failure_of
@@ -53,6 +53,8 @@ def naming_refusals(to_backend: Lower, methods: Mapping[str, TOSAPartitioner]) -
     def lower(edge: EdgeProgramManager, partitioner: Any) -> EdgeProgramManager:
         try:
             return to_backend(edge, partitioner)
+        except OverBudget:
+            raise
         except Exception as error:
             has_crashed = failure_of(error).cause == Cause.CRASH
             if not (found := [r for m in methods for r in _refusals(edge, m, methods[m], has_crashed)]):
@@ -99,8 +101,3 @@ def _failure(backend_id: str, with_vela: bool, program: ExportedProgram, compile
     except Exception as error:
         return failure_of(error)
     return None
-
-
-def outliving_crashes(run_vela: Callable[..., Any]) -> Callable[..., Any]:
-    """Extends `EthosUBackend._compile_tosa_flatbuffer`. Vela has a native core."""
-    return lambda *arguments: apart(lambda: run_vela(*arguments))

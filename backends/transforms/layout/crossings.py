@@ -121,6 +121,9 @@ CROSSINGS: dict[Any, Crossing] = {
     aten.split_with_sizes.default: Crossing(_CAT.read, _write_split),
     aten.split_with_sizes_copy.default: Crossing(_CAT.read, _write_split),
     aten.constant_pad_nd.default: _PAD,
+    aten.pad.default: Crossing(
+        lambda args, frame: _PAD.read(args, frame) if args["mode"] == "constant" else None, _write_pad
+    ),
     aten.flip.default: _FLIP,
     aten.amax.default: _REDUCTION,
     aten.amin.default: _REDUCTION,

@@ -15,6 +15,8 @@ FAMILIES = {
     "piecewise": "Functions with steps",
     "scans": "Products and running values",
     "order": "Order statistics, searches and counts",
+    "pads": "Pads that crop or wrap around",
+    "resampling": "Resizes and adaptive pools in one or three dims",
     "windows": "Max pools of any windows",
     "products": "Bilinear layers, bags and experts",
     "recurrent": "Recurrent layers",

@@ -87,6 +87,7 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--system-config", metavar="NAME", help="Vela's system configuration, such as Ethos_U85_SYS_DRAM_High")
     add("--memory-mode", metavar="NAME", help="Vela's memory mode, such as Shared_Sram")
     add("--vela-config", metavar="FILE.ini", help="your own file of those, in place of Arm's")
+    add("--max-scratch-bytes", type=int, metavar="N", help="the memory that the NPU may use while it runs")
 
 
 def add_generate_options(parser: argparse.ArgumentParser) -> None:

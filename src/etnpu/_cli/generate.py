@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import tempfile
 from argparse import Namespace
@@ -25,7 +26,7 @@ def generate(options: Namespace) -> None:
         from etnpu._llm.generate import Generation, generate
 
         announce("Generating")
-        wanted = Generation(**{name: value for name, value in vars(options).items() if name != "verbose"})
+        wanted = Generation(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Generation)})
         generate(wanted, lambda piece: announce("Generating", piece))
         return Outcome()
 

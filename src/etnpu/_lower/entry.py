@@ -107,6 +107,7 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         system_config: Vela's system configuration, for an Ethos-U.
         memory_mode: Vela's memory mode, for an Ethos-U.
         vela_config: Your own .ini file of those.
+        max_scratch_bytes: The memory that an Ethos-U may use while it runs. Vela's smaller schedules are tried first.
         fold_constants: False computes constants at run time.
         convert_state: False keeps state in the model's own type and order, and not as the NPU reads it.
         estimate: Add the compiler's estimate of the cycles to the report.

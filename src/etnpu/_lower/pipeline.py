@@ -41,8 +41,11 @@ from etnpu._verify.execution import checking_on
 from etnpu._verify.precision import is_quantized
 from etnpu._verify.result import Verification
 from etnpu.exir import options
+from etnpu.exir.backend.estimate import OverBudget
 from etnpu.exir.backend.faults import retrying
 from etnpu.exir.graph.reasons import Cause
+
+_RUNNERS_SCRATCH = 2**21
 
 
 def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], announce: Announce) -> LoweredModel:
@@ -54,6 +57,8 @@ def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], 
         try:
             with checking_on(settings.device, backend_for(chip.name), chip.name):
                 return retrying(functools.partial(_round, job, mender), WrongResult, mender.mend)
+        except OverBudget as error:
+            raise CheckError(str(error)) from None
         except WrongResult as wrong:
             tried = f"\nThe model was lowered {mender.rounds} times, and is still wrong." * (mender.rounds > 1)
             verification = wrong.finding.verification
@@ -177,7 +182,12 @@ def _failure(why: str, result: LoweredModel) -> CheckError:
 def _warn(job: Job, prepared: Prepared, listing: Report) -> None:
     nothing = [] if listing.delegates else [nothing_delegated(listing, job.chip.name)]
     if job.settings.estimate and listing.delegates and listing.estimated_cycles is None:
-        nothing.append("There is no `estimate`: only HTP's compiler gives one, and not in every QNN version.")
+        nothing.append("There is no `estimate`: plain TOSA has none, and neither has every QNN version.")
+    if (listing.scratch_bytes or 0) > _RUNNERS_SCRATCH and job.settings.max_scratch_bytes is None:
+        nothing.append(
+            f"The NPU needs {wording.size(listing.scratch_bytes)} of scratch, and Arm's example runner gives it "
+            f"{wording.size(_RUNNERS_SCRATCH)}. Set `max_scratch_bytes` to what your board has."
+        )
     if job.shares_weights and (repeats := wording.repeats(listing.delegates)):
         nothing.append(f"{repeats} Only the delegates at the same place in each method share theirs.")
     for text in (*prepared.notes, *job.skips.unmatched(listing), *nothing):

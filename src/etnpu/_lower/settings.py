@@ -60,6 +60,7 @@ class Settings:
     memory_mode: str | None = None
     vela_config: str | os.PathLike[str] | None = None
 
+    max_scratch_bytes: int | None = None
     fold_constants: bool | None = None
     convert_state: bool | None = None
     estimate: bool | None = None

@@ -16,7 +16,7 @@ def find_target(settings: Settings) -> Chip:
         others = "" if require_tools(soc) else " Arm's are named like ethos-u85-256 and TOSA-1.0+INT."
         names = known.values()
         raise InputError(f"Unknown SoC '{soc}'.{suggestion(name, names)} There are {', '.join(names)}.{others}")
-    memory = Memory(settings.system_config, settings.memory_mode, settings.vela_config)
+    memory = Memory(*(getattr(settings, option) for option in Memory._fields))
     try:
         chip = backend.chip(known[name], memory)
     except ValueError as error:

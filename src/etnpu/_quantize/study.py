@@ -20,6 +20,7 @@ from etnpu._quantize.sensitivity import measure_sensitivity
 from etnpu._quantize.simulation import Mix, Simulation
 from etnpu._quantize.workbench import STAGE, WIDE, Workbench
 from etnpu.backends.transforms.precision.formats import FLOAT, Format
+from etnpu.exir.graph.op import Op
 
 LADDER = (Format("8a8w"), WIDE, Format(FLOAT))
 # In cycles, for noise as strong as the outputs. The two ends stand for the uniform mixes.
@@ -93,7 +94,8 @@ class Study:
     def _allowed(self, node: Node) -> tuple[int, int]:
         kept = self._kept[node]
         lowest = LADDER.index(kept) if kept else 0
-        return lowest, max(lowest, self.top)
+        has_16_bits = self.top != 1 or self.bench.chip.has(Op(node), WIDE.scheme)
+        return lowest, max(lowest, self.top if has_16_bits else 0)
 
     def _encodings(self, chosen: Format) -> Encodings:
         if chosen.scheme == FLOAT or chosen.scheme not in self.bench.chip.schemes:

@@ -132,6 +132,7 @@ def _estimate_fields(lowered: Any, estimate: Estimate | None) -> dict[str, Any]:
         "estimated_on": estimate.soc,
         "estimate_stands_in_for": None if estimate.lowered_for == estimate.soc else estimate.lowered_for,
         "estimated_floor_cycles": estimate.floor_cycles,
+        "scratch_bytes": estimate.scratch_bytes,
         "estimated_spilled_bytes": estimate.spilled_bytes,
         "spilling_ops": tuple(describe_op(nodes[name]) for name in estimate.spillers),
         "costly_ops": tuple(

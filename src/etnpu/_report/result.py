@@ -44,6 +44,11 @@ class Report:
         return sum(delegate.compiled_bytes for delegate in self.delegates if not delegate.shares_binary_with)
 
     @property
+    def scratch_bytes(self) -> int | None:
+        """The most that any Ethos-U delegate needs while it runs. They run in turn, and so share it."""
+        return max((each.scratch_bytes for each in self.delegates if each.scratch_bytes is not None), default=None)
+
+    @property
     def fully_delegated(self) -> bool:
         """Whether the CPU does nothing but convert the values that enter and leave delegates."""
         delegated = {delegate.method for delegate in self.delegates}
@@ -59,6 +64,11 @@ class Report:
     def for_the_app(self) -> list[str]:
         """Sentences on how to call the program, and on what its runtime needs."""
         lines = [*map(wording.signature, self.methods), wording.linked(self.linked), wording.repeats(self.delegates)]
+        if self.scratch_bytes is not None:
+            sram, flash = wording.size(self.scratch_bytes), wording.size(self.compiled_bytes)
+            lines.append(
+                f"The NPU needs {sram} of scratch in SRAM or DRAM, and {flash} of flash for its code and weights."
+            )
         return list(filter(None, lines))
 
     def save(self, path: str | os.PathLike[str]) -> None:

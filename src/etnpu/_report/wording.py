@@ -20,7 +20,9 @@ from etnpu._report.records import (
     Value,
 )
 
-NOT_MEASURED = "Estimates come from Qualcomm's compiler and are not measurements. They leave out CPU ops and hand-offs."
+NOT_MEASURED = (
+    "Estimates come from the vendor's compiler and are not measurements. They leave out CPU ops and hand-offs."
+)
 COSTLY = "These ops cost far more than their arithmetic and bytes explain:"
 _MOST_VALUES = 12
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -52,10 +54,10 @@ def qnn_version(delegates: Iterable[Delegate]) -> str:
 def estimate(delegate: Delegate) -> str:
     if delegate.estimated_cycles is None:
         return ""
+    memory = "DDR" if delegate.scratch_bytes is None else "flash and DRAM"
     traffic, real = size(delegate.estimated_ddr_bytes), delegate.estimate_stands_in_for
-    figures = (
-        f"an estimated {delegate.estimated_cycles:,} cycles and {traffic} of DDR traffic on {delegate.estimated_on}"
-    )
+    figures = f"an estimated {delegate.estimated_cycles:,} cycles and {traffic} of {memory} traffic"
+    figures += f" on {delegate.estimated_on}"
     figures = f"{figures}, the nearest SoC to {real} that has an estimate" if real else figures
     floor = delegate.estimated_floor_cycles
     return f"{figures}. Its weights, inputs and outputs alone take {floor:,}" if floor else figures

@@ -1,27 +1,35 @@
-"""Pools, convolutions and resizes."""
+"""Convolutions and linear layers."""
 
 from __future__ import annotations
 
+import math
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import Node
 
-from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
+from etnpu.backends.arm._passes.ops.registry import Profile, rule
 from etnpu.backends.transforms.ops.frames import shape_around, with_batch
-from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
+from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
-from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
+from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 
+_LONGEST_STRIDE, _WIDEST_DILATION = 3, 2  # that the NPU has
+_PRODUCTS_A_COPY = 250  # By Vela's estimates, copying an element takes as long as so many products.
+_LARGEST_JOIN = 2**18  # A larger one would strain a board's SRAM.
+_BLOCK = 16  # It stores so many channels side by side.
 _SPATIAL_DIMS = {
-    **dict.fromkeys([aten.conv1d], 1),
+    **dict.fromkeys([aten.conv1d, aten.conv_transpose1d], 1),
     **dict.fromkeys([aten.conv2d, aten.conv_transpose2d, aten.avg_pool2d], 2),
     **dict.fromkeys([aten.adaptive_avg_pool2d, aten._adaptive_avg_pool2d], 2),
     aten.conv3d: 3,
@@ -79,75 +87,175 @@ def strided_transposed_conv(op: Op, build: Builder) -> Node:
     return build.again(input=x, stride=[kept, kept], output_padding=[extra % kept for extra in extras])
 
 
-def _read_sizes(op: Op) -> list[int]:
-    """How far the last window reaches into each spatial dim."""
-    kernel, padding, dilation = (per_dim(op.get(name, 1), 2) for name in ("kernel_size", "padding", "dilation"))
-    dims = zip(op.shape[-2:], per_dim(op["stride"] or kernel, 2), kernel, padding, dilation)
-    return [(count - 1) * step + (size - 1) * gap + 1 - pad for count, step, size, pad, gap in dims]
+@rule(
+    aten.conv_transpose1d,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    why=MISSING_FORM.refusal,
+    samples=[sample(operator.call, (1, 4, 9), layer=lambda: nn.ConvTranspose1d(4, 3, 4, 2, 1), modes="u55 u85")],
+)
+@formula
+def transposed_conv_in_one_dim(x: Tensor, weight: Tensor, bias: Any, groups: int, op: Op) -> Tensor:
+    """It runs on an image of one row."""
+    units = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1}
+    window = {name: [unit, *per_dim(op[name], 1)] for name, unit in units.items()}
+    return F.conv_transpose2d(x.unsqueeze(2), weight.unsqueeze(2), bias, groups=groups, **window)
 
 
-def _leaves_rows(op: Op) -> bool:
-    return op["ceil_mode"] and any(read < size for read, size in zip(_read_sizes(op), op.source.shape[-2:]))
+def _window(op: Op, name: str) -> list[int]:
+    return per_dim(op[name], op.rank - 2)
+
+
+def _convolved(x: Tensor, weight: Tensor, bias: Any, **window: Any) -> Tensor:
+    return (F.conv1d if x.dim() == 3 else F.conv2d)(x, weight, bias, **window)
+
+
+def _padded(x: Tensor, padding: list[int], more: int = 0) -> Tensor:
+    """`more` is for the end of the last dim, and may be negative."""
+    widths = [each for each in reversed(padding) for _ in ("start", "end")]
+    widths[1] += more
+    return F.pad(x, widths) if any(widths) else x
+
+
+_one_group = Need("one group", lambda op: op["groups"] == 1)
 
 
 @rule(
-    aten.avg_pool2d,
-    aten.max_pool2d,
-    aten.max_pool2d_with_indices,
-    when=_leaves_rows,
+    aten.conv1d.default,
+    when=lambda op: _window(op, "stride")[0] > _LONGEST_STRIDE and _window(op, "dilation") == [1],
+    needs=[static_shapes, floats, _one_group],
+    at=Stage.ANNOTATION,
+    on=Profile.ETHOS,
+    why=MISSING_FORM.refusal,
+    samples=[sample(operator.call, (1, 2, 203), layer=lambda: nn.Conv1d(2, 4, 25, 16, 5), modes="u55")],
+)
+@formula
+def frames_of_a_signal(x: Tensor, weight: Tensor, bias: Any, op: Op) -> Tensor:
+    """A long stride is slow, and with padding the U55 lacks it. The samples of one stride become channels."""
+    (stride,), (padding,) = _window(op, "stride"), _window(op, "padding")
+    taps = -(-weight.shape[2] // stride)
+    x = _padded(x, [padding], (op.shape[2] + taps - 1) * stride - x.shape[2] - 2 * padding)
+    weight = _padded(weight, [0], taps * stride - weight.shape[2])
+    x, weight = (each.mT.reshape(len(each), -1, stride * each.shape[1]).mT for each in (x, weight))
+    return F.conv1d(x, weight, bias)
+
+
+@rule(
+    *(aten.conv1d.default, aten.conv2d.default),
+    when=lambda op: max(_window(op, "stride")) > _LONGEST_STRIDE and any(_window(op, "padding")),
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    on=Profile.U55,
+    why=MISSING_FORM.refusal,
+    samples=[sample(operator.call, (1, 3, 19, 18), layer=lambda: nn.Conv2d(3, 4, 7, 4, 3), modes="u55")],
+)
+@formula
+def padding_before_a_long_stride(x: Tensor, weight: Tensor, bias: Any, op: Op) -> Tensor:
+    """The NPU takes a stride above 3 only without padding, which therefore becomes an op."""
+    window = {name: op[name] for name in ("stride", "dilation", "groups")}
+    return _convolved(_padded(x, _window(op, "padding")), weight, bias, **window)
+
+
+def _wide_dims(op: Op) -> list[int]:
+    sizes = zip(_window(op, "dilation"), op.operand("weight").shape[2:])
+    return [dim for dim, (gap, taps) in enumerate(sizes, 2) if gap > _WIDEST_DILATION and taps > 1]
+
+
+def _taps(op: Op) -> int:
+    return math.prod(op.operand("weight").shape[2:])
+
+
+def _repays(op: Op, copies: int) -> bool:
+    """Whether the products with zeros cost more than so many copies of the input."""
+    _, channels, *kernel = op.operand("weight").shape
+    filled = math.prod((taps - 1) * gap + 1 for taps, gap in zip(kernel, _window(op, "dilation")))
+    return bool(_wide_dims(op)) and (filled - _taps(op)) * max(channels, 8) >= copies * _PRODUCTS_A_COPY
+
+
+@rule(
+    aten.conv1d.default,
+    when=lambda op: _repays(op, 1) and _window(op, "stride") == [1],
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    on=Profile.ETHOS,
+    why=SPEED,
+    samples=[sample(operator.call, (1, 32, 50), layer=lambda: nn.Conv1d(64, 32, 3, 1, 11, 8, 2), modes="u55 u85")],
+)
+@formula
+def dilation_as_columns(x: Tensor, weight: Tensor, bias: Any, groups: int, op: Op) -> Tensor:
+    """Vela fills a dilation above 2 with zeros. In rows of that length, the taps lie one below the other."""
+    (gap,), (padding,) = _window(op, "dilation"), _window(op, "padding")
+    whole_rows, rest = divmod(padding, gap)
+    x = _padded(x, [rest], -(x.shape[2] + 2 * rest) % gap)
+    image = F.conv2d(x.reshape(*x.shape[:2], -1, gap), weight.unsqueeze(3), bias, 1, (whole_rows, 0), 1, groups)
+    return image.flatten(2)[..., : op.shape[2]] if math.prod(image.shape[2:]) > op.shape[2] else image
+
+
+@rule(
+    aten.conv2d.default,
+    when=lambda op: _repays(op, _taps(op)) and _taps(op) * op.source.value.numel() <= _LARGEST_JOIN,
+    needs=[static_shapes, floats, _one_group],
+    at=Stage.ANNOTATION,
+    on=Profile.ETHOS,
+    why=SPEED,
+    samples=[sample(operator.call, (1, 32, 12, 13), layer=lambda: nn.Conv2d(32, 32, 3, 1, 4, 4), modes="u55 u85")],
+)
+@formula
+def dilation_as_channels(x: Tensor, weight: Tensor, bias: Any, op: Op) -> Tensor:
+    """In an image, what each tap of such a dilation reads is cut out, and the parts are joined as channels."""
+    x, dilation = _padded(x, _window(op, "padding")), _window(op, "dilation")
+    for dim in _wide_dims(op):
+        gap, taps, dilation[dim - 2] = dilation[dim - 2], weight.shape[dim], 1
+        x = torch.cat([x.narrow(dim, tap * gap, x.shape[dim] - (taps - 1) * gap) for tap in range(taps)], 1)
+        weight = torch.cat([weight.narrow(dim, tap, 1) for tap in range(taps)], 1)
+    return F.conv2d(x, weight, bias, op["stride"], 0, dilation)
+
+
+@rule(
+    *(aten.matmul.default, aten.mm.default),
+    when=lambda op: op.stored.is_weight(op.args[1]) and Op(op.args[1]).rank == 2,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    on=Profile.ETHOS,
+    why=SPEED,
+    samples=[sample(lambda layer, x: x @ layer.weight, (16, 32), layer=lambda: nn.Linear(32, 32), modes="u55")],
+)
+def product_with_a_weight(op: Op, build: Builder) -> Node:
+    """The U55 multiplies two tensors an element at a time. With a stored one, the product is a linear layer."""
+    x, weight = op.args
+    return build(aten.linear.default, x, build(aten.permute.default, weight, [1, 0]))
+
+
+def _is_planar_image(op: Op) -> bool:
+    if op.rank != 4 or not op.source.encoding or op.source.shape[1] not in (2, 3, 4):
+        return False
+    image = op.source
+    while image.is_(Kind.CONVERSION | Kind.POINTWISE | Kind.PAD):
+        image = image.source
+    return (
+        image.node.op == "placeholder" and image.value.is_contiguous() and not math.prod(op.source.shape[2:]) % _BLOCK
+    )
+
+
+@rule(
+    aten.convolution,
+    when=_is_planar_image,
     needs=[static_shapes],
-    at=Stage.EDGE,
-    why=STOCK_BUG.crash,
-    samples=[
-        sample(
-            lambda x: (F.avg_pool2d(x, 1, 2, ceil_mode=True), F.max_pool2d(x, 2, 3, ceil_mode=True)),
-            (1, 2, 6, 4),
-            modes="tosa-fp tosa-int",
-        )
-    ],
+    at=Stage.DELEGATE,
+    on=Profile.U85,
+    why=SPEED,
+    samples=[sample(operator.call, (1, 3, 32, 32), layer=lambda: nn.Conv2d(3, 8, 3, 2), modes="u85")],
 )
-def pool_that_leaves_rows(op: Op, build: Builder) -> Node | None:
-    """With `ceil_mode`, rows that no window reaches become a negative pad. They are cut off."""
-    if op.is_(aten.max_pool2d_with_indices) and op.uses(1):
-        return None
-    x = op["self"]
+def planes_to_pixels(op: Op, build: Builder) -> Node:
+    """Transposing an image of few channels is slow. A product with zeros and ones interleaves 16 pixels at a time."""
+    batch, channels, height, width = op.source.shape
+    picks = torch.eye(channels * _BLOCK, dtype=torch.int8).view(channels, _BLOCK, -1).transpose(0, 1)
+    codes = build.constant(picks.reshape(-1, channels * _BLOCK, 1, 1).contiguous(), "picks")
+    weight = build(torch.ops.quantized_decomposed.dequantize_per_tensor.default, codes, 1.0, 0, -127, 127, torch.int8)
     with build.encoded(op.source.encoding):
-        for dim, read in enumerate(_read_sizes(op), op.rank - 2):
-            x = build.cut(x, dim, 0, min(read, shape_of(x)[dim]))
-    return build.update(self=x)
-
-
-@unfixable(
-    aten.upsample_bilinear2d.vec,
-    otherwise=cpu("stock samples at the ratio of the sizes, which is not the scale factor"),
-    why=STOCK_BUG.wrong_values,
-    samples=[
-        sample(
-            lambda x: F.interpolate(x, scale_factor=0.6, mode="bilinear").abs(),
-            (1, 2, 4, 4),
-            modes="tosa-fp",
-            whole=False,
-        )
-    ],
-)
-def resize_to_a_rounded_size(op: Op) -> bool:
-    """Where a size times its scale factor is not whole, stock samples at other points than PyTorch."""
-    scaled = zip(op.source.shape[-2:], op["scale_factors"] or ())
-    return not op["align_corners"] and any(isinstance(size, int) and size * factor % 1 for size, factor in scaled)
-
-
-def _short_lists(op: Op) -> list[str]:
-    return [
-        name for name in ("kernel_size", "stride", "padding") if not isinstance(op[name], int) and len(op[name]) == 1
-    ]
-
-
-@rule(
-    aten.avg_pool2d,
-    when=_short_lists,
-    why=STOCK_BUG.exception,
-    samples=[sample(lambda x: F.avg_pool2d(x, (2,), (2,)), (1, 2, 4, 4), modes="tosa-int")],
-)
-def window_of_one_number(op: Op, build: Builder) -> Node:
-    """The quantizer aborts on a list of one number that stands for both dims. It is spelled out."""
-    return build.update(**{name: per_dim(op[name], 2) for name in _short_lists(op)})
+        runs = build.reshape(op["input"], [batch, channels, height * width // _BLOCK, _BLOCK])
+        planes = build(aten.cat.default, [build.cut(runs, 1, at, at + 1) for at in range(channels)], 3)
+        planes = build(aten.permute.default, planes, [0, 3, 1, 2])
+        pixels = build(aten.convolution.default, planes, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+        pixels = build.reshape(build(aten.permute.default, pixels, [0, 2, 3, 1]), [batch, height, width, channels])
+        return build.update(input=build(aten.permute.default, pixels, [0, 3, 1, 2]))

@@ -18,8 +18,9 @@ from etnpu.backends.transforms.ops.lookups import (
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import narrower_operands, promote, truncated
-from etnpu.backends.transforms.rewrite.why import STOCK_BUG
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import is_dequantize
 from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
 from etnpu.exir.graph.reasons import Cause
 
@@ -229,3 +230,33 @@ def negative_positions(op: Op, build: Builder) -> Node:
 def scatter_of_int64(op: Op, build: Builder) -> Node:
     """The quantizer narrows only some int64 tensors, and then aborts on two types. Both operands are narrowed."""
     return build.cast(build.again(**{name: build.cast(op[name], torch.int32) for name in ("self", "src")}), op.dtype)
+
+
+@rule(
+    *(aten.argmax.default, aten.argmin.default),
+    when=lambda op: op["dim"] is not None and op.source.rank > 0,
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    why=MISSING_FORM.refusal,
+    samples=[sample(lambda x: ((x + x).argmax(1), x.argmin(0, True)), distinct(3, 4), modes="u85", whole=False)],
+)
+def position_as_int32(op: Op, build: Builder) -> Node:
+    """TOSA has only the largest value's position, in int32, and Vela only along the last dim. The CPU widens it."""
+    dim = op["dim"] % op.source.rank
+    x = build.times(op["self"], -1 if op.is_(aten.argmin) else 1)
+    if dim < op.source.rank - 1:
+        x = build(aten.permute.default, x, [*(each for each in range(op.source.rank) if each != dim), dim])
+    narrow = build(_CAST.default, build(aten.argmax.default, x, op.source.rank - 1), dtype=torch.int32)
+    return build(aten._to_copy.default, build.reshape(narrow, op.shape), dtype=torch.int64)
+
+
+@rule(
+    aten.argmax.default,
+    when=lambda op: is_dequantize(op["self"]),
+    at=Stage.EDGE,
+    why=STOCK_BUG.refusal,
+    samples=[sample(lambda x: (x + x).argmax(1), distinct(3, 4), modes="u85", whole=False)],
+)
+def position_among_codes(op: Op, build: Builder) -> Node:
+    """Stock takes its operand for a float. It reads the codes, which have the same order."""
+    return build.update(self=op.source.source.node)

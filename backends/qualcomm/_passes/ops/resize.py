@@ -1,13 +1,8 @@
-"""Resizing, in the forms where HTP's own ops differ from PyTorch's or are missing.
-
-Which elements an op reads, and with what weights, is found by running PyTorch's op on positions. So its rounding
-rules are not repeated here.
-"""
+"""Resizing, in the forms where HTP's own ops differ from PyTorch's or are missing."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,51 +15,25 @@ from etnpu.backends.qualcomm._passes.ops.average_pools import NARROWEST_WRONG_WI
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule, unfixable
 from etnpu.backends.qualcomm.builders.op_sequence import OpSequence
 from etnpu.backends.qualcomm.utils.target import Trait
-from etnpu.backends.transforms.ops.frames import from_rows, rows
+from etnpu.backends.transforms.ops.resampling import LONGEST_RESAMPLED, along, resized_dims
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import sample
-from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static
 
 aten = torch.ops.aten
 
-LONGEST_RESAMPLED = 2048  # The length up to which a dim is resized by a matrix product.
 _CUBIC, _PYTORCH_HALF_PIXEL, _ALIGN_CORNERS = 2, 1, 2  # Modes of QNN's Resize.
 _PYTORCH_CUBIC_COEFFICIENT = -0.75
 _SAMPLES_ELSEWHERE = cpu("QNN samples other positions at this scale: give an exact factor or a size")
 _as_interpolate_calls_it = Need("a call by `F.interpolate`", lambda op: "scale_factors" in op)
 
 
-def _resized_dims(op: Op) -> int:
-    return int(op.name.removesuffix("_aa")[-2])  # as in upsample_nearest2d
-
-
 _short_dims = Need(
     f"resized dims of up to {LONGEST_RESAMPLED:,}",
-    lambda op: max(size for each in (op, op.source) for size in each.shape[-_resized_dims(op) :]) <= LONGEST_RESAMPLED,
+    lambda op: max(size for each in (op, op.source) for size in each.shape[-resized_dims(op) :]) <= LONGEST_RESAMPLED,
 )
-
-
-def _along(op: Op, dim: int) -> Callable[[Tensor], Tensor]:
-    """What `op` does to `dim`, counted from the end, as a function of rows."""
-    rank = _resized_dims(op)
-
-    def only(value: Any, others: Any) -> list[Any]:
-        return [value if i == dim + rank else others for i in range(rank)]
-
-    def resized(lines: Tensor) -> Tensor:
-        # The other dims get two elements: torch's antialiasing kernel misreads a width of one.
-        spread = lines.view(len(lines), 1, *only(-1, 1)).expand(-1, -1, *only(-1, 2)).contiguous()
-        return op.aten(spread, **options)[(slice(None), 0, *only(slice(None), 0))]
-
-    options = {name: value for name, value in op.arguments.items() if not isinstance(value, Node)}
-    if options.get("scale_factors"):
-        options["scale_factors"] = only(op["scale_factors"][dim], 1.0)
-    else:
-        options["output_size"] = only(op.shape[dim], 2)
-    return resized
 
 
 def _samples_elsewhere(op: Op) -> bool:
@@ -89,8 +58,8 @@ def _samples_elsewhere(op: Op) -> bool:
 def nearest(op: Op, build: Builder) -> Node:
     """HTP samples other pixels unless the scale is whole, and has only 2-d. It becomes a Gather for each dim."""
     result = op.source.node
-    for dim in range(-_resized_dims(op), 0):
-        picks = _along(op, dim)(torch.arange(op.source.shape[dim]).float()[None])[0].int()
+    for dim in range(-resized_dims(op), 0):
+        picks = along(op, dim)(torch.arange(op.source.shape[dim]).float()[None])[0].int()
         result = build(aten.index_select.default, result, op.rank + dim, build.constant(picks))
     return result
 
@@ -99,11 +68,11 @@ def _resample(op: Op, build: Builder) -> Node:
     """Any resizing that is linear and treats each of the last one or two dims alone is a matrix product for each."""
 
     def matrix(dim: int) -> Tensor:
-        weights = _along(op, dim)(torch.eye(op.source.shape[dim])).to(op.dtype)
+        weights = along(op, dim)(torch.eye(op.source.shape[dim])).to(op.dtype)
         return weights.view(*[1] * (op.rank - 2), *weights.shape)
 
     result = build(aten.matmul.default, op.source.node, build.constant(matrix(-1)))
-    if _resized_dims(op) == 1:
+    if resized_dims(op) == 1:
         return result
     return build(aten.matmul.default, build.constant(matrix(-2).mT.contiguous()), result)
 
@@ -128,7 +97,7 @@ def interpolation(op: Op, build: Builder) -> Node:
 @rule(
     aten.adaptive_avg_pool1d,
     aten.adaptive_avg_pool2d,
-    when=lambda op: any(op.source.shape[dim] % op.shape[dim] for dim in range(-_resized_dims(op), 0)),
+    when=lambda op: any(op.source.shape[dim] % op.shape[dim] for dim in range(-resized_dims(op), 0)),
     needs=[static_shapes, floats, _short_dims],
     why=MISSING_FORM.refusal,
     samples=[sample(lambda x: (F.adaptive_avg_pool2d(x, 4), F.adaptive_avg_pool1d(x[0], 3)), (1, 2, 6, 7))],
@@ -156,15 +125,6 @@ def _has_wide_windows(op: Op) -> bool:
 def wide_adaptive_pool(op: Op, build: Builder) -> Node:
     """So do several windows that are 7 or more wide, which can be wrong in fp16."""
     return _resample(op, build)
-
-
-def _is_mean(op: Op, old: int, new: int) -> bool:
-    return "pool" in op.name and not old % new
-
-
-def _has_small_matrices(op: Op) -> bool:
-    sizes = list(zip(op.source.shape, op.shape))[-_resized_dims(op) :]
-    return all(max(old, new) <= LONGEST_RESAMPLED or _is_mean(op, old, new) for old, new in sizes)
 
 
 def _is_16_bit_at_even_factor(op: Op) -> bool:
@@ -212,29 +172,3 @@ def bicubic_in_float(op: Op, qnn: OpSequence) -> Any:
 def bicubic_without_float(op: Op) -> bool:
     """The same fault, with no fp16 to compute it in."""
     return _is_16_bit_at_even_factor(op)
-
-
-@rule(
-    *(aten.adaptive_avg_pool1d, aten.adaptive_avg_pool3d, aten.upsample_trilinear3d.vec),
-    needs=[
-        static_shapes,
-        floats,
-        Need(f"even windows, or dims of up to {LONGEST_RESAMPLED:,}", _has_small_matrices),
-    ],
-    why=MISSING_FORM.refusal,
-    samples=[
-        sample(lambda x: (F.adaptive_avg_pool3d(x, (3, None, 2)), F.adaptive_avg_pool1d(x[0, 0], 1)), (2, 5, 3, 4)),
-        sample(lambda x: F.interpolate(x, scale_factor=1.7, mode="trilinear"), (1, 2, 3, 4, 2), tolerance=0.02),
-    ],
-)
-@formula
-def resized_dim_by_dim(x: Tensor, op: Op) -> Tensor:
-    """In 1-d and 3-d, each dim is a mean over even windows, or else a matrix product."""
-    for dim in range(-1 if op.is_(aten.adaptive_avg_pool1d) else -3, 0):
-        old, new = x.shape[dim], op.shape[dim]
-        if not _is_mean(op, old, new):
-            x = from_rows(rows(x, dim) @ _along(op, dim)(torch.eye(old)).to(x.dtype), x, dim)
-        elif old != new:
-            after = x.shape[dim:][1:]
-            x = x.reshape(-1, old // new, math.prod(after)).mean(1).reshape(*x.shape[:dim], new, *after)
-    return x
