@@ -84,7 +84,8 @@ def test_arm_is_left_with_no_op_on_the_cpu():
 
 
 def test_a_wrong_conversion_is_caught(monkeypatch):
-    monkeypatch.setattr(boundaries, "TO_NHWC", (0, 3, 2, 1))
+    take = boundaries.BoundaryEditor.take_permuted
+    monkeypatch.setattr(boundaries.BoundaryEditor, "take_permuted", lambda self, x, _: take(self, x, (0, 3, 2, 1)))
     with pytest.raises(CheckError, match="With the new inputs and outputs, output 0"):
         lower(convolutions(), (torch.randn(1, 3, 8, 8),), nhwc_inputs=True)
 

@@ -51,7 +51,6 @@ def saved(data, **options):
     [
         lambda file: np.save(file, X.numpy()),
         lambda file: np.save(file, np.asfortranarray(X.reshape(2, 2, 3).numpy().astype(">f8"))),
-        lambda file: np.savez(file, *X.split([2, 1, 1])),
         lambda file: np.savez_compressed(file, images=X.half().numpy()),
         saved(X.clone().requires_grad_()),
         saved(list(X.split(2))),
@@ -59,9 +58,7 @@ def saved(data, **options):
         saved([{"input": batch, "label": IDS} for batch in X.split(2)]),
         saved([[batch, torch.tensor([0, 1])] for batch in X.split(2)]),
         saved((X, torch.arange(4))),
-        saved(X.split([2, 1, 1])),
         lambda file: file.write(safetensors.torch.save({"images": X})),
-        lambda file: file.write(safetensors.torch.save({f"batch_{8 + at}": X[at : at + 1].clone() for at in range(4)})),
         saved(X, _use_new_zipfile_serialization=False),
     ],
 )
@@ -243,3 +240,15 @@ def test_an_endless_iterable_is_refused(monkeypatch):
     monkeypatch.setattr("etnpu._samples.samples.MOST_ITEMS", 50)
     with pytest.raises(InputError, match=r"has not ended after 50 items.*islice"):
         samples_for(torch.export.export(torch.nn.ReLU(), (x := torch.rand(1, 4),)), itertools.repeat(x))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: np.savez(file, X[:2], X[2:], X[:2]),
+        saved((X[:2], X[2:], X[:2])),
+        lambda file: file.write(safetensors.torch.save({f"b_{8 + n}": X.split(2)[n % 2].clone() for n in (2, 0, 1)})),
+    ],
+)
+def test_several_batches_keep_their_order(load, one, write):
+    torch.testing.assert_close(load(write, one), [((batch,), {}) for batch in (X[:2], X[2:], X[:2])])

@@ -73,7 +73,7 @@ def command(files, tmp_path, monkeypatch, capfd):
         assert (Path("out.pte").read_bytes() == OLD) == (code != 0)
         assert not [*scratch.iterdir(), *Path().glob(".etnpu-*"), *multiprocessing.active_children()]
         if "-v" not in line.split():
-            assert "Traceback" not in shown.err and len((shown.out + shown.err).splitlines()) <= 10
+            assert "Traceback" not in shown.err and len((shown.out + shown.err).splitlines()) <= 12
         return shown
 
     return run
@@ -88,7 +88,8 @@ def run_output(*inputs):
 
 def test_the_output_gives_eagers_answer_and_only_a_summary_is_shown(command, model):
     shown = command("model.pt2 --verify --require-full-delegation --report Report.HTML")
-    assert shown.out.startswith("SM8650, fp16: 1 delegate with 2 ops, 0 ops on the CPU\n  Compiled with QNN 2.51.0")
+    assert shown.out.startswith("SM8650, fp16: 1 delegate with 2 ops, 0 ops on the CPU\n  forward(")
+    assert "\n  Compiled with QNN 2.51.0" in shown.out
     assert "\nMatches eager PyTorch" in shown.out
     assert shown.err == ""
     assert "<svg" in Path("Report.HTML").read_text()
@@ -98,7 +99,7 @@ def test_the_output_gives_eagers_answer_and_only_a_summary_is_shown(command, mod
 
 def test_quantization_skips_in_any_case_and_verbose_logs(command, model):
     shown = command("model.pt2 --quantize 8A8W --calibration data.npy --skip-op TANH sin --report r.json -v")
-    assert shown.out.startswith("SM8650, 8a8w: 1 delegate") and "Qnn" not in shown.out
+    assert shown.out.startswith("SM8650, 8a8w: 1 delegate") and "[Qnn" not in shown.out
     assert "[Qnn ExecuTorch]" in shown.err and "--skip-op sin left nothing on the CPU" in shown.err
     ops = json.loads(Path("r.json").read_text())["cpu_ops"]
     assert [op["op"] for op in ops if op["cause"] == "skipped"] == ["aten.tanh.default"]

@@ -145,6 +145,7 @@ def test_version_1_of_the_json_format_does_not_drift(installed, tmp_path):
     for delegate in document["delegates"]:  # Later fields only add to the format.
         assert delegate.pop("qnn_version") == "2.51.0"
         assert not any(delegate.pop(key) for key in list(delegate) if key not in old["delegates"][0])
+    assert [each["name"] for each in document.pop("methods")] == ["forward"]
     assert not any(document.pop(key) for key in list(document) if key not in old)
     assert document == old
 

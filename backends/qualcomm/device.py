@@ -29,7 +29,8 @@ from etnpu.exir.state.buffers import is_stateful
 
 _FOLDER = "/data/local/tmp/etnpu-"
 _TIME_FILE = "time.txt"
-_DIED = re.compile(r"Segmentation fault|Aborted|Bus error|Illegal instruction|Killed")
+_SIGNALS = {"Segmentation fault": 11, "Aborted": 6, "Bus error": 7, "Illegal instruction": 4, "Killed": 9}
+_DIED = re.compile("|".join(_SIGNALS))
 _TOO_OLD = re.compile(r"newer context binary|(context|blob|binary).{0,40}version|version.{0,40}mismatch", re.IGNORECASE)
 _LINES_SHOWN = 4
 _ADB_SECONDS = 30
@@ -112,7 +113,7 @@ class _Phone:
         except RuntimeError as error:
             log = "".join(each.stdout for each in ends if each.returncode)
             if died := _DIED.search(log):
-                raise Crash(died[0]) from None
+                raise Crash(-_SIGNALS[died[0]]) from None
             if _TOO_OLD.search(log):
                 why = f"its QNN libraries are too old. The file needs QNN {sdk.version()} or a newer one."
             else:
@@ -146,7 +147,7 @@ def _results(program: ExportedProgram, inputs: Sequence[Any]) -> list[torch.Tens
         zip(slot.meta["val"].shape, x.shape) for slot, x in zip(user_inputs(program), inputs) if torch.is_tensor(x)
     )
     known = {size.node.expr: given for size, given in itertools.chain(*pairs) if isinstance(size, torch.SymInt)}
-    values = [node.meta.get("val") if isinstance(node, Node) else node for node in user_results(program)]
+    values: list[Any] = [node.meta.get("val") if isinstance(node, Node) else node for node in user_results(program)]
     try:
         shapes = [[n if isinstance(n, int) else int(n.node.expr.subs(known)) for n in each.shape] for each in values]
     except (AttributeError, TypeError):

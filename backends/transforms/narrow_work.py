@@ -24,6 +24,7 @@ from etnpu.exir.graph.reasons import is_pinned
 aten = torch.ops.aten
 
 _NORMS = aten.layer_norm, aten.rms_norm
+_LEAST_PRODUCTS = 2**12
 
 
 class Part(NamedTuple):
@@ -89,9 +90,13 @@ def _works_by_rows(op: Op, part: Part) -> bool:
 
 
 def _around_layers(wanted: Mapping[Node, Part]) -> dict[Node, None]:
-    """In graph order. Without a layer among them, narrowing cheap ops would save less than the slices cost."""
+    """In graph order. Without a large layer among them, narrowing cheap ops would save less than the slices cost."""
     regions = find_regions(wanted, lambda *_: True)
-    return dict.fromkeys(sorted(node for each in regions if any(is_op(n, aten.linear) for n in each) for node in each))
+    return dict.fromkeys(sorted(node for each in regions if any(map(_is_costly, map(Op, each))) for node in each))
+
+
+def _is_costly(op: Op) -> bool:
+    return op.is_(aten.linear) and op.value.numel() * op.source.shape[-1] >= _LEAST_PRODUCTS
 
 
 def _narrow(node: Node, part: Part, narrowed: Collection[Node]) -> None:

@@ -31,6 +31,8 @@ def is_put_off() -> bool:
 def compile_again(delegates: Mapping[str, Sequence[LoweredBackendModule]]) -> None:
     """Gives each method's delegates, all of one backend, the code for their graphs as those are now."""
     delegates = {method: own for method, own in delegates.items() if own}
+    if not delegates:
+        return
     programs = {m: [copy_without_weights(each.original_module) for each in own] for m, own in delegates.items()}
     specs = {method: [each.compile_specs for each in own] for method, own in delegates.items()}
     compiler = _compiler(next(iter(delegates.values()))[0].backend_id)

@@ -88,7 +88,9 @@ class _Holder:
     def convert(self, first_value: torch.Tensor, order: tuple[int, ...] | None, *, has_codes: bool) -> None:
         editor, node, store, new_values = self.editor, self.buffer.node, self.store, self.new_values
         writes, output = row_writes(store)[node] if store else [], editor.program.graph.output_node()
-        shapes = [rows_shape(node.meta["val"], each.dim, each.index.meta["val"]) for each in writes] or [shape_of(node)]
+        shapes = [rows_shape(node.meta["val"], each.dim, each.index.meta["val"]) for each in writes] or [
+            node.meta["val"].shape
+        ]
         with _unread_by(output), _unread_by(store):  # They take whatever type they are given.
             if order:
                 editor.take_permuted(node, order)

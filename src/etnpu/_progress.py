@@ -35,7 +35,7 @@ def shown_stages(*, verbose: bool) -> Iterator[Announce]:
 
         def log(stage: str, detail: str = "") -> None:
             if not detail and (verbose or time.monotonic() - start > _QUIET_SECONDS):
-                print(f"etnpu: {timedelta(seconds=round(time.monotonic() - start))} {stage}", file=screen, flush=True)
+                screen.write(f"etnpu: {timedelta(seconds=round(time.monotonic() - start))} {stage}\n")
 
         with _own_stderr() as screen:
             yield log
@@ -72,6 +72,6 @@ def shown_stages(*, verbose: bool) -> Iterator[Announce]:
 def _own_stderr() -> contextlib.AbstractContextManager[TextIO]:
     """One that still leads to the terminal while this thread's output is diverted."""
     try:
-        return open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="replace")
+        return open(os.dup(sys.stderr.fileno()), "w", buffering=1, encoding=sys.stderr.encoding, errors="replace")
     except (io.UnsupportedOperation, AttributeError):
         return contextlib.nullcontext(sys.stderr or io.StringIO())

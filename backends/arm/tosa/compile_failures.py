@@ -1,7 +1,7 @@
 """Says which partitions Arm's passes fail on, so that the op at fault can be left on the CPU.
 
 An error of Vela or of the model converter is as often one of setup, and is raised. So Vela runs in a trial only
-after it has crashed.
+after it has crashed, or has said that it lacks an op.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from etnpu.exir.graph.reasons import Cause, Reason
 from etnpu.exir.graph.stored import Stored
 from etnpu.exir.graph.subprogram import extract
 
+_VELA_LACKS_AN_OP = "could not run on NPU"
 _SPECS: dict[str, Any] = {
     "TOSABackend": TosaCompileSpec,
     "EthosUBackend": EthosUCompileSpec,
@@ -56,8 +57,8 @@ def naming_refusals(to_backend: Lower, methods: Mapping[str, TOSAPartitioner]) -
         except OverBudget:
             raise
         except Exception as error:
-            has_crashed = failure_of(error).cause == Cause.CRASH
-            if not (found := [r for m in methods for r in _refusals(edge, m, methods[m], has_crashed)]):
+            is_velas = failure_of(error).cause == Cause.CRASH or _VELA_LACKS_AN_OP in str(error)
+            if not (found := [r for m in methods for r in _refusals(edge, m, methods[m], is_velas)]):
                 raise
             raise CompileError(
                 f"Arm's backend failed on '{found[0].method}': {found[0].reason.detail}", found

@@ -38,7 +38,7 @@ def annotate_caches(module: GraphModule) -> None:
 def _spec_for(cache: Cache) -> QuantizationSpec | None:
     """The note comes from `etnpu.lower`, which also sees the products in other methods."""
     annotations = [(node.meta.get(Q_ANNOTATION_KEY), node.args[1]) for node in cache.products]
-    wanted = [annotation and annotation.input_qspec_map.get(operand) for annotation, operand in annotations]
+    wanted: list[Any] = [annotation and annotation.input_qspec_map.get(operand) for annotation, operand in annotations]
     if not all(
         isinstance(spec, QuantizationSpec) and issubclass(observer_class(spec), ObserverBase) for spec in wanted
     ):
@@ -54,10 +54,10 @@ def _spec_for(cache: Cache) -> QuantizationSpec | None:
 
 def _annotate(cache: Cache, spec: QuantizationSpec) -> None:
     conversions: dict[Node, Node] = {}
-    for rows, reader in sorted(cache.entries, key=lambda entry: entry[1]):
-        if rows not in conversions:
-            conversions[rows] = Builder(reader)(torch.ops.aten.clone.default, rows)
-        reader.replace_input_with(rows, conversions[rows])
+    for entering, reader in sorted(cache.entries, key=lambda entry: entry[1]):
+        if entering not in conversions:
+            conversions[entering] = Builder(reader)(torch.ops.aten.clone.default, entering)
+        reader.replace_input_with(entering, conversions[entering])
     tensors = {cache.state, *cache.members, *conversions.values()}
     sources, shared = {conversion: rows for rows, conversion in conversions.items()}, None
 

@@ -3,14 +3,17 @@
 import copy
 import itertools
 from collections import defaultdict
+from unittest import mock
 
 import torch
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils._pytree import tree_leaves
 
 import etnpu
 from etnpu.backends.qualcomm.cost.estimate import estimated_cycles
 from etnpu.backends.qualcomm.tests import harness
 from etnpu.backends.qualcomm.utils import sdk
+from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
 from etnpu.backends.transforms.tests.faults import Bench
 from etnpu.backends.transforms.tests.rewriting import firings
 from etnpu.exir.tests.toy import assert_matches, cpu_ops, delegates
@@ -20,6 +23,7 @@ _OF_ONE_SAMPLE = ("tolerance", "error", "intermittent")  # The other options are
 
 
 class Emulator(Bench):
+    @mock.patch.object(PinWideIntegers, "call", lambda _, module: PassResult(module, False))  # Its integers are small.
     def lower(self, sample, mode, model, inputs, off=()):
         options, quantized = sample.options, None
         if options.get("quantized_by_stock"):

@@ -42,7 +42,7 @@ def test_only_the_new_rows_of_a_cache_leave_its_delegate(write, mode):
     edge = check(model, first, mode, whole=False, more_inputs=more, calibration=more, tolerance=0.01)
     report = etnpu.report(edge)
     assert report.fully_delegated
-    assert report.delegates[0].output_bytes < 100 and report.delegates[0].input_bytes > model.cache.nbytes
+    assert report.delegates[0].output_bytes < 100 and report.delegates[0].input_bytes >= model.cache.nbytes // 2
     last = edge.to_executorch().exported_program().graph
     assert all(n.meta["val"].numel() == 1 for n in last.nodes if n.target is torch.ops.aten.copy_.default)
 

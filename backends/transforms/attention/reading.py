@@ -19,11 +19,11 @@ aten = torch.ops.aten
 
 
 class Write(NamedTuple):
-    """`node` is the cache with `rows` at the positions `index` along `dim`."""
+    """`node` is the cache with `rows` at `positions` along `dim`."""
 
     node: Node
     dim: int
-    index: Node
+    positions: Node
     rows: Node
 
 
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     def view_of_rows(self) -> View:
         """The same view of the new rows, which have fewer positions."""
         length, step = self.view.dims[-2]
-        count = math.prod(shape_of(self.write.index)) if self.write else 0
+        count = math.prod(shape_of(self.write.positions)) if self.write else 0
 
         def shortened(distance: int) -> int:
             outer, inner = divmod(distance, length * step)
@@ -80,7 +80,7 @@ def write_of(node: Node) -> Write | None:
         write = Write(node, dim, op["indices"][dim], op["values"])
     else:
         return None
-    index, rows = Op(write.index), Op(write.rows)
+    index, rows = Op(write.positions), Op(write.rows)
     if not all(map(is_static, op.tensors)) or not is_integer(index.dtype) or index.rank > 1 or rows.dtype != op.dtype:
         return None
     is_whole = rows.value.numel() * op.shape[write.dim] == op.value.numel() * index.value.numel() > 0

@@ -65,11 +65,11 @@ class AttendToCaches(PassBase):
         for last in [each.last for each in find_attention(graph_module.graph.nodes, stored)]:
             (attention,) = find_attention([last], stored)  # Its query may be the result of one that is replaced by now.
             writes = [each.write for each in (attention.keys, attention.values) if each.write]
-            index, *others = {integers.first_equal_to(write.index) for write in writes} or [None]
+            index, *others = {integers.first_equal_to(write.positions) for write in writes} or [None]
             if others:
                 continue
             for write in writes:
-                write.node.replace_input_with(write.index, cast(Node, index))
+                write.node.replace_input_with(write.positions, cast(Node, index))
             sizes = _sizes(attention)
             wraps = any(is_op(write.node, aten.index_put) for write in writes)  # `index_copy` refuses negative ones.
             own = columns.setdefault((index, sizes.length, wraps), Columns(index, sizes.length, may_be_negative=wraps))

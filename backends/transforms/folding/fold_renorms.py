@@ -42,9 +42,9 @@ def _fold(table: Node, stored: Stored, aliases: Aliases) -> bool:
         return False
     with unset_fake_temporarily():
         stored.replace(
-            table, torch.embedding_renorm_(values.detach().clone(), torch.arange(len(values)), *writes[0].args[2:])
+            table, torch.embedding_renorm_(values.detach().clone(), torch.arange(len(values)), *Op(writes[0]).args[2:])
         )
     for write in writes:
-        write.replace_all_uses_with(write.args[0])
+        write.replace_all_uses_with(write.all_input_nodes[0])
         write.graph.erase_node(write)
     return True

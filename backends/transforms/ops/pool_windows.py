@@ -1,16 +1,8 @@
-"""Where a pool's windows lie, and its average as a convolution."""
+"""Where a pool's windows lie."""
 
 from __future__ import annotations
 
-import math
-
-import torch
-from torch.fx import Node
-
-from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, dtype_of, per_dim, shape_of
-
-aten = torch.ops.aten
+from etnpu.exir.graph.op import Op, per_dim
 
 UNIT_WINDOW = {"kernel_size": 1, "stride": 1, "padding": 0, "dilation": 1}
 
@@ -40,29 +32,3 @@ def is_padded(pool: Op) -> bool:
 def is_split_by_htp(tile: list[int]) -> bool:
     """Of windows side by side, whether HTP first pools each 2 by 2, as an op of its own."""
     return bool(tile) and all(size > 2 and size % 2 == 0 for size in tile)
-
-
-def average_by_convolution(op: Op, build: Builder) -> Node:
-    """Any average pool in 1-d or 2-d, as a pad, a depthwise convolution, and a scale for the edges."""
-    kernel, stride = window_of(op, "kernel_size"), window_of(op, "stride")
-    sides = [(pad, pad + more) for pad, more in zip(window_of(op, "padding"), overhang(op))]
-    widths = [width for side in reversed(sides) for width in side]
-    ones = torch.ones(1, *pooled_sizes(op), dtype=torch.float64)
-    correction = op.aten(**{**op.arguments, "self": ones}) / op.aten(aten.constant_pad_nd(ones, widths), kernel, stride)
-
-    padded = build(aten.pad.default, op["self"], widths) if any(widths) else op["self"]
-    pooled = build.reshape(_convolve(build, padded, kernel, stride), op.shape)
-    if torch.allclose(correction, torch.ones_like(correction)):
-        return pooled
-    factors = correction.to(op.dtype)
-    return build(aten.mul.Tensor, pooled, build.constant(factors[None] if op.rank > ones.dim() else factors))
-
-
-def _convolve(build: Builder, source: Node, kernel: list[int], stride: list[int]) -> Node:
-    """The windows' means by a depthwise convolution. HTP would fuse a pad and a pool into the form that is wrong."""
-    channels, *sizes = shape_of(source)[-len(kernel) - 1 :]
-    batch = math.prod(shape_of(source)[: -len(kernel) - 1])
-    sizes, kernel, stride = ([1, *values][-2:] for values in (sizes, kernel, stride))
-    weight = build.constant(torch.full((channels, 1, *kernel), 1 / math.prod(kernel), dtype=dtype_of(source)))
-    image = build.reshape(source, [batch, channels, *sizes])
-    return build(aten.conv2d.default, image, weight, None, stride, [0, 0], [1, 1], channels)

@@ -101,7 +101,7 @@ def _is_image(value: Any) -> bool:
     return is_pixels and value.dim() == len(TO_NHWC) and bool(value.shape[1] <= _MOST_IMAGE_CHANNELS)
 
 
-def _edit(method: str, editor: BoundaryEditor, nhwc: Sequence[int], quantized: bool) -> Iterator[Boundary]:
+def _edit(method: str, editor: BoundaryEditor, nhwc: Sequence[int], quantized: object) -> Iterator[Boundary]:
     written = set(editor.program.graph_signature.user_inputs_to_mutate.values())
     for index, slot in enumerate(user_inputs(editor.program)):
         if index in nhwc and slot.name in written:

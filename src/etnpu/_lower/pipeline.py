@@ -176,7 +176,8 @@ def _shortfall(job: Job, prepared: Prepared, verdict: Verdict) -> str:
 
 
 def _failure(why: str, result: LoweredModel) -> CheckError:
-    return CheckError(f"{why}\n{summarize(result.report, result.target, result.precision)}", result)
+    brief = dataclasses.replace(result.report, methods=(), linked=None)
+    return CheckError(f"{why}\n{summarize(brief, result.target, result.precision)}", result)
 
 
 def _warn(job: Job, prepared: Prepared, listing: Report) -> None:

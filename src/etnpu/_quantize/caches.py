@@ -13,6 +13,7 @@ from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.provenance import get_note
 
 _MOST_NOISE = 0.2  # The share of the noise that 8-bit caches may make together, which is about a decibel.
+_HARMLESS_DB = 33  # Noise this far below the outputs is allowed whatever its share.
 
 
 def cache_names(modules: Iterable[GraphModule]) -> list[str]:
@@ -31,4 +32,5 @@ def harmful_caches(module: GraphModule, analysis: Quantization) -> set[str]:
     narrow = (each for each in find_caches(module) if get_note(each.state, CACHE_BITS) == 8)
     shares = sorted((sum(noise.get(node.name, 0) for node in each.members), str(each.state.target)) for each in narrow)
     totals = itertools.accumulate(share for share, _ in shares)
-    return {name for (_, name), total in zip(shares, totals) if total > _MOST_NOISE}
+    allowed = max(_MOST_NOISE, 10 ** (min(analysis.sqnr or 0, 200) / 10 - _HARMLESS_DB / 10))
+    return {name for (_, name), total in zip(shares, totals) if total > allowed}

@@ -15,8 +15,7 @@ from torch.fx import Node
 
 from etnpu._outputs import output_names
 from etnpu._report.records import CallersState, Linked, MethodSignature, Value
-from etnpu.exir.graph.stored import user_inputs, user_results
-from etnpu.exir.state.buffers import results
+from etnpu.exir.graph.stored import user_inputs
 
 CALLERS_STATE = "etnpu_callers_state"  # in the notes of a method's module
 
@@ -27,8 +26,10 @@ def signature_of(method: str, program: ExportedProgram) -> MethodSignature:
     new = {each.positions: f"{slot.name}.positions" for slot in reversed(slots) for each in slot.updates}
     new |= {each.values: f"{slot.name}.new" for slot in slots for each in slot.updates}
     inputs = [_value(kept.get(at, slot.name), slot) for at, slot in enumerate(user_inputs(program))]
-    returned = [(spec, value) for spec, value in results(program) if spec.kind != OutputKind.BUFFER_MUTATION]
-    own = iter(output_names(program, len(user_results(program)) - len(new.keys() - {None})))
+    specs = [spec for spec in program.graph_signature.output_specs if spec.kind != OutputKind.BUFFER_MUTATION]
+    values: Any = program.graph.output_node().args[0]  # Serializing may have dropped the buffers' new values.
+    returned = zip(specs, values[len(values) - len(specs) :])
+    own = iter(output_names(program, len(program.graph_signature.user_outputs) - len(new.keys() - {None})))
     outputs = [
         _value(str(spec.target) if spec.kind == OutputKind.USER_INPUT_MUTATION else new.get(at) or next(own), value)
         for at, (spec, value) in enumerate(returned)

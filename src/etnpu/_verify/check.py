@@ -73,8 +73,8 @@ def verify(
     eager = Eager(_by_method("model", model, by_method))
     converted = None if quantized is None else _by_method("quantized", quantized, by_method)
     chosen = chosen_outputs({name: edge.exported_program(name) for name in by_method}, checked_outputs)
-    lowered = (each for name in by_method for each in graphs.delegates(edge.exported_program(name)))
-    first = next((each for each in lowered if backend_of_delegate(each.backend_id)), None)
+    lowered: Any = (each for name in by_method for each in graphs.delegates(edge.exported_program(name)))
+    first: Any = next((each for each in lowered if backend_of_delegate(each.backend_id)), None)
     if device is not None and first is None:
         raise InputError("`device` has no effect, since nothing in the program is for an NPU.")
     backend: Any = first and backend_of_delegate(first.backend_id)

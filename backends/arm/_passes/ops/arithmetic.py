@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import Profile, rule, unfixable
 from etnpu.backends.transforms.ops.frames import reshaped, shape_around
 from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import between, distinct, sample
-from etnpu.backends.transforms.rewrite.why import STOCK_BUG
+from etnpu.backends.transforms.rewrite.tracing import formula
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static, is_tensor, shape_of
 from etnpu.exir.graph.reasons import Cause
@@ -95,6 +97,21 @@ def extreme_and_its_position(op: Op, build: Builder) -> list[Node]:
 def one_sided_clamp(op: Op, build: Builder) -> Node:
     """The quantizer leaves these in float, as in `normalize`. They are a `clamp`."""
     return build(aten.clamp.default, op["self"], op.get("min"), op.get("max"))
+
+
+@rule(
+    aten.pairwise_distance,
+    when=lambda op: op["p"] == 2,
+    needs=[floats, static_shapes],
+    at=Stage.ANNOTATION,
+    why=MISSING_FORM.refusal,
+    samples=[sample(F.pairwise_distance, (4, 8), (4, 8), modes="u55")],
+)
+@formula
+def euclidean_distance(x: Tensor, x2: Tensor, eps: float) -> Tensor:
+    """The quantizer leaves it in float. It is the root of a sum of squares."""
+    gaps = x - x2 + eps
+    return (gaps * gaps).sum(-1).sqrt()
 
 
 @rule(

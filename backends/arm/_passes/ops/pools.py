@@ -17,7 +17,6 @@ from etnpu.backends.arm.utils.target import Profile
 from etnpu.backends.transforms.ops.frames import reshaped, shape_around
 from etnpu.backends.transforms.ops.pool_windows import (
     UNIT_WINDOW,
-    average_by_convolution,
     is_padded,
     pooled_sizes,
     window_of,
@@ -175,10 +174,6 @@ def pool_of_a_batch(op: Op, build: Builder) -> Node:
     return reshaped(op, build, self=[1, math.prod(op.shape[:-2]), *op.source.shape[-2:]])
 
 
-def _has_long_stride(op: Op) -> bool:
-    return max(window_of(op, "stride")) > _LONGEST_STRIDE
-
-
 def _has_idle_stride(op: Op) -> bool:
     is_single = (count == 1 and step > _LONGEST_STRIDE for count, step in zip(op.shape[-2:], window_of(op, "stride")))
     return any(is_single) and not is_padded(op)
@@ -203,35 +198,23 @@ def pool_of_one_window(op: Op, build: Builder) -> Node:
 
 
 @rule(
-    aten.avg_pool2d,
-    when=_has_long_stride,
-    needs=[static_shapes, floats],
-    at=Stage.ANNOTATION,
-    on=Profile.U55,
-    why=MISSING_FORM.refusal,
-    samples=[sample(lambda x: (F.avg_pool2d(x, 4), F.avg_pool2d(x, 7, 5, 2)), (1, 3, 12, 13), modes="u55")],
-)
-def average_with_a_long_stride(op: Op, build: Builder) -> Node:
-    """With several windows, an average of such a stride is a depthwise convolution."""
-    return average_by_convolution(op, build)
-
-
-@rule(
-    aten.max_pool2d,
-    when=_has_long_stride,
-    needs=[static_shapes, floats, Need("no dilation", lambda op: window_of(op, "dilation") == [1, 1])],
+    *(aten.avg_pool2d, aten.max_pool2d),
+    when=lambda op: max(window_of(op, "stride")) > _LONGEST_STRIDE,
+    needs=[static_shapes, floats, Need("no dilation", lambda op: per_dim(op.get("dilation", 1), 2) == [1, 1])],
     at=Stage.ANNOTATION,
     on=Profile.U55,
     why=MISSING_FORM.refusal,
     samples=[
-        sample(lambda x: (F.max_pool2d(x, 5, 4, 2), F.max_pool2d(x, (7, 2), (5, 2))), (1, 3, 12, 13), modes="u55")
+        sample(lambda x: (F.max_pool2d(x, 5, 4, 2), F.max_pool2d(x, (7, 2), (5, 2))), (1, 3, 12, 13), modes="u55"),
+        sample(lambda x: (F.avg_pool2d(x, 4), F.avg_pool2d(x, 7, 5, 2)), (1, 3, 12, 13), modes="u55"),
     ],
 )
 @formula
-def maximum_with_a_long_stride(x: Tensor, op: Op) -> Tensor | None:
-    """A maximum of such a stride is taken at a shorter one, and the windows between are skipped."""
+def pool_with_a_long_stride(x: Tensor, op: Op, **others: Any) -> Tensor | None:
+    """With several windows, it pools at a stride that the NPU has, and the windows between are skipped."""
     wanted = window_of(op, "stride")
     stride = [max(n for n in range(1, _LONGEST_STRIDE + 1) if not each % n) for each in wanted]
-    x = aten.max_pool2d(x, op["kernel_size"], stride, op["padding"], 1, op["ceil_mode"])
-    x = x[..., :: wanted[0] // stride[0], :: wanted[1] // stride[1]]
+    x = op.aten(x, **{**others, "stride": stride})
+    for dim, step in enumerate((a // b for a, b in zip(wanted, stride)), -2):
+        x = x if step == 1 else aten.slice(x, x.dim() + dim, 0, (op.shape[dim] - 1) * step + 1, step)
     return x if list(x.shape) == op.shape else None

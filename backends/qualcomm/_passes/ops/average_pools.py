@@ -13,7 +13,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from etnpu.backends.qualcomm._passes.ops.registry import QNN_2_51_FAULT, rule
 from etnpu.backends.transforms.ops.frames import from_rows, rows
 from etnpu.backends.transforms.ops.pool_windows import (
-    average_by_convolution,
     is_padded,
     is_split_by_htp,
     overhang,
@@ -24,7 +23,7 @@ from etnpu.backends.transforms.rewrite.rule import Stage, cpu, floats, static_sh
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import Op, is_static
+from etnpu.exir.graph.op import Op, dtype_of, is_static, shape_of
 
 aten = torch.ops.aten
 
@@ -111,7 +110,28 @@ def average_pool(op: Op, build: Builder) -> Node:
     So it does with padding and a stride that equals the window. It becomes a pad,
     a depthwise convolution, and a scale for the edges.
     """
-    return average_by_convolution(op, build)
+    kernel, stride = window_of(op, "kernel_size"), window_of(op, "stride")
+    sides = [(pad, pad + more) for pad, more in zip(window_of(op, "padding"), overhang(op))]
+    widths = [width for side in reversed(sides) for width in side]
+    ones = torch.ones(1, *pooled_sizes(op), dtype=torch.float64)
+    correction = op.aten(**{**op.arguments, "self": ones}) / op.aten(aten.constant_pad_nd(ones, widths), kernel, stride)
+
+    padded = build(aten.pad.default, op["self"], widths) if any(widths) else op["self"]
+    pooled = build.reshape(_convolve(build, padded, kernel, stride), op.shape)
+    if torch.allclose(correction, torch.ones_like(correction)):
+        return pooled
+    factors = correction.to(op.dtype)
+    return build(aten.mul.Tensor, pooled, build.constant(factors[None] if op.rank > ones.dim() else factors))
+
+
+def _convolve(build: Builder, source: Node, kernel: list[int], stride: list[int]) -> Node:
+    """The windows' means by a depthwise convolution. HTP would fuse a pad and a pool into the form that is wrong."""
+    channels, *sizes = shape_of(source)[-len(kernel) - 1 :]
+    batch = math.prod(shape_of(source)[: -len(kernel) - 1])
+    sizes, kernel, stride = ([1, *values][-2:] for values in (sizes, kernel, stride))
+    weight = build.constant(torch.full((channels, 1, *kernel), 1 / math.prod(kernel), dtype=dtype_of(source)))
+    image = build.reshape(source, [batch, channels, *sizes])
+    return build(aten.conv2d.default, image, weight, None, stride, [0, 0], [1, 1], channels)
 
 
 def _tile(pool: Op) -> list[int]:
