@@ -16,6 +16,8 @@ class Options:
     convert_state: bool = True
     # The time of HTP's compiler grows with the square of a graph's size, and beyond this it outweighs all else.
     max_delegate_ops: int = 6000
+    max_delegate_bytes: int = 2**31  # Half of what an HTP context can hold, since it has more than weights.
+    cache_dir: str | None = None
     probes_examples: bool = True  # Off in `etnpu.lower`, which probes all samples.
     disabled_speedups: frozenset[str] = frozenset()
     disabled_rules: frozenset[str] = frozenset()  # Each is gone with its fallback, as if it had never been written.

@@ -13,7 +13,7 @@ FOLDERS = {"src/etnpu": "etnpu", "exir": "etnpu/exir", "backends": "etnpu/backen
 # A module belongs to the longest prefix that it has, and imports only its own entry and those of earlier lines.
 LAYERS = [
     ["_compat.seam", "_errors"],
-    ["_compat.private", "_compat.on_import"],
+    ["_compat.private", "_compat.on_import", "_files"],
     ["exir.graph"],
     ["exir"],
     ["exir.entry"],

@@ -39,6 +39,7 @@ def chip_names() -> list[str]:
 
 class ArmChip(Chip):
     shares_weights = False
+    most_bytes = 2**31, 2**31  # What a TOSA file holds.
     costs = ETHOS_COSTS
 
     def __init__(self, name: str, memory: Memory | None = None) -> None:

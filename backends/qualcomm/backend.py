@@ -24,6 +24,7 @@ from etnpu.backends.qualcomm.cost.estimate import estimate_delegate
 from etnpu.backends.qualcomm.device import connected
 from etnpu.backends.qualcomm.memory_order import make_boundaries_contiguous
 from etnpu.backends.qualcomm.partition.skip_sets import check_skip_sets
+from etnpu.backends.qualcomm.spill_fill import share_spill_fill
 from etnpu.backends.qualcomm.utils import sdk
 from etnpu.backends.qualcomm.utils.speed import QNN_SPEEDUPS
 from etnpu.backends.qualcomm.utils.target import HTP, Target
@@ -71,6 +72,7 @@ class QualcommBackend(Backend):
     def finish(self, program: ExportedProgram) -> None:
         make_boundaries_contiguous(program)
         mend_cpu_ops(program, Target().options)
+        share_spill_fill(program, Target().options)
 
     def fuse_floats(self, module: GraphModule) -> None:
         RecomposeRmsNorm()(module)

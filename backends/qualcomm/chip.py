@@ -18,6 +18,7 @@ from etnpu.exir.backend.backend import Chip
 class QualcommChip(Chip):
     costs = HTP_COSTS
     encodes_caches = True
+    most_bytes = 2**32, None  # What a context holds. A model can have several.
 
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]

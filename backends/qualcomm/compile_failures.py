@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import torch
 from executorch.backends.qualcomm.qnn_preprocess import QnnBackend
 from executorch.exir.backend.backend_details import PreprocessResult
 from torch.export import ExportedProgram
 
+from etnpu._compat.private.exir import delegate_info_of, set_delegate_info
 from etnpu.backends.qualcomm.cost.estimate import with_estimates
 from etnpu.backends.qualcomm.cost.profile import apart_but_heard
 from etnpu.backends.qualcomm.utils import vendor_log
 from etnpu.backends.qualcomm.utils.target import Target, trial
 from etnpu.exir.backend import output
 from etnpu.exir.backend.compiling import is_put_off
+from etnpu.exir.backend.estimate import Culprit, Estimate
 from etnpu.exir.backend.refusals import CompileError, Compiler, Refusal, failure_of
+from etnpu.exir.backend.remembered import remembered
 from etnpu.exir.graph.reasons import Reason
 
 Compile = Callable[..., bytes]
@@ -43,7 +49,7 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
                 for method, (program,) in group.items():
                     stack.enter_context((target := Target.of(specs[method][0])).attached(program.graph_module))
                 compile_group = with_estimates(stock) if target.options.estimate else stock
-                compiled = _attempt(functools.partial(compile_group, group, specs))
+                compiled = _attempt(functools.partial(_remembering(compile_group, target), group, specs))
             for method in group:
                 if isinstance(compiled, Reason):
                     refusals.append(Refusal(method, names[method], specs[method][0], compiled, HTP_COMPILER))
@@ -54,6 +60,28 @@ def partition_by_partition(stock: Callable[..., dict[str, list[Any]]]) -> Callab
         return results
 
     return preprocess
+
+
+def _remembering(compile_group: Callable[..., Any], target: Target) -> Callable[..., Any]:
+    def plain(result: PreprocessResult) -> tuple[Any, ...]:
+        code, estimate = np.frombuffer(result.processed_bytes, np.uint8), delegate_info_of(result)
+        return torch.tensor(code), result.debug_handle_map, estimate and dataclasses.asdict(estimate)
+
+    def restored(code: torch.Tensor, handles: Any, fields: Any) -> PreprocessResult:
+        result = PreprocessResult(code.numpy().tobytes(), handles)
+        culprits = tuple(Culprit(**each) for each in fields["culprits"]) if fields else ()
+        set_delegate_info(result, fields and Estimate(**{**fields, "culprits": culprits}))
+        return result
+
+    def compile_once(*given: Any) -> dict[str, list[PreprocessResult]]:
+        found = remembered(
+            "code",
+            (given, target.qnn_version, target.options.estimate),
+            lambda: {method: plain(result) for method, (result,) in compile_group(*given).items()},
+        )
+        return {method: [restored(*each)] for method, each in found.items()}
+
+    return compile_once if target.options.cache_dir else compile_group
 
 
 def outliving_crashes(stock: Callable[[Any], Compile]) -> Callable[[Any], Compile]:

@@ -40,6 +40,7 @@ class Chip(Protocol):
     schemes: tuple[str, ...]
     shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
     encodes_caches: bool = False  # Whether its quantizer gives a cache the width that is noted on it.
+    most_bytes: tuple[int, int | None]  # Of weights: in one tensor, and in all together if it has a limit.
     costs: Any  # The `CostModel` of its ops in each format, which ranks mixes before any is compiled.
 
     def quantizer(self, scheme: str) -> Any:

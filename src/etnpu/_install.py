@@ -35,12 +35,15 @@ def install(
     estimate: bool | None = None,
     convert_state: bool | None = None,
     max_delegate_ops: int | None = None,
+    max_delegate_bytes: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
     speedups: bool | Mapping[str, bool] | None = None,
     disabled_rules: Collection[str] | None = None,
 ) -> None:
     """Makes ExecuTorch's own entry points use etnpu, until `uninstall()`.
 
-    Constants are folded unless `fold_constants` is False. An HTP partition of more than `max_delegate_ops` is cut.
+    Constants are folded unless `fold_constants` is False. An HTP partition is cut if it has more than
+    `max_delegate_ops`, or more than `max_delegate_bytes` of weights. `cache_dir` keeps compiled code for later runs.
     With `bfloat16_as_float16`, HTP runs bfloat16 ops in fp16 or quantized, where nothing checks their range.
     With `estimate`, each HTP delegate keeps the compiler's estimate of its cycles, for `report`.
     State is kept in the type and the order in which the NPU reads it, unless `convert_state` is False.
@@ -55,9 +58,11 @@ def install(
             **_switch("bfloat16_as_float16", bfloat16_as_float16),
             **_switch("estimate", estimate),
             **_switch("convert_state", convert_state),
-            **_size_limit(max_delegate_ops),
+            **_size_limit("max_delegate_ops", max_delegate_ops),
+            **_size_limit("max_delegate_bytes", max_delegate_bytes),
             **_speedups(speedups),
             **_rules(disabled_rules),
+            **_folder(cache_dir),
         }
         _undo = _undo or _apply()
         options.put_in_force(dataclasses.replace(options.current(), **changes))
@@ -92,10 +97,20 @@ def _switch(name: str, value: object) -> dict[str, Any]:
     return {} if value is None else {name: value}
 
 
-def _size_limit(ops: object) -> dict[str, Any]:
-    if ops is not None and (type(ops) is not int or ops < 1):
-        raise ValueError(f"max_delegate_ops must be a whole number from 1 up, not {ops!r}. Nothing was changed.")
-    return {} if ops is None else {"max_delegate_ops": ops}
+def _size_limit(name: str, most: object) -> dict[str, Any]:
+    if most is not None and (type(most) is not int or most < 1):
+        raise ValueError(f"{name} must be a whole number from 1 up, not {most!r}. Nothing was changed.")
+    return {} if most is None else {name: most}
+
+
+def _folder(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"`cache_dir` cannot be {path}: {error.strerror}. Nothing was changed.") from None
+    return {"cache_dir": os.path.abspath(path)}
 
 
 def _speedups(wanted: object) -> dict[str, Any]:

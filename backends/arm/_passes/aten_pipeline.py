@@ -11,6 +11,7 @@ from etnpu.backends.arm.utils.target import Profile, Target
 from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.lift_folded_constants import lift_folded_constants
+from etnpu.backends.transforms.folding.unpack_checkpoint import UnpackCheckpoint
 from etnpu.backends.transforms.ranges.angles import ReduceAngles
 from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
 from etnpu.backends.transforms.regions import inline_regions
@@ -31,6 +32,7 @@ def rewrite_aten(module: GraphModule, target: Target, program: ExportedProgram |
     rules = rules_for(target, Stage.EXPORT if program else Stage.ANNOTATION)
     reserve_node_names(module)
     inline_regions(module)
+    UnpackCheckpoint(program).call(module)
     if program:
         Functionalize(rules.names).call(module)
     else:

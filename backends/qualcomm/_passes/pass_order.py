@@ -39,6 +39,7 @@ from etnpu.backends.transforms.decompose_as_strided import DecomposeAsStrided
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.folding.fold_renorms import FoldRenorms
 from etnpu.backends.transforms.folding.lift_folded_constants import LiftFoldedConstants
+from etnpu.backends.transforms.folding.unpack_checkpoint import UnpackCheckpoint
 from etnpu.backends.transforms.narrow_work import NarrowWork
 from etnpu.backends.transforms.ranges.angles import ReduceAngles
 from etnpu.backends.transforms.ranges.wide_integers import PinWideIntegers
@@ -48,6 +49,7 @@ from etnpu.backends.transforms.strided.functionalize import Functionalize
 # fmt: off
 ANNOTATION = (
     InlineRegions,
+    UnpackCheckpoint,
     FoldRenorms,
     WidenHalves,
     FoldWeights,
@@ -77,6 +79,7 @@ ANNOTATION = (
 
 EXPORT = (
     InlineRegions,
+    UnpackCheckpoint,
     FoldRenorms,
     Bfloat16AsFloat16,
     DecomposeUnencodableQdq,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from executorch.backends.qualcomm.partition.common_defs import constant_operator
 from executorch.backends.qualcomm.serialization.qc_schema import QnnExecuTorchBackendType
-from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE
+from executorch.backends.qualcomm.utils.constants import QCOM_BYPASS_NODE, QCOM_QUANT_ATTRS
 from executorch.exir.backend.partitioner import PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from torch.export import ExportedProgram
@@ -22,9 +23,10 @@ from etnpu.exir.backend.partition_size import split_oversized
 from etnpu.exir.backend.runtime_inputs import find_runnable_partitions
 from etnpu.exir.backend.skip_sets import SkipSets
 from etnpu.exir.graph.kinds import Kind, is_op
-from etnpu.exir.graph.op import is_float_tensor
+from etnpu.exir.graph.op import is_float_tensor, tensors_of
 from etnpu.exir.graph.reasons import Cause, Reason, cpu_reason, record_reason
 from etnpu.exir.graph.stored import Stored
+from etnpu.exir.options import Options
 from etnpu.exir.partition import constant_only_nodes, find_partitions, tuple_producer
 from etnpu.exir.state.placement import keep_out_of_delegates
 from etnpu.exir.validation import validate_partitions
@@ -71,9 +73,7 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
             for node in itertools.chain(*idle):
                 supported.remove(node)
                 record_reason(node, _NOT_WORTH_A_DELEGATE)
-        constants = constant_only_nodes(edge_program.graph.nodes, is_weight)
-        most_ops = support.target.options.max_delegate_ops
-        groups = [piece for nodes in groups for piece in split_oversized(nodes, most_ops, constants)]
+        groups = _within_limits(groups, edge_program, support.target.options)
     else:
         groups = find_partitions(edge_program.graph, is_supported, is_constant=is_weight)
     partitions = [Partition(i, _without_exported_constants(nodes)) for i, nodes in enumerate(groups)]
@@ -92,6 +92,27 @@ def _partitions(partitioner: Any, edge_program: ExportedProgram) -> list[Partiti
             if node.op == "call_function":
                 record_reason(node, _NESTED)
     return partitions
+
+
+def _within_limits(groups: list[list[Node]], program: ExportedProgram, options: Options) -> list[list[Node]]:
+    is_weight = Stored.of(program).is_weight
+    constants, weight_bytes = (
+        constant_only_nodes(program.graph.nodes, is_weight),
+        functools.partial(_weight_bytes, is_weight),
+    )
+    groups = [piece for nodes in groups for piece in split_oversized(nodes, options.max_delegate_ops, constants)]
+    most = options.max_delegate_bytes
+    return [piece for nodes in groups for piece in split_oversized(nodes, most, constants, weight_bytes)]
+
+
+def _weight_bytes(is_weight: Callable[[Node], bool], node: Node) -> int:
+    """As HTP stores the weights that `node` is the first to read: codes in their own bits, and floats in 16."""
+    total = 0
+    for weight in (each for each in node.all_input_nodes if is_weight(each) and next(iter(each.users)) is node):
+        codes = weight.meta.get(QCOM_QUANT_ATTRS) or {}
+        bits = (codes["quant_max"] - codes["quant_min"]).bit_length() if codes.get("quant_max") else 16
+        total += sum(each.numel() for each in tensors_of(weight)) * bits // 8
+    return total
 
 
 def _without_exported_constants(nodes: list[Node]) -> list[Node]:

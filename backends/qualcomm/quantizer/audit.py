@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import MinMaxObserver, MovingAverageMinMaxObserver, ObserverBase
+from torchao.quantization.pt2e import FakeQuantizeBase, MinMaxObserver, MovingAverageMinMaxObserver, ObserverBase
 from torchao.quantization.pt2e.quantizer import DerivedQuantizationSpec, QuantizationSpec, SharedQuantizationSpec
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
@@ -30,7 +30,7 @@ def audit_annotations(module: GraphModule, *, is_v68: bool = False) -> None:
     for node in annotated:
         annotation = node.meta[Q_ANNOTATION_KEY]
         operands = (annotation.input_qspec_map or {}).items()
-        annotation.input_qspec_map = {x: _within_int32(spec) for x, spec in operands if _may_have_encoding(x)}
+        annotation.input_qspec_map = {x: _mended(spec) for x, spec in operands if _may_have_encoding(x)}
         if not _may_have_encoding(node):
             annotation.output_qspec = None
     for node in module.graph.find_nodes(op="placeholder"):
@@ -48,6 +48,17 @@ def _may_have_encoding(node: Any) -> bool:
     """Integers and masks have no encoding. A node without a value is given the benefit of the doubt."""
     value = Op(node).value if isinstance(node, Node) and "val" in node.meta else None
     return not isinstance(value, torch.Tensor) or value.is_floating_point()
+
+
+def _mended(spec: Any) -> Any:
+    """Stock's weights for training in 16a4w give a channel axis to an observer of one scale, which has none."""
+    is_per_tensor = isinstance(spec, QuantizationSpec) and spec.qscheme == torch.per_tensor_symmetric
+    if is_per_tensor and spec.ch_axis is not None and issubclass(observer_class(spec), FakeQuantizeBase):
+        options = {name: value for name, value in observer_options(spec).items() if name != "ch_axis"}
+        spec = dataclasses.replace(
+            spec, ch_axis=None, observer_or_fake_quant_ctr=observer_class(spec).with_args(**options)
+        )
+    return _within_int32(spec)
 
 
 def _within_int32(spec: Any) -> Any:

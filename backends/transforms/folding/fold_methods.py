@@ -72,7 +72,7 @@ def fold_methods(programs: Mapping[str, ExportedProgram], chosen: Collection[str
         pinned = {copies[n] for n in sources if any(len(uses[key]) > 1 for key in state.identities(n))}
         if fold_constants(program.graph_module, {copies[n]: state.tensors[n] for n in sources}, pinned=pinned):
             lift_folded_constants(program)
-            _remove_inputs(program, [copies[n] for n in sources if not copies[n].users])
+            remove_inputs(program, [copies[n] for n in sources if not copies[n].users])
             folded[name] = program
     return folded
 
@@ -109,7 +109,7 @@ def _fingerprints(state: _State, constants: Constants) -> dict[Node, int]:
     return fingerprints
 
 
-def _remove_inputs(program: ExportedProgram, unused: list[Node]) -> None:
+def remove_inputs(program: ExportedProgram, unused: list[Node]) -> None:
     names = {node.name for node in unused}
     signature = program.graph_signature
     signature.input_specs = [spec for spec in signature.input_specs if spec.arg.name not in names]

@@ -82,6 +82,8 @@ def add_lower_options(parser: argparse.ArgumentParser) -> None:
     add("--no-bfloat16-as-float16", dest="bfloat16_as_float16", action="store_false", help="leave bfloat16 to the CPU")
     add("--cpu-backend", choices=("portable", "xnnpack"), type=str.lower, help="for the ops that the NPU leaves")
     add("--max-delegate-ops", type=int, metavar="N", help="cut an HTP partition of more ops (default: 6000)")
+    add("--max-delegate-bytes", type=int, metavar="N", help="cut one with more bytes of weights (default: 2 GiB)")
+    add("--cache-dir", metavar="FOLDER", help="keep the results of slow stages here, for later runs")
 
     add = parser.add_argument_group("Ethos-U").add_argument
     add("--system-config", metavar="NAME", help="Vela's system configuration, such as Ethos_U85_SYS_DRAM_High")

@@ -15,7 +15,9 @@ from transformers.cache_utils import CacheLayerMixin
 from etnpu._errors import InputError, brief, is_lack_of_memory
 from etnpu._judge.error import relative_error
 from etnpu._llm.experts import run_every_expert
+from etnpu._mapping import mapped
 from etnpu._state import restoring
+from etnpu.backends.transforms.folding.unpack_checkpoint import is_packed, unpacked
 
 _MOST_MISMATCH = 0.01
 _TRIAL_TOKENS = 11
@@ -88,7 +90,9 @@ class _Layer(CacheLayerMixin):
 
 def decoder_of(model: Any, context: int) -> Decoder:
     """Shares the model's weights, and leaves it as it is. Raises InputError unless it computes what the model does."""
-    own = copy.deepcopy(model, {id(each): _widened(each) for each in (*model.parameters(), *model.buffers())})
+    own = copy.deepcopy(
+        model, {id(each): _widened(each, name) for name, each in (*model.named_parameters(), *model.named_buffers())}
+    )
     decoder, name = Decoder(own, context, 1), type(model).__name__
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = torch.randint(vocabulary, (1, min(_TRIAL_TOKENS, context)), generator=torch.Generator().manual_seed(0))
@@ -113,9 +117,9 @@ def decoder_of(model: Any, context: int) -> Decoder:
     return decoder
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _widened(tensor: Tensor, name: str) -> Tensor:
     """The NPU computes more finely than bfloat16 does, so the reference must too."""
-    if not tensor.is_floating_point() or tensor.dtype == torch.float32:
+    if not is_packed(tensor) and (not tensor.is_floating_point() or tensor.dtype == torch.float32):
         return tensor
-    wide = tensor.detach().float()
+    wide = mapped(unpacked(tensor, name) if is_packed(tensor) else tensor.detach().float())
     return nn.Parameter(wide, requires_grad=False) if isinstance(tensor, nn.Parameter) else wide

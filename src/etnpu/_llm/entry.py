@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 
-from etnpu._errors import InputError
+from etnpu._errors import CheckError, InputError
 from etnpu._llm.checkpoint import Checkpoint, load_config, load_model, load_tokenizer, special_ids
 from etnpu._llm.samples import CALIBRATED_TOKENS, calibration_calls, prompt_and_decode, written_by_the_model
 from etnpu._llm.scoring import SCORED_TOKENS, cost, quality
@@ -24,8 +26,10 @@ from etnpu._lower.settings import Settings
 from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
 from etnpu._progress import Announce
+from etnpu._verify.result import Verification
 
 _LONGEST_STEP, _UNSEEN_CALLS = 256, 8
+_MOST_DIVERGENCE = 0.5  # In nats. A model that has lost its language is at several.
 _NOT_FOR_THE_RUNNER = "nhwc_inputs", "quantized_io", "checked_outputs"
 
 
@@ -133,10 +137,31 @@ def _lowered(
     settings = dataclasses.replace(
         given, constant_methods={**constants, **(given.constant_methods or {})}, estimate=estimate
     )
-    result = lower_with(settings, methods, announce)
-    remarks = [cost(result.report, step)]
-    if given.verify:
+    source = "the evaluation text" if evaluation else "the calibration text" if calibration else "its own text"
+    lowering = functools.partial(lower_with, settings, methods, announce)
+
+    def score(result: LoweredModel) -> tuple[str, float]:
         announce("Scoring the text")
-        source = "the evaluation text" if evaluation else "the calibration text" if calibration else "its own text"
-        remarks.insert(0, quality(result, decoder, text, source))
-    return result.with_remarks(filter(None, remarks))
+        return quality(result, decoder, text, source)
+
+    result = _scored(lowering, score, given) if given.verify else lowering()
+    return result.with_remarks([cost(result.report, step)])
+
+
+def _scored(
+    lowering: Callable[[], LoweredModel], score: Callable[[LoweredModel], tuple[str, float]], given: Request
+) -> LoweredModel:
+    """Quantizing moves the logits of unlikely tokens far. Unless the user sets a limit, the predictions decide."""
+    try:
+        result = lowering()
+    except CheckError as error:
+        has_own_limit = (given.tolerance, given.min_sqnr, given.metric, given.plan) != (None,) * 4
+        if has_own_limit or error.result is None or getattr(error.verification, "cause", "") != "quantization":
+            raise
+        text, divergence = score(error.result)
+        if not divergence <= _MOST_DIVERGENCE:
+            raise CheckError(f"{error}\n{text} The limit is {_MOST_DIVERGENCE}.", error.result) from None
+        accepted = dataclasses.replace(cast(Verification, error.verification), tolerance=math.inf)
+        verdict = f"Its error comes from quantization, so the metric is a divergence of up to {_MOST_DIVERGENCE}."
+        return dataclasses.replace(error.result, verification=accepted).with_remarks([verdict, text])
+    return result.with_remarks(filter(None, score(result)[:1]))

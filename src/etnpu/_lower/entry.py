@@ -112,6 +112,8 @@ def lower(given: _Arguments, announce: Announce) -> LoweredModel:
         convert_state: False keeps state in the model's own type and order, and not as the NPU reads it.
         estimate: Add the compiler's estimate of the cycles to the report.
         max_delegate_ops: Cut an HTP partition of more ops than this. The default is 6,000.
+        max_delegate_bytes: Cut an HTP partition with more bytes of weights than this. The default is 2 GiB.
+        cache_dir: A folder for the results of slow stages, which a later run then repeats only if they would differ.
         disabled_rules: The names of rules to turn off, such as one for a fault that your device lacks.
         verbose: Show the logs and warnings of ExecuTorch and the vendor's compiler.
 

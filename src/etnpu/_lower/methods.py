@@ -23,8 +23,11 @@ from etnpu._progress import Announce
 from etnpu._runner import is_real
 from etnpu._samples.samples import samples_for
 from etnpu._state import cloned, keeping
+from etnpu.backends.transforms.folding.unpack_checkpoint import UnpackCheckpoint, packed_weights
+from etnpu.exir.graph.copies import copy_without_weights
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import describe
+from etnpu.exir.graph.stored import Stored
 
 _SAMPLES = ("calibration", "evaluation")
 
@@ -45,6 +48,10 @@ def methods_of(model: Models, inputs: Any, kwargs: Any, settings: Settings, anno
             announce("Exporting" if name == "forward" else f"Exporting {name}")
             program = export(own.module() if isinstance(own, ExportedProgram) else own, example, name)
         refuse_training_mode(program)
+        if packed_weights(program.graph_module, Stored.of(program)):
+            rounds_inputs = any("choose_qparams" in str(node.target) for node in program.graph.nodes)
+            UnpackCheckpoint(program := copy_without_weights(program)).call(program.graph_module)
+            models[name] = program if rounds_inputs else own  # That rounding is noise, which the NPU leaves out.
         programs[name], examples[name] = program, example
     chosen, methods = chosen_outputs(programs, settings.checked_outputs), {}
     for name, marked in (with_state_written_by_all(programs) if len(programs) > 1 else programs).items():

@@ -25,6 +25,7 @@ from etnpu._lower.prepared import Prepared
 from etnpu._lower.reproduction import save_reproduction
 from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import AUTO, Settings
+from etnpu._lower.size import refuse_oversized
 from etnpu._lower.skips import Skips
 from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
@@ -53,6 +54,7 @@ def lower_with(settings: Settings, methods: Callable[[], Mapping[str, Method]], 
         chip, skips = find_target(settings), Skips.parse(settings.skip_nodes, settings.skip_ops)
         job = Job(settings, chip, skips, methods(), announce)
         nhwc_positions(job)  # A wrong name fails before the work.
+        refuse_oversized(job)
         mender = Mender(job)
         try:
             with checking_on(settings.device, backend_for(chip.name), chip.name):

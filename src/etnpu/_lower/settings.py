@@ -65,6 +65,8 @@ class Settings:
     convert_state: bool | None = None
     estimate: bool | None = None
     max_delegate_ops: int | None = None
+    max_delegate_bytes: int | None = None
+    cache_dir: str | os.PathLike[str] | None = None
     disabled_rules: Collection[str] | None = None
     verbose: bool = False
 

@@ -12,13 +12,16 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from etnpu._compat.private.pt2e import without_training_folds
 from etnpu._quantize.analysis import analyse
 from etnpu._quantize.caches import cache_names, harmful_caches
+from etnpu._quantize.calibrating import observer_states
 from etnpu._quantize.defaults import default_plan, without_harmful_tables
 from etnpu._quantize.graph import Observed
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.workbench import STAGE, Workbench
-from etnpu._report.records import Quantization
+from etnpu._report.records import Quantization, QuantizedOp
 from etnpu._runner import Inputs
 from etnpu.backends.transforms.precision.formats import Format
+from etnpu.exir.backend.remembered import remembered
+from etnpu.exir.graph.provenance import source_line
 
 Benches = Mapping[str, tuple[Workbench, Sequence[Inputs]]]  # By method, with the samples that calibration leaves out.
 
@@ -37,13 +40,24 @@ class Calibrated:
 
 def by_plan(bench: Workbench, plan: Plan, unseen: Sequence[Inputs]) -> Calibrated:
     """Without `unseen` samples, the analysis is of those that it was calibrated on."""
-    realized = bench.realize(plan)
+    realized, samples = bench.realize(plan), unseen or bench.samples
     bench.announce(STAGE, "measuring the noise of each tensor")
-    return Calibrated(
-        realized.plan,
-        realized.observed,
-        analyse(realized, unseen or bench.samples, bench.judged, are_unseen=bool(unseen)),
+    module = realized.observed.module
+    fields = remembered(
+        "noise",
+        (
+            module,
+            observer_states(module),
+            list(map(source_line, module.graph.nodes)),
+            realized.replaced,
+            samples,
+            bench.judged,
+            bool(unseen),
+        ),
+        lambda: dataclasses.asdict(analyse(realized, samples, bench.judged, are_unseen=bool(unseen))),
     )
+    ops = tuple(QuantizedOp(**each) for each in fields["ops"])
+    return Calibrated(realized.plan, realized.observed, Quantization(**{**fields, "ops": ops}))
 
 
 def by_defaults(benches: Benches, start: Plan, cache_bits: int | None) -> dict[str, Calibrated]:

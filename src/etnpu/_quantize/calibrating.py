@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver, ObserverBase
 
+from etnpu._compat.private.torch import buffers_of
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.stored import Stored
 
 _WITHIN_ONE = Kind.SOFTMAX, torch.ops.aten.sin, torch.ops.aten.cos
 _MASSIVE, _MASSIVE_SPREAD = 16, 0.01
+_NUMBERS = Tensor, int, float, set, torch.dtype
 _FEWEST_STEPS = 2**15
 _SPREADS = 4  # A spread is the way from the median sample's extreme to the farthest.
 
@@ -102,3 +104,21 @@ class _Calibration(Runner):
         moved = node.all_input_nodes[0]
         before = moved.all_input_nodes[0] if is_op(moved, Kind.MOVE | Kind.COPY) else moved
         return self._observers.get(before) is self._observers[node] and _is_plain(self._observers[node])
+
+
+def observer_states(prepared: GraphModule) -> dict[str, dict[str, Any]]:
+    """All the numbers that each observer holds."""
+    held = {
+        name: vars(each) | buffers_of(each)
+        for name, each in prepared.named_children()
+        if hasattr(each, "calculate_qparams")
+    }
+    return {
+        name: {k: v for k, v in own.items() if isinstance(v, _NUMBERS) and k[0] != "_"} for name, own in held.items()
+    }
+
+
+def set_observer_states(prepared: GraphModule, states: Mapping[str, Mapping[str, Any]]) -> None:
+    for name, state in states.items():
+        for key, value in state.items():
+            setattr(prepared.get_submodule(name), key, value)

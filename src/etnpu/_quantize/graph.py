@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from etnpu._compat.private.torch import names_in_use
-from etnpu._quantize.calibrating import calibrate
-from etnpu._runner import Inputs
+from etnpu._quantize.grids import OnGrid, impose
 from etnpu.backends.transforms.precision.biases import make_room_for_biases
 from etnpu.backends.transforms.precision.scaling import drop_if_unused
 from etnpu.backends.transforms.regions import inline_regions
@@ -73,11 +72,15 @@ class Observed:
     annotated: GraphModule  # Its float twin, with the nodes that annotating added.
 
 
-def observe(module: GraphModule, quantizer: Quantizer, samples: Iterable[Inputs]) -> Observed:
-    """Takes `module` over, which must be a copy of a float graph."""
+def observe(
+    module: GraphModule, quantizer: Quantizer, calibrate: Callable[[GraphModule], None], grids: Mapping[Place, OnGrid]
+) -> Observed:
+    """Takes `module` over, which must be a copy of a float graph. `grids` are of weights that came quantized."""
     stage = _Stage(quantizer, annotates=True)
     prepared = prepare_pt2e(module, stage)
-    calibrate(prepared, samples)
+    calibrate(prepared)
+    for place, grid in grids.items():
+        impose(stage.observers.get(place), grid)
     make_room_for_biases(prepared)  # Before `convert_pt2e` would, for the simulation.
     return Observed(prepared, stage.observers, stage.annotated[0])
 

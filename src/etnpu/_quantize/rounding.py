@@ -6,16 +6,20 @@ the grid's end. So the backend's quantizer needs to know nothing of this.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from etnpu._mapping import mapped
 from etnpu._quantize.statistics import by_channel, weight_of
 from etnpu._runner import Inputs, Runner
 from etnpu.backends.transforms.precision.formats import BLOCK_SCALE_STEPS, Format
 from etnpu.backends.transforms.precision.scale_rules import channel_dim
+from etnpu.exir.backend.remembered import remembered
 from etnpu.exir.graph.op import Op
 
 _DAMPING = 0.1  # of the mean variance. Calibration sets are small, so their covariance is not to be trusted far.
@@ -29,9 +33,12 @@ def is_dense(layer: Op) -> bool:
 
 
 def rounded_weights(
-    module: GraphModule, formats: Mapping[Node, Format], samples: Iterable[Inputs]
+    module: GraphModule,
+    formats: Mapping[Node, Format],
+    samples: Iterable[Inputs],
+    counting: Callable[..., Iterable[Any]],
 ) -> dict[Node, Tensor]:
-    """By layer, for those of `formats`, of which `is_dense` must hold."""
+    """By layer, for those of `formats`, of which `is_dense` must hold. `counting` shows the progress through items."""
     dims = {layer.all_input_nodes[0]: channel_dim(Op(layer)) for layer in formats}
     rows: dict[Node, list[Tensor]] = {source: [] for source in dims}
 
@@ -41,14 +48,17 @@ def rounded_weights(
 
     Runner(module, watch).run_all(samples)
     found = {}
-    for source in list(rows):
-        if kept := rows.pop(source):
-            order, spread = _error_spread(torch.cat(kept))
-            for layer in source.users:
-                if layer in formats and layer.args[0] is source and channel_dim(Op(layer)) == dims[source]:
-                    weight = weight_of(Op(layer))
-                    found[layer] = _round(weight.flatten(1), formats[layer], order, spread).view(weight.shape)
+    for source in counting([each for each in rows if rows[each]], "rounding weights, layer"):
+        readers = (each for each in source.users if each in formats and each.args[0] is source)
+        layers = [each for each in readers if channel_dim(Op(each)) == dims[source]]
+        given = torch.cat(rows.pop(source)), [(weight_of(Op(each)), formats[each]) for each in layers]
+        found.update(zip(layers, map(mapped, remembered("weights", given, functools.partial(_rounded, *given)))))
     return found
+
+
+def _rounded(inputs: Tensor, weights: Sequence[tuple[Tensor, Format]]) -> list[Tensor]:
+    order, spread = _error_spread(inputs)
+    return [_round(weight.flatten(1), chosen, order, spread).view(weight.shape) for weight, chosen in weights]
 
 
 def _error_spread(inputs: Tensor) -> tuple[Tensor, Tensor]:

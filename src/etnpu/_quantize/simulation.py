@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from etnpu._mapping import mapped
 from etnpu._quantize.encodings import Encodings
 from etnpu._runner import Inputs, Runner, is_real
 from etnpu.exir.graph.stored import Stored
@@ -41,7 +42,7 @@ class Simulation:
             weight = encodings.of_operand(node, reader, value.detach())
             twins = (self._weights.get((node, reader, other)) for other in range(len(self.levels)))
             self._weights[key] = next(
-                (twin for twin in twins if twin is not None and torch.equal(twin, weight)), weight
+                (twin for twin in twins if twin is not None and torch.equal(twin, weight)), mapped(weight)
             )
         return self._weights[key]
 

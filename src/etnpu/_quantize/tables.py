@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from etnpu._mapping import mapped
 from etnpu._quantize.graph import rename
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
 from etnpu.backends.transforms.ranges.angles import is_angle_lookup
@@ -37,7 +38,7 @@ def scale_rows(lookup: Op) -> None:
     sizes = torch.where(sizes > 0, sizes, sizes.max().clamp(min=1e-30))
     build = Builder(node)
     scales: Node = rename(build(node.target, build.constant(sizes, "sizes"), *node.args[1:]), node.name + SCALES)
-    node.update_arg(0, build.constant(table / sizes, "table"))
+    node.update_arg(0, build.constant(mapped(table / sizes), "table"))
     rows = rename(build(aten.mul.Tensor, node, scales), node.name + ROWS)
     node.append(rows)
     for user in users:

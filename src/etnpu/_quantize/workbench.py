@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from etnpu._errors import InputError, suggestion
+from etnpu._mapping import mapped
 from etnpu._progress import Announce, counted
 from etnpu._quantize import side_branch, smoothing, tables
+from etnpu._quantize.calibrating import calibrate, observer_states, set_observer_states
 from etnpu._quantize.graph import Observed, copy_graph, float_graph, observe, rename
+from etnpu._quantize.grids import grid_of
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.rounding import is_dense, rounded_weights
 from etnpu._quantize.selection import selected
@@ -25,6 +29,7 @@ from etnpu.backends.transforms.precision.retype import widen_for_quantizer
 from etnpu.backends.transforms.precision.scaling import Scaler, drop_if_unused
 from etnpu.exir import options
 from etnpu.exir.backend.backend import Chip
+from etnpu.exir.backend.remembered import remembered
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.provenance import set_note
@@ -114,12 +119,14 @@ class Workbench:
         duplicate = copy_graph(module)
         for node in duplicate.graph.nodes:
             set_format(node, chosen)
-        return observe(duplicate, self.chip.quantizer(chosen.scheme), self.counted(f"calibrating {chosen.scheme}"))
+        return observe(
+            duplicate, self.chip.quantizer(chosen.scheme), self._calibration(f"calibrating {chosen.scheme}"), {}
+        )
 
     def round_weights(self, module: GraphModule, formats: Mapping[Node, Format]) -> dict[Node, Tensor]:
         dense = (op.node for op in layers(module, Scaler(module).stored) if is_dense(op))
         chosen = {node: formats[node] for node in dense if node in formats}
-        return rounded_weights(module, chosen, self.counted("rounding weights")) if chosen else {}
+        return rounded_weights(module, chosen, self.counted("rounding weights"), self.counting) if chosen else {}
 
     def realize(self, plan: Plan) -> Realized:
         module = self.rewritten(plan)
@@ -129,17 +136,35 @@ class Workbench:
         self.chip.rewrite_for_formats(module)
         formats = {node: format_of(node, WIDE) for node in module.graph.nodes if node.op == "call_function"}
         most_bits = 8 if plan.compensated_rounding else 4
-        narrow = {node: each for node, each in formats.items() if (each.weight_bits or 32) <= most_bits}
+        dense = [op for op in layers(module, Scaler(module).stored) if "transpose" not in op.name]
+        grids = {op.node: grid for op in dense if (grid := grid_of(weight_of(op), formats[op.node]))}
+        narrow = {n: each for n, each in formats.items() if (each.weight_bits or 32) <= most_bits and n not in grids}
         digests = {} if plan.compensated_rounding else _weight_digests(module, narrow)
         rounded = {node: self.four_bit[digest] for node, digest in digests.items() if digest in self.four_bit}
         rounded |= self.round_weights(module, {node: each for node, each in narrow.items() if node not in rounded})
         self.four_bit.update({digest: rounded[node] for node, digest in digests.items() if node in rounded})
+        rounded |= {node: mapped(grid.weight) for node, grid in grids.items()}
         replaced = {layer.name: swap_weight(layer, new) for layer, new in rounded.items()}
         quantizer = self.chip.quantizer(self.chip.schemes[0] if plan.scheme == FLOAT else plan.scheme)
-        return Realized(plan, observe(module, quantizer, self.counted("calibrating")), replaced)
+        given = {(node.all_input_nodes[1].name, node.name): grid for node, grid in grids.items()}
+        return Realized(plan, observe(module, quantizer, self._calibration("calibrating"), given), replaced)
+
+    def _calibration(self, doing: str) -> Callable[[GraphModule], None]:
+        def calibrated(prepared: GraphModule) -> dict[str, Any]:
+            calibrate(prepared, self.counted(doing))
+            return observer_states(prepared)
+
+        def run(prepared: GraphModule) -> None:
+            given = prepared, observer_states(prepared), self.samples
+            set_observer_states(prepared, remembered("ranges", given, functools.partial(calibrated, prepared)))
+
+        return run
 
     def counted(self, doing: str) -> Iterator[Inputs]:
-        return counted(self.samples, self.announce, STAGE, f"{doing}, sample")
+        return self.counting(self.samples, f"{doing}, sample")
+
+    def counting(self, items: Collection[Any], what: str) -> Iterator[Any]:
+        return counted(items, self.announce, STAGE, what)
 
     def _formats(self, module: GraphModule, plan: Plan) -> dict[Node, Format]:
         ops = {node.name: node for node in module.graph.nodes if node.op == "call_function"}
