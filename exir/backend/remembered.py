@@ -79,7 +79,14 @@ class _Digest:
     def of(self, value: Any) -> bytes:
         if isinstance(value, Tensor) and not isinstance(value, FakeTensor):
             if id(value) not in self._tensors:
-                content = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+                content = (
+                    value.detach()
+                    .clone(memory_format=torch.contiguous_format)
+                    .reshape(-1)
+                    .view(torch.uint8)
+                    .numpy()
+                    .data
+                )
                 self._tensors[id(value)] = value, hashlib.sha256(content).digest()
             return self.of((value.dtype, value.shape, self._tensors[id(value)][1]))
         if (parts := _parts(value)) is None:

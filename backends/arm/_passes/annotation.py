@@ -13,13 +13,14 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from etnpu._compat.private.arm import stock
 from etnpu._compat.private.torch import tree_leaves, tree_map
+from etnpu._compat.seam import Seam, applied, becomes
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
 from etnpu.backends.arm.utils.target import Target
+from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.ranges.wide_integers import needs_int64, restore_int64
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
-from etnpu.exir.graph.stored import Stored
 
 aten = torch.ops.aten
 
@@ -88,16 +89,10 @@ class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
 
 class FoldingBesideParameters(stock.ConstantFoldingPass):
     def call(self, graph_module: GraphModule) -> Any:
-        """Stock folds a parameter that passes through a view, which is then never trained. Here it looks like state."""
-        stored, output = Stored(graph_module), graph_module.graph.output_node()
-        reads = graph_module.graph.find_nodes(op="get_attr")
-        trained = [node for node in reads if getattr(stored.tensor(node), "requires_grad", False)]
-        writes = [Builder(node, before=output).known(None, aten.copy_.default, node, node) for node in trained]
-        result = super().call(graph_module)
-        for write in writes:
-            graph_module.graph.erase_node(write)
-        graph_module.recompile()
-        return result
+        """Stock folds a parameter that passes through a view, which is then never trained. Ours leaves it."""
+        fold = Seam(f"{stock.ConstantFoldingPass.__module__}:constant_fold", becomes(FoldConstants().call))
+        with applied([fold]):
+            return super().call(graph_module)
 
 
 _REPLACED = {

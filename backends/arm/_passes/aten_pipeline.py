@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -22,6 +23,7 @@ from etnpu.backends.transforms.strided_plan import Limits
 from etnpu.backends.transforms.utils import reserve_node_names
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.copies import copy_without_weights
+from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.stored import lift_constants
 
 _U55_LIMITS = Limits(small_table=0)  # It has no gather.
@@ -36,6 +38,7 @@ def rewrite_aten(module: GraphModule, target: Target, program: ExportedProgram |
     if program:
         Functionalize(rules.names).call(module)
     else:
+        _drop_batch_counters(module)
         Functionalize().call(module)
         Functionalize(lambda _: True).call(module)  # Stock folds an integer tensor as if nothing wrote to it.
     PinWideIntegers(program).call(module)
@@ -55,3 +58,13 @@ def rewritten_program(program: ExportedProgram, target: Target) -> ExportedProgr
         rewrite_aten(program.graph_module, target, program)
         lift_folded_constants(program)
         return lift_constants(program)
+
+
+def _drop_batch_counters(module: GraphModule) -> None:
+    """Nothing reads the count that a batch norm in training keeps, and with it that norm is not folded."""
+    for counter in module.graph.find_nodes(op="get_attr"):
+        if str(counter.target).endswith("num_batches_tracked") and all(
+            is_op(user, torch.ops.aten.add_) and not user.users for user in counter.users
+        ):
+            for node in (*counter.users, counter):
+                module.graph.erase_node(node)

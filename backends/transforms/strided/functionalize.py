@@ -6,7 +6,7 @@ also turn some in-place ops, such as `masked_fill_`, into ones that write nothin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -48,8 +48,6 @@ class Functionalize(PassBase):
         value, writes = owner.meta.get("val"), aliases.writes(owner)
         if not isinstance(value, torch.Tensor) or not can_functionalize(owner, aliases):
             return False
-        if _counts_batches(owner, writes):
-            return False
         is_whole_each_time = all(is_whole(x, owner) for w in writes for x in written_by(w) if aliases.owner(x) is owner)
         if owner.op == "call_function":
             # An op with no functional form writes to a clone, which this pass may have made.
@@ -62,8 +60,3 @@ class Functionalize(PassBase):
             return False  # Ours would be a scatter on the CPU.
         forms = filter(None, (out_of_place(write.target) for write in writes))
         return owner.op == "call_function" or any(map(self._is_rewritten, forms))
-
-
-def _counts_batches(owner: Node, writes: Sequence[Node]) -> bool:
-    """Training for quantization folds a batch norm only where it finds this counter's write as export left it."""
-    return str(owner.target).endswith("num_batches_tracked") and all(len(write.users) == 0 for write in writes)

@@ -26,7 +26,7 @@ def refuse_oversized(job: Job) -> None:
         if sizes and sizes[largest := max(sizes, key=sizes.__getitem__)] >= in_one:
             raise InputError(
                 f"The weight {stored.name(largest)} takes {wording.size(sizes[largest])}, and {job.chip.name} "
-                f"holds less than {wording.size(in_one)} in one piece. Split its layer, or give it fewer bits with `quantize`."
+                f"holds less than {wording.size(in_one)} in one piece. Split its layer, or quantize it."
             )
         if in_all and sum(sizes.values()) >= in_all:
             raise InputError(

@@ -15,7 +15,7 @@ from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
-from etnpu.backends.transforms.rewrite.why import MISSING_FORM
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.aliases import written_by
 from etnpu.exir.graph.op import Op
 
@@ -82,3 +82,16 @@ _WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
 def written_out_layer(x: Tensor, op: Op) -> Tensor:
     """The quantizer leaves these in float. Each is written with ops that it knows."""
     return _WRITTEN_OUT[op.aten.overloadpacket](x, *op.args[1:])
+
+
+@rule(
+    *(aten.mT, aten.numpy_T, aten.swapaxes, aten.swapdims, aten.narrow.default, aten.ravel, aten.broadcast_to),
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    why=STOCK_BUG.refusal,
+    samples=[sample(lambda x: (x + x).mT.abs().narrow(0, 1, 2).abs().swapaxes(0, 1).abs(), (3, 4), modes="u55")],
+)
+@formula
+def other_name_of_a_view(x: Tensor, op: Op) -> Tensor:
+    """The quantizer knows these views only by other names, which they get."""
+    return op.aten.decompose(x, *op.args[1:])
