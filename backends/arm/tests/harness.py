@@ -14,7 +14,7 @@ from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from torch._higher_order_ops import executorch_call_delegate
 from torch.utils._pytree import tree_leaves
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 from tosa import Op, TosaGraph
 
 from etnpu.backends.arm.tosa.reference_model import run_delegate
@@ -41,12 +41,14 @@ def fresh(inputs):
 
 
 @torch.no_grad()
-def quantize(module, inputs, mode, *, float_modules=(), config=None, **options):
+def quantize(module, inputs, mode, *, float_modules=(), config=None, trained=False, **options):
     quantizer = (TOSAQuantizer if mode in TOSA_PROFILES else EthosUQuantizer)(spec(mode), **options)
-    quantizer.set_global(config or get_symmetric_quantization_config())
+    quantizer.set_global(config or get_symmetric_quantization_config(is_qat=trained))
     for name in float_modules:
         quantizer.set_module_name(name, None)
-    observed = prepare_pt2e(torch.export.export(module, inputs).module(check_guards=False), quantizer)
+    observed = (prepare_qat_pt2e if trained else prepare_pt2e)(
+        torch.export.export(module, inputs).module(check_guards=False), quantizer
+    )
     observed(*fresh(inputs))
     return convert_pt2e(observed)
 

@@ -3,22 +3,28 @@
 import pytest
 import torch
 from executorch.backends.arm._passes import DecomposeErfinvPass
+from hypothesis import given, settings, strategies as st
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import etnpu
 from conformance.judge import RIGHT, Case, judge
 from conformance.modes import MODES
 from conformance.targets import TARGETS
+from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
 from etnpu.backends.arm._passes.ops import RULES
-from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, lower, run
+from etnpu.backends.arm.tests.harness import ETHOS_TARGETS, TOLERANCE, check, cpu_compute_ops, lower, run, spec
+from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.ops import SHARED
-from etnpu.backends.transforms.tests.faults import Bench, shows_its_fault
+from etnpu.backends.transforms.rewrite.rule import Stage
+from etnpu.backends.transforms.tests.faults import Bench, firings, shows_its_fault
 from etnpu.exir.graph.kinds import is_op
 from etnpu.exir.graph.reasons import Cause, cpu_reason
 from etnpu.exir.tests.toy import Fn, Net, assert_matches, cpu_nodes, delegates
 
 pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("error:Arm's backend failed")]
 
+GEOMETRY = "convolutions", "pools", "resizes", "layers"
 OWN = [name for name in RULES.rules if name not in SHARED.rules]
 RUNS = [
     pytest.param(rule, sample, mode, id=f"{rule.name}{i or ''}-{mode}")
@@ -34,7 +40,7 @@ class ReferenceModel(Bench):
 
     def lower(self, sample, mode, model, inputs, off):
         with etnpu.installed(disabled_rules=off):
-            return lower(model, inputs, mode)
+            return lower(model, inputs, mode, **sample.options)
 
     def run(self, program, inputs):
         return run(program, inputs)[0]
@@ -42,24 +48,29 @@ class ReferenceModel(Bench):
     def tolerance(self, sample, mode):
         return TOLERANCE.get(mode, TOLERANCE["tosa-int"])
 
+    def cycles(self, program, off):
+        return etnpu.report(program).estimated_cycles
+
     def is_whole(self, program):
         return (len(delegates(program)), cpu_compute_ops(program)) == (1, [])
 
 
 def check_sample(sample, mode):
-    check_and_run(*sample.example(), mode, whole=sample.whole)
+    check_and_run(*sample.example(), mode, whole=sample.whole, **sample.options)
 
 
-def check_and_run(model, inputs, mode, whole=True):
+def check_and_run(model, inputs, mode, whole=True, **options):
     """For Ethos-U, the TOSA that Vela got is run too."""
-    edge = check(model, inputs, mode, whole=whole)
+    edge = check(model, inputs, mode, whole=whole, **options)
     if mode in ETHOS_TARGETS:
         assert_matches(run(edge, inputs)[0], tree_leaves(model(*inputs)), TOLERANCE["tosa-int"])
 
 
 @pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)
 def test_the_sample_is_right(rule, sample, mode):
-    check_sample(sample, mode)
+    with firings() as fired:
+        check_sample(sample, mode)
+    assert rule.name in fired
 
 
 @pytest.mark.slow
@@ -143,3 +154,59 @@ def test_rank_0_stays_rank_0(mode):
     module = Net(f, gain=torch.tensor(0.7))
     module.register_buffer("shift", torch.tensor(3.0), persistent=False)
     check(module, (torch.tensor(2.0),), mode)
+
+
+REWRITES = [each for each in RUNS if each.values[0].at == Stage.ANNOTATION and each.values[0].family in GEOMETRY]
+
+
+@pytest.mark.parametrize(("rule", "sample", "mode"), REWRITES)
+@torch.no_grad()
+def test_the_rewrite_equals_eager(rule, sample, mode):
+    model, example = sample.example()
+    module = torch.export.export(model, example).module(check_guards=False)
+    rewrite_aten(module, Target(spec(mode).tosa_spec))
+
+    @settings(max_examples=4)
+    @given(st.integers(0, 2**31))
+    def holds(seed):
+        torch.manual_seed(seed)
+        inputs = sample.example()[1]
+        assert_matches(tree_leaves(module(*inputs)), tree_leaves(model(*inputs)), 1e-5)
+
+    holds()
+
+
+@settings(max_examples=40)
+@given(st.data())
+@torch.no_grad()
+def test_windows_of_any_geometry_keep_their_values(data):
+    def number(low, high):
+        return data.draw(st.integers(low, high))
+
+    kernel, stride, dims = number(1, 7), number(1, 6), number(1, 2)
+    window = {"kernel_size": kernel, "stride": stride, "padding": number(0, kernel // 2)}
+    kind, options = data.draw(
+        st.sampled_from(
+            [
+                (
+                    "Conv",
+                    {**window, "in_channels": 64, "out_channels": 2, "dilation": 1 if stride > 1 else number(3, 6)},
+                ),
+                ("MaxPool", {**window, "ceil_mode": bool(number(0, 1))}),
+                ("AvgPool", {**window, "ceil_mode": bool(number(0, 1)), "count_include_pad": bool(number(0, 1))}),
+                *((name, {"output_size": kernel}) for name in ("AdaptiveAvgPool", "AdaptiveMaxPool")),
+            ]
+        )
+    )
+    model, x = getattr(nn, f"{kind}{dims}d")(**options), torch.randn(number(1, 2), 64, *[number(37, 42)] * dims)
+    module = torch.export.export(model, (x,)).module(check_guards=False)
+    rewrite_aten(module, Target(spec("u55").tosa_spec))
+    torch.testing.assert_close(module(x), model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("pad", [(4, 0), (0, 3), (1, 2)])
+def test_a_pad_joins_its_convolution(pad):
+    model, x = nn.Sequential(nn.ZeroPad1d(pad), nn.Conv1d(16, 16, 3, dilation=2)), torch.randn(1, 16, 64) + 1
+    check_and_run(model, (x,), "u85")
+    cycles = [etnpu.report(lower(each, (x,), "u85")).estimated_cycles for each in (model, model[1])]
+    assert cycles[0] < 1.1 * cycles[1]

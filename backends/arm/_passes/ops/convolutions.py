@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, SPEED, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.kinds import Kind
+from etnpu.exir.graph.kinds import Kind, is_dequantize
 from etnpu.exir.graph.op import Op, per_dim, shape_of
 from etnpu.exir.graph.reasons import Cause
 
@@ -179,7 +179,7 @@ def _repays(op: Op, copies: int) -> bool:
     at=Stage.ANNOTATION,
     on=Profile.ETHOS,
     why=SPEED,
-    samples=[sample(operator.call, (1, 32, 50), layer=lambda: nn.Conv1d(64, 32, 3, 1, 11, 8, 2), modes="u55 u85")],
+    samples=[sample(operator.call, (1, 64, 50), layer=lambda: nn.Conv1d(64, 32, 3, 1, 11, 8, 2), modes="u55 u85")],
 )
 @formula
 def dilation_as_columns(x: Tensor, weight: Tensor, bias: Any, groups: int, op: Op) -> Tensor:
@@ -259,3 +259,30 @@ def planes_to_pixels(op: Op, build: Builder) -> Node:
         pixels = build(aten.convolution.default, planes, weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
         pixels = build.reshape(build(aten.permute.default, pixels, [0, 2, 3, 1]), [batch, height, width, channels])
         return build.update(input=build(aten.permute.default, pixels, [0, 3, 1, 2]))
+
+
+def _normed_conv() -> nn.Module:
+    return nn.Sequential(nn.Conv2d(2, 4, 1, bias=False), nn.BatchNorm2d(4))
+
+
+def _has_a_float_bias(op: Op) -> bool:
+    is_quantized = is_dequantize(op["input"]) and op.operand("weight").is_(Kind.DEQUANTIZE)
+    return is_quantized and op["bias"] is not None and op.operand("bias").is_weight
+
+
+@rule(
+    *(aten.conv1d, aten.conv2d),
+    when=_has_a_float_bias,
+    at=Stage.EXPORT,
+    why=STOCK_BUG.refusal,
+    samples=[sample(operator.call, (2, 2, 4, 4), layer=_normed_conv, modes="u55", trained=True)],
+)
+def bias_of_a_folded_norm(op: Op, build: Builder) -> Node | None:
+    """Folding a batch norm after training leaves a float bias on a layer that had none. It is quantized."""
+    weight, bias = op.operand("weight"), cast(Tensor, op.operand("bias").constant).detach()
+    steps = weight.operand("scales").constant if "scales" in weight else torch.full(bias.shape, weight["scale"])
+    if steps is None or (codes := bias.double() / (steps := steps * op.operand("input")["scale"])).abs().max() >= 2**30:
+        return None
+    parts = build.constant(codes.round().int()), build.constant(steps), build.constant(torch.zeros_like(codes).long())
+    restore = torch.ops.quantized_decomposed.dequantize_per_channel.default
+    return build.update(bias=build(restore, *parts, 0, 1 - 2**31, 2**31 - 1, torch.int32))

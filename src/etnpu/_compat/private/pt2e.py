@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 
+from torch.ao.quantization.fx.utils import assert_and_get_unique_device
 from torchao.utils import _assert_and_get_unique_device
 
 from etnpu._compat.seam import Seam, applied, becomes
@@ -14,4 +15,5 @@ def without_training_folds() -> AbstractContextManager[None]:
 
 def forget_devices() -> None:
     """torchao remembers the device of each module that it has quantized, and so holds on to the module."""
-    _assert_and_get_unique_device.cache_clear()
+    for cache in (_assert_and_get_unique_device, assert_and_get_unique_device):
+        cache.cache_clear()
