@@ -23,3 +23,8 @@ target_compile_options(qnn_executor_runner PRIVATE -Wall -Wextra)
 target_link_libraries(
   qnn_executor_runner PRIVATE
   executorch::runtime executorch::kernels_optimized executorch::kernels_quantized executorch::backend_qnn)
+
+# The tutorial's program.
+add_executable(classify examples/app/classify.cpp)
+target_compile_features(classify PRIVATE cxx_std_17)
+target_link_libraries(classify PRIVATE executorch::runtime executorch::kernels_optimized executorch::backend_qnn)

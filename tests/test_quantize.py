@@ -14,6 +14,7 @@ from etnpu._quantize.plan import Plan
 from etnpu._quantize.search import Search
 from etnpu._verify.execution import run_lowered
 from etnpu.backends.transforms.rewrite.driver import without_rules
+from etnpu.exir.tests.toy import Net
 
 SOC, WIDTH = "SM8650", 32
 
@@ -267,3 +268,12 @@ def test_a_damaged_plan_is_refused_with_the_cause(change, message, tmp_path):
     path.write_text(change(path.read_text()))
     with pytest.raises(etnpu.InputError, match=message):
         Plan.load(path)
+
+
+def test_a_stream_with_massive_values_stays_in_floats():
+    """Only the first token has them, as in language models."""
+    spike = torch.zeros(1, 8, 32).index_put_(tuple(torch.tensor([[0], [0], [3]])), torch.tensor(30000.0))
+    parts = {"norm": nn.RMSNorm(32), "layer": nn.Linear(32, 32), "spike": spike}
+    model, samples = Net(lambda m, x: m.layer(m.norm(x + m.spike)), **parts).eval(), list(torch.randn(4, 1, 8, 32))
+    result = etnpu.lower(model, (samples[0],), soc="SM8650", quantize="16a8w", calibration=samples)
+    assert result.report.fully_delegated and result.verification.sqnr > 35

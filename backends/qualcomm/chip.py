@@ -23,6 +23,7 @@ class QualcommChip(Chip):
     def __init__(self, name: str) -> None:
         self.name, self._soc = name, qnn.get_soc_to_chipset_map()[name]
         self.shares_weights = Trait.BEFORE_V73 not in Target(socs=(self._soc,)).traits
+        self.mixes_in_floats = Trait.V68_OR_NO_FP16 not in Target(socs=(self._soc,)).traits
         self.float_type = "fp16"  # Only the compiler knows the SoCs that lack it.
         self.schemes = ("8a8w", "16a8w", "16a4w", "16a16w")
 

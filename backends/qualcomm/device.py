@@ -66,7 +66,10 @@ class _Phone:
 
     def __init__(self, serial: str, build_folder: Path, sdk_root: Path | None, soc: str, scratch: Path) -> None:
         sdk.ensure_sdk()
-        self._utils = importlib.import_module("executorch.backends.qualcomm.export_utils")
+        try:
+            self._utils = importlib.import_module("executorch.backends.qualcomm.export_utils")
+        except ImportError as error:
+            raise InputError(f"ExecuTorch's adb helper needs {error.name}. Run: pip install 'etnpu[device]'") from None
         self._config = self._utils.QnnConfig(soc, str(build_folder), device=serial)
         self._sdk_root, self._scratch, self._pushed = sdk_root, scratch, b""
         self.name: str | None = f"the device {serial}"

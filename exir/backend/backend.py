@@ -39,6 +39,7 @@ class Chip(Protocol):
     float_type: str | None  # None where it has only integers.
     schemes: tuple[str, ...]
     shares_weights: bool  # Whether the delegates of several methods can. No desktop runner then loads them.
+    mixes_in_floats: bool = False  # Whether fp16 ops between quantized ones stay on the NPU.
     encodes_caches: bool = False  # Whether its quantizer gives a cache the width that is noted on it.
     most_bytes: tuple[int, int | None]  # Of weights: in one tensor, and in all together if it has a limit.
     costs: Any  # The `CostModel` of its ops in each format, which ranks mixes before any is compiled.

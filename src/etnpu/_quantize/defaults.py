@@ -6,6 +6,7 @@ import dataclasses
 
 from torch.fx import Node
 
+from etnpu._quantize.massive import massive_sums
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.rounding import is_dense
 from etnpu._quantize.selection import module_path
@@ -13,7 +14,7 @@ from etnpu._quantize.statistics import layers
 from etnpu._quantize.tables import large_tables
 from etnpu._quantize.workbench import WIDE, Workbench, has_whole_blocks
 from etnpu._report.records import Quantization
-from etnpu.backends.transforms.precision.formats import Format
+from etnpu.backends.transforms.precision.formats import FLOAT, Format
 from etnpu.backends.transforms.precision.scaling import Scaler
 from etnpu.exir.graph.op import Op
 
@@ -32,6 +33,8 @@ def default_plan(bench: Workbench, start: Plan) -> Plan:
         formats = {op.node: asked for op in body if not _would_lack_blocks(op, start.block_size)}
     tables = [op.node for op in large_tables(scaler) if asked.weight_bits != 16 and not bench.kept(op.node)]
     formats |= dict.fromkeys(tables, _NARROW)
+    if asked.activation_bits == 16 and bench.chip.mixes_in_floats:
+        formats |= dict.fromkeys(sorted(massive_sums(bench.base, bench.samples)), Format(FLOAT))
     for node in bench.base.graph.nodes:
         kept = bench.kept(node) if node.op == "call_function" else None
         if kept and not (kept == WIDE and asked.weight_bits == 16):
