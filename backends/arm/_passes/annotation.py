@@ -46,6 +46,8 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
             graph_module = pipeline(manager, graph_module)
         finally:
             del manager.add_pass
+        if is_trained:
+            _read_weights_first(graph_module)
         restore_int64(graph_module)
         _restore_output_types(graph_module, dtypes)
         return graph_module
@@ -136,3 +138,10 @@ def _is_trained(module: GraphModule) -> bool:
     specs = (spec for each in annotations for spec in each.input_qspec_map.values())
     makers = {getattr(spec, "observer_or_fake_quant_ctr", None) for spec in specs} - {None}
     return any(isinstance(make(), FakeQuantizeBase) for make in makers)
+
+
+def _read_weights_first(module: GraphModule) -> None:
+    """The quantizer sees a layer and its norm as one only if they are neighbours, and a retrace puts reads between."""
+    first = next(node for node in module.graph.nodes if node.op not in ("placeholder", "get_attr"))
+    for node in module.graph.find_nodes(op="get_attr"):
+        first.prepend(node)

@@ -159,7 +159,7 @@ def log_of_stretched(op: Op, build: Builder) -> Node:
 @formula
 def tangent(x: Tensor) -> Tensor:
     """HTP's sine and cosine lose bits with each turn, which the quotient magnifies. Whole half-turns go first."""
-    turns = (x * (1 / math.pi)).round()
+    turns = (x * (1 / math.pi) + 0.5).floor()  # V68 cannot round in fp16.
     for part in _PARTS_OF_PI:
         x = x - turns * part
     return x.sin() / x.cos()

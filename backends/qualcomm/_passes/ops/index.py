@@ -25,7 +25,8 @@ from etnpu.backends.transforms.ops.lookups import (
 )
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, positions, sample
-from etnpu.backends.transforms.rewrite.why import STOCK_BUG
+from etnpu.backends.transforms.rewrite.tracing import is_known
+from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op, is_static, shape_of
 
@@ -258,3 +259,29 @@ def last_of_short_rows(op: Op, build: Builder) -> Node:
             rows.meta = {**table.node.meta, "val": rows.meta["val"]}
         found = build(aten.index_select.default, rows, 0, places)
     return build.as_original(build(aten.reshape.default, found, op.shape))
+
+
+_MOST_RUNS = 8
+
+
+def _runs(op: Op) -> list[range]:
+    """The stretches of consecutive positions that a stored index picks."""
+    index, runs = op.operand("index").constant, list[range]()
+    for at in index.flatten().tolist() if index is not None and is_known(index) else ():
+        runs.append(range(runs.pop().start if runs and runs[-1].stop == at else at, at + 1))
+    return runs
+
+
+@rule(
+    aten.index_select,
+    when=lambda op: op.is_float and 1 < len(_runs(op)) <= _MOST_RUNS,
+    needs=[static_shapes],
+    at=Stage.EDGE,
+    on=Trait.V68,
+    why=MISSING_FORM.refusal,
+    samples=[sample(lambda x: F.pad(x, (1,) * 6, "reflect"), (1, 2, 3, 4, 4), modes="fp16", socs="SM8350")],
+)
+def lookup_by_slices(op: Op, build: Builder) -> Node:
+    """It has no fp16 lookup. One of a few stretches, as in a pad with copies, joins slices."""
+    (dim,) = op.dims
+    return build(aten.cat.default, [build.cut(op["self"], dim, each.start, each.stop) for each in _runs(op)], dim)
