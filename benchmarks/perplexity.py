@@ -14,11 +14,24 @@ from pydoc_data.topics import topics
 import torch
 import torch.nn.functional as F
 import transformers
-from torchao.quantization.pt2e.constant_fold import constant_fold
+from torch.fx.node import map_arg
 
 import etnpu
+from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import Kind, is_op
 
 NAME, CONTEXT, STEP = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, 8
+
+
+def dequantize_weights(module: torch.fx.GraphModule) -> None:
+    """Once, and not in every step."""
+    stored = stored_values(module)
+    for node in list(module.graph.nodes):
+        if is_op(node, Kind.DEQUANTIZE) and all(map(stored.is_weight, node.all_input_nodes)):
+            args, kwargs = map_arg((node.args, node.kwargs), stored.tensor)
+            (build := Builder(node)).replace_with(build.constant(node.target(*args, **kwargs)))
+    module.recompile()
 
 
 @torch.no_grad()
@@ -36,7 +49,7 @@ def main() -> None:
     for scheme, bits in (each.split(":") for each in schemes):
         options = {"quantize": scheme, "cache_bits": int(bits), "calibration": seen[:, :CONTEXT], "verify": False}
         result = etnpu.lower_llm(model, soc="SM8650", context=CONTEXT, step=STEP, **options)
-        constant_fold(result.quantized)  # Or each step would dequantize all weights again.
+        dequantize_weights(result.quantized)
         steps = (result.quantized(scored[:, end - STEP : end], end[None] - STEP) for end in ends)
         got = torch.cat(list(steps)).log_softmax(-1)
         print(

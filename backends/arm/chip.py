@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.operator_support import OperatorSupportBase
 
-from etnpu.backends.arm.planned import ETHOS_COSTS, SCHEMES, planned_quantizer
+from etnpu.backends.arm.costs import ethos_costs
+from etnpu.backends.arm.planned import SCHEMES, planned_quantizer
 from etnpu.backends.arm.vela_config import ethos_spec
 from etnpu.exir.backend.backend import Chip, Memory
 from etnpu.exir.backend.estimate import kept_estimate
@@ -40,7 +41,6 @@ def chip_names() -> list[str]:
 class ArmChip(Chip):
     shares_weights = False
     most_bytes = 2**31, 2**31  # What a TOSA file holds.
-    costs = ETHOS_COSTS
 
     def __init__(self, name: str, memory: Memory | None = None) -> None:
         self.name, self._is_ethos = name, name.startswith("ethos")
@@ -48,6 +48,7 @@ class ArmChip(Chip):
             ethos_spec(name, memory or Memory()) if self._is_ethos else (TosaCompileSpec(name), "")
         )
         self.float_type = "fp32" if name == _FLOAT_PROFILE else None
+        self.costs = ethos_costs(name)
         self.schemes = _PROFILES.get(name, SCHEMES)
 
     def quantizer(self, scheme: str) -> arm_quantizer.TOSAQuantizer:

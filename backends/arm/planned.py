@@ -13,7 +13,6 @@ from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
 from etnpu._compat.private.arm import mark_node_as_quantized
-from etnpu.backends.transforms.precision.costs import CostModel
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, format_of
 from etnpu.exir.graph.op import Op
 
@@ -21,14 +20,6 @@ _CONFIGS = {"8a8w": arm.get_symmetric_quantization_config, "16a8w": arm.get_symm
 SCHEMES = tuple(_CONFIGS)
 # The smallest steps. Stock's 2**-12 for 16 bits leaves a tensor that peaks at 1 only 13 of them.
 _SMALLEST_STEP = {"8a8w": 2.0**-16, "16a8w": 2.0**-22}
-
-# Not measured: 256 products a cycle, and twice the time for 16 bits. A float op runs on the CPU.
-ETHOS_COSTS = CostModel(
-    per_product=(1 / 256, 1 / 128, 1),
-    per_weight=(1 / 16, 1 / 16, 1),
-    per_element=dict.fromkeys(("layer", "matmul", "norm", "softmax", "movement", "arithmetic", "other"), (0.2, 0.4, 4)),
-    per_converted_element=0.3,
-)
 
 
 def planned_quantizer(quantizer: arm.TOSAQuantizer, scheme: str) -> arm.TOSAQuantizer:
