@@ -56,7 +56,7 @@ upstream: $(VENV)/.dev $(VENV)/.upstream runner
 
 # Takes over an hour, and resumes: make conformance [ARGS='--target TOSA --seed 3']
 conformance: $(VENV)/.dev
-	worst=0; for sweep in ops programs chains layers sequences; do \
+	worst=0; for sweep in ops modules programs chains layers sequences; do \
 		$(BIN)/python -m conformance $$sweep --shrink $(ARGS); code=$$?; \
 		[ $$code -le 1 ] || exit $$code; worst=$$((worst | code)); \
 	done; exit $$worst

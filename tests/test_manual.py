@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from executorch import exir
 from executorch.backends.arm import ethosu, quantizer
 from executorch.backends.qualcomm.utils import utils as qnn
+from PIL import Image
 from torch import nn
 from torchao.quantization.pt2e import quantize_pt2e
 
@@ -47,6 +49,10 @@ def readers_own(code):
         "program": (program := torch.export.export(model, (images[0],))),
         "graph": program.graph,
     }
+    if "language_model" in code:
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+        config = transformers.LlamaConfig(vocab_size=64, **sizes)
+        names |= {"language_model": transformers.LlamaForCausalLM(config).eval(), "texts": torch.randint(64, (1, 64))}
     if re.search(r"\(edge\b", code):
         names["edge"] = lowered(model, **dict.fromkeys(["forward", *re.findall(r'"(prefill|decode)"', code)], (x,)))
     if "[partitioner]" in code:
@@ -60,6 +66,11 @@ def readers_own(code):
 def test_an_example_runs(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(etnpu.uninstall)
+    if "timm" in EXAMPLES[name]:
+        small = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4))
+        monkeypatch.setattr("timm.create_model", lambda *_, **__: small)
+        Path("photos").mkdir()
+        Image.effect_noise((256, 256), 64).save("photos/one.jpg")
     for_rules = (
         vars(piecewise) | vars(norm) | vars(registry) | {"rule": Registry(None).rule, "Fn": Fn, "check": harness.check}
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import tempfile
 
 import torch
@@ -17,3 +18,8 @@ def mapped(tensor: torch.Tensor) -> torch.Tensor:
         file.write(tensor.detach().numpy().data)
         file.flush()
         return torch.from_file(file.name, shared=False, size=tensor.numel(), dtype=tensor.dtype).view(tensor.shape)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what calibration has freed, and the compiler's child would then need its own on top."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

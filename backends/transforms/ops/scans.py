@@ -66,7 +66,7 @@ def running_product(x: Tensor, dim: int, op: Op) -> Tensor:
 )
 @formula
 def running_logsumexp(x: Tensor, dim: int) -> Tensor:
-    """The same steps, with `logaddexp`."""
+    """Each element is joined by `logaddexp` with the one 1, 2, 4, ... places before it."""
     return scan(around(x, dim), 1, log_of_summed_exps)
 
 
@@ -80,7 +80,7 @@ def running_logsumexp(x: Tensor, dim: int) -> Tensor:
 )
 @formula
 def running_extreme(x: Tensor, dim: int, op: Op) -> tuple[Tensor, Tensor]:
-    """The same steps, with a maximum. Of equal values, the latest gives the index."""
+    """Each element is compared with the one 1, 2, 4, ... places before it. Of equal values, the latest wins."""
     x, is_max = _as_numbers(around(x, dim), x.dtype), op.is_(aten.cummax)
     places = torch.arange(x.shape[1])
     best, chosen = x, places.view(1, -1, 1).expand(x.shape)

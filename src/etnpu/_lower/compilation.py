@@ -11,6 +11,7 @@ from executorch.exir.backend.partitioner import Partitioner
 
 from etnpu._errors import InputError
 from etnpu._lower.job import Job, Programs
+from etnpu._mapping import return_freed_memory
 from etnpu._verify.precision import is_quantized
 from etnpu.exir.backend.faults import Exiles
 from etnpu.exir.graph.copies import copy_of_edge
@@ -29,6 +30,7 @@ class Compiled:
 def compile_programs(job: Job, programs: Programs, exiles: Exiles, *, share_weights: bool = False) -> Compiled:
     """`exiles` gains the ops on which the compiler fails."""
     job.announce(f"Compiling for {job.chip.name}{', with shared weights' * share_weights}")
+    return_freed_memory()
     skips = {"skipped_nodes": job.skips.node_ids, "skipped_ops": job.skips.ops}
     partitioners = {
         name: [

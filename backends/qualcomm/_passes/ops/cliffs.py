@@ -354,7 +354,7 @@ def choice_in_long_rows(op: Op, build: Builder) -> Node:
     samples=[sample(operator.call, (1, 512), layer=lambda: nn.Linear(512, 4096), modes="16a8w")],
 )
 def output_in_long_rows(op: Op, qnn: OpSequence) -> Any:
-    """So does dequantizing an output, such as the logits for a vocabulary. QNN writes the same bytes in short rows."""
+    """Dequantizing an output in long rows, such as the logits for a vocabulary, is slow. It is done in short rows."""
     rows = op.value.new_empty(_in_short_rows(op))
     codes = qnn.add(qnn_ops.OpReshape, [qnn.tensor(op.source.node)], qnn.extra(rows, encoded_like=op.source.node))
     return qnn.add(qnn_ops.OpDequantize, [codes], qnn.tensor(op.node, rows))

@@ -129,7 +129,7 @@ def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
     samples=[_shallow_2x2(3, quantized_by_stock=True, whole=False, tolerance=0.04)],
 )
 def quantized_shallow_depthwise_conv(op: Op) -> bool:
-    """The same fault, where the weight is trained, computed or already quantized."""
+    """An 8-bit 2 by 2 depthwise convolution on 3 or 4 channels is wrong, and this weight cannot be rewritten."""
     return _is_shallow_2x2(op) and op.encoding is not None and op.encoding.bits <= 8
 
 

@@ -120,7 +120,7 @@ def dilated_transposed_conv(op: Op, build: Builder) -> Node:
     samples=[_dilated_transposed(quantized_by_stock=True, whole=False)],
 )
 def dilated_weight_with_an_offset(op: Op) -> bool:
-    """The same fault, where the weight is trained or already quantized."""
+    """Stock dilates a transposed convolution's weight wrongly, and a trained or quantized one cannot be mended."""
     encoding = op.operand("weight").encoding
     return op["transposed"] and is_dilated(op) and encoding is not None and encoding.zero_point != 0
 
@@ -168,7 +168,7 @@ def output_padding(op: Op, build: Builder) -> Node:
     ],
 )
 def output_padding_of_a_computed_weight(op: Op) -> bool:
-    """The same fault, where the weight is trained, computed or already quantized."""
+    """HTP misreads this output padding, and a trained, computed or quantized weight cannot be rewritten."""
     return op["transposed"] and _has_misread_output_padding(op)
 
 
@@ -274,7 +274,7 @@ def wide_conv_padding(op: Op, build: Builder) -> Node:
     ],
 )
 def conv_padding_beyond_kernel(op: Op, build: Builder) -> Node:
-    """The same, where a window holds nothing but padding. That fails in 16 bits too."""
+    """In fp16 and 16 bits, a window that holds nothing but padding is wrong. The padding becomes an op."""
     return _padded_apart(op, build)
 
 
@@ -297,7 +297,7 @@ def _pads_for_one_column(op: Op) -> bool:
     ],
 )
 def conv_to_one_column(op: Op, build: Builder) -> Node:
-    """The same in fp16, where the result is one pixel, or one column of one channel."""
+    """In fp16, padding is wrong if the result is one pixel, or one column of one channel. It becomes an op."""
     return _padded_apart(op, build)
 
 

@@ -133,7 +133,7 @@ def log_in_float(op: Op, qnn: OpSequence) -> Any:
     samples=[sample(_LOGS, between(0.1, 1.1, 16), modes="16a8w", socs="SM7675")],
 )
 def log_of_stretched(op: Op, build: Builder) -> Node:
-    """The same fault. The operand is multiplied, and the factor's logarithm taken off the result."""
+    """A 16-bit `log` is wrong on a range under 256. Without fp16, the operand is stretched and the result shifted."""
     source, result = op.source.encoding, op.encoding
     if source is None or result is None:
         raise TypeError("the form has encodings")

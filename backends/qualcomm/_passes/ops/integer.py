@@ -162,7 +162,7 @@ def number_operand(op: Op, build: Builder) -> Node:
     samples=[sample(lambda i, j: torch.isclose(i, j, 0.3, 1.0), integers(8), integers(8), modes="fp16")],
 )
 def number_in_arithmetic(op: Op, build: Builder) -> Node:
-    """The same, for the arithmetic that decompositions leave."""
+    """The arithmetic that decompositions leave has no builder for a number, which becomes a tensor."""
     overload = aten.pow.Tensor_Tensor if op.is_(aten.pow) else op.aten.overloadpacket.Tensor
     return build(overload, build.cast(op["self"], op.dtype), build.tensor(op.args[1], op.dtype))
 

@@ -84,7 +84,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, op: Op) -> Tensor:
 )
 @formula
 def integer_added_product(x: Tensor, beta: float, alpha: float, **others: Any) -> Tensor:
-    """The same, with whole factors."""
+    """An `addmm` or its like on integers, with whole factors, becomes products and sums."""
     a, b = (others[name] for name in others if name != "op")
     return (a @ b) * int(alpha) + x * int(beta)
 

@@ -82,7 +82,7 @@ def quantized_pad_border(op: Op, build: Builder) -> Node | None:
     samples=[sample(_pads, (1, 4, 4, 6), modes="fp16"), sample(_pads, (2, 2, 3, 2, 5), modes="fp16")],
 )
 def float_pad_border(op: Op, build: Builder) -> Node | None:
-    """The same in fp16. V68 is right, and has no fp16 select."""
+    """An fp16 pad can lose the end of its last axis, so a select writes that again. V68 does not have this fault."""
     return _with_border(op, build, _end_of_last_axis(op), op["value"])
 
 

@@ -220,7 +220,7 @@ def _computed_multiples(op: Op) -> dict[str, str]:
     ],
 )
 def sum_of_computed_multiples(op: Op, build: Builder) -> Node:
-    """The same fault, where a factor's sign is not known. It is expanded, so that HTP does not merge the three ops."""
+    """In 8 bits, HTP can lose a computed factor's sign in `x * a + y * b`. Expanding it keeps the ops apart."""
     term, name = next(iter(_computed_multiples(op).items()))
     product = op.operand(term)
     factor = build(aten.expand.default, build.reshape(product[name], [1] * product.rank), product.shape)

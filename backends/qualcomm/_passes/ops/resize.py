@@ -123,7 +123,7 @@ def _has_wide_windows(op: Op) -> bool:
     samples=[sample(lambda x: F.adaptive_avg_pool2d(x, 2), (1, 32, 18, 18), modes="fp16")],
 )
 def wide_adaptive_pool(op: Op, build: Builder) -> Node:
-    """So do several windows that are 7 or more wide, which can be wrong in fp16."""
+    """Several windows that are 7 or more wide can be wrong in fp16. They become a matrix product for each dim."""
     return _resample(op, build)
 
 
@@ -170,5 +170,5 @@ def bicubic_in_float(op: Op, qnn: OpSequence) -> Any:
     samples=[sample(_bicubic, (1, 2, 4, 4), modes="16a8w", socs="SM7675", whole=False)],
 )
 def bicubic_without_float(op: Op) -> bool:
-    """The same fault, with no fp16 to compute it in."""
+    """A 16-bit bicubic resize by an even factor is wrong, and this SoC has no fp16 to compute it in."""
     return _is_16_bit_at_even_factor(op)
