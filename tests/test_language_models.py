@@ -96,6 +96,7 @@ def test_what_cannot_run_is_refused_with_the_reason():
         etnpu.lower_llm(tiny("mamba"), soc="SM8650", context=CONTEXT)
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_text(tmp_path):
     def run(line):
         return subprocess.run(

@@ -55,6 +55,7 @@ def sweep(tmp_path, *options):
     return printed
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes(tmp_path):
     assert "1/1 " in sweep(tmp_path, "programs", "--count", "1", "--target", "CPU")
     resumed = sweep(tmp_path, "programs", "--count", "2", "--target", "CPU")

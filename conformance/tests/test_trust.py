@@ -4,6 +4,7 @@ from conformance import trust
 from etnpu._lower import preparation
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_sweep_sees_a_file_that_is_wrong_only_after_many_calls(monkeypatch):
     cases = {seed: str(trust.draw(seed)) for seed in map(str, range(60))}

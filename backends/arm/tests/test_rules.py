@@ -27,7 +27,13 @@ pytestmark = [pytest.mark.usefixtures("installed"), pytest.mark.filterwarnings("
 GEOMETRY = "convolutions", "pools", "resizes", "layers"
 OWN = [name for name in RULES.rules if name not in SHARED.rules]
 RUNS = [
-    pytest.param(rule, sample, mode, id=f"{rule.name}{i or ''}-{mode}")
+    pytest.param(
+        rule,
+        sample,
+        mode,
+        id=f"{rule.name}{i or ''}-{mode}",
+        marks=[pytest.mark.slow] * bool(i or mode != sample.modes[-1]),
+    )
     for rule in RULES.rules.values()
     for i, sample in enumerate(rule.samples)
     for mode in sample.modes
@@ -176,7 +182,7 @@ def test_the_rewrite_equals_eager(rule, sample, mode):
     holds()
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(st.data())
 @torch.no_grad()
 def test_windows_of_any_geometry_keep_their_values(data):

@@ -32,6 +32,7 @@ def test_an_empty_part_does_not_keep_a_join_on_the_cpu(mode):
     check(Fn(lambda x: torch.cat([x[:, :0], x, torch.empty(0), x.tanh()], 1)), (torch.randn(3, 4),), mode)
 
 
+@pytest.mark.slow
 def test_a_tensor_whose_bytes_qnn_cannot_count_stays_on_the_cpu():
     edge = lower(Fn(lambda x: (x[:, None] * x).amax(0)), (torch.randn(2**15),))
     assert "aten.mul.Tensor" in cpu_ops(edge)

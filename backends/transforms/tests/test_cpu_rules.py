@@ -49,6 +49,7 @@ def test_a_sample_is_right_or_refused_only_with_its_rule(rule, sample):
     assert rule.why.symptom in trial(rule, Kernels(), sample, "", off=[rule.name]).symptoms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("why", "is_shown"), [(STOCK_BUG.wrong_values, True), (STOCK_BUG.crash, False)])
 def test_only_the_declared_symptom_shows_a_fault(why, is_shown):
     rule = dataclasses.replace(REMAINDER, why=why, samples=[dataclasses.replace(REMAINDER.samples[0], modes=("",))])
@@ -56,6 +57,7 @@ def test_only_the_declared_symptom_shows_a_fault(why, is_shown):
     assert (shown, [*seen["cpu_integer_remainder-"]]) == (is_shown, [Symptom.WRONG])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mishap", "error"), [(lambda: {}["planted"], KeyError), (lambda: os._exit(1), Crash)])
 def test_an_error_of_the_bench_is_no_fault(mishap, error):
     class Broken(Kernels):
@@ -66,6 +68,7 @@ def test_an_error_of_the_bench_is_no_fault(mishap, error):
         shows_its_fault(dataclasses.replace(REMAINDER, why=STOCK_BUG.exception), Broken())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
