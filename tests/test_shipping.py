@@ -80,3 +80,28 @@ def test_a_loader_that_shares_no_state_is_right_when_the_caller_keeps_it(scheme,
     run = result.keeping_state(portable_lib._load_for_executorch_from_buffer(result.buffer).run_method)
     for name, args, _ in calls:
         torch.testing.assert_close(run(name, *args), [model(*args)], atol=0.03, rtol=0)
+
+
+class Memory(nn.Module):
+    """As an encoder and a decoder: one method writes what the other reads. The buffer has two names."""
+
+    def __init__(self):
+        super().__init__()
+        self.store = self.same_store = Net(None, held=torch.zeros(2, 8))
+
+    def remember(self, x):
+        self.store.held.copy_(x.tanh())
+
+    def recall(self, x):
+        return x.sin() * self.store.held
+
+
+@pytest.mark.parametrize("scheme", [None, "16a8w"])
+@torch.no_grad()
+def test_a_method_reads_what_another_has_stored(scheme):
+    model = Memory().eval()
+    calls = [etnpu.call(name, torch.randn(2, 8)) for name in ["remember", *["recall"] * 8] * 2]
+    result = etnpu.lower(model, calls[:2], soc="SM8650", quantize=scheme, calibration=calls, state="caller")
+    run = result.keeping_state(portable_lib._load_for_executorch_from_buffer(result.buffer).run_method)
+    for name, args, _ in calls:
+        torch.testing.assert_close(run(name, *args), [getattr(model, name)(*args)], atol=0.02, rtol=0)

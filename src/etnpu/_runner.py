@@ -33,7 +33,7 @@ class FromState(list):
 class Picked(Sequence[Inputs]):
     """Some of `samples`, each read and passed through `change` only when it is asked for."""
 
-    def __init__(self, samples: Sequence[Any], places: Sequence[int], change: Callable[[Any], Inputs] = list) -> None:
+    def __init__(self, samples: Sequence[Any], places: Sequence[int], change: Callable[[Any], Inputs]) -> None:
         self._samples, self._places, self._change = samples, places, change
 
     def __len__(self) -> int:

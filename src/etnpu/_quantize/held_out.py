@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from etnpu._errors import InputError
-from etnpu._runner import Inputs, Picked
+from etnpu._runner import FromState, Inputs, Picked
 
 _ONE_IN = 4
 _MOST = 32
@@ -24,4 +24,17 @@ def split(samples: Sequence[Inputs], held_out: int) -> tuple[Sequence[Inputs], S
             "Add samples, or give others as `evaluation`."
         )
     aside = {(number + 1) * count // held_out - 1 for number in range(held_out)}
-    return Picked(samples, [at for at in range(count) if at not in aside]), Picked(samples, sorted(aside))
+    return _part(samples, [at for at in range(count) if at not in aside]), _part(samples, sorted(aside))
+
+
+def _part(samples: Sequence[Inputs], places: Sequence[int]) -> Sequence[Inputs]:
+    """Where a sample that sets the state is left out, the next one sets it."""
+    is_resumed = isinstance(samples[0], FromState)
+
+    def at(number: int) -> Inputs:
+        since = places[number - 1] + 1 if number else 0
+        passed = [samples[each] for each in range(since, places[number] + 1)] if is_resumed else []
+        states = [each.state for each in passed if isinstance(each, FromState)]
+        return FromState(passed[-1], states[-1]) if states else samples[places[number]]
+
+    return Picked(range(len(places)), range(len(places)), at)

@@ -360,7 +360,7 @@ def output_in_long_rows(op: Op, qnn: OpSequence) -> Any:
     return qnn.add(qnn_ops.OpDequantize, [codes], qnn.tensor(op.node, rows))
 
 
-_LARGE_TABLE = 2**19  # Values. Reading them all takes over 16,000 cycles.
+_LARGE_TABLE = 2**20  # Values, which take 32,000 cycles to read. Less is not worth a kernel in the app.
 
 
 def _picks_from_a_large_table(ids: Node) -> bool:
