@@ -1,3 +1,6 @@
+import collections
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -9,6 +12,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests already run one process a core.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            if counts[item.function] % marker.args[0]:
+                item.add_marker("slow")
+            counts[item.function] += 1
+    gc.freeze()  # Collections then skip all that the imports made.
 
 
 @pytest.fixture(autouse=True)

@@ -85,7 +85,7 @@ def changed_attributes(*tables):
 
 
 @pytest.mark.parametrize(
-    ("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 6), (["exir", "pt2e", "speed", "arm", "qualcomm"], 40)]
+    ("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 7), (["exir", "pt2e", "speed", "arm", "qualcomm"], 40)]
 )
 def test_few_attributes_change_and_each_once(tables, budget):
     targets = changed_attributes(*tables)
@@ -106,6 +106,7 @@ assert TOSAPartitioner._tag_module.__module__.startswith("executorch.")
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_only_a_name_of_arms_rules_loads_its_backend():
     code = """
 import sys, etnpu

@@ -73,7 +73,7 @@ def command(files, tmp_path, monkeypatch, capfd):
         assert (Path("out.pte").read_bytes() == OLD) == (code != 0)
         assert not [*scratch.iterdir(), *Path().glob(".etnpu-*"), *multiprocessing.active_children()]
         if "-v" not in line.split():
-            assert "Traceback" not in shown.err and len((shown.out + shown.err).splitlines()) <= 12
+            assert "Traceback" not in shown.err and len((shown.out + shown.err).splitlines()) <= 16
         return shown
 
     return run

@@ -50,6 +50,7 @@ def check_mended(result, model, x, ops, cause="wrong_result"):
     torch.testing.assert_close(got, model(x), atol=0.02, rtol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.usefixtures("wrong_tanh")
 @pytest.mark.filterwarnings("ignore:.*lowers the op at fault alone")
 @pytest.mark.parametrize("quantize", [None, "8a8w"])
@@ -102,6 +103,7 @@ def plant(monkeypatch, place, fault):
         monkeypatch.setattr(LoadedPte, "run", fatal_run)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("place", "options"),
     [("check", {"verify": False}), ("compiler", {"verify": False, "estimate": True}), ("emulator", {})],

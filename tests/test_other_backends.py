@@ -20,6 +20,7 @@ def outcome(model, *partitioners, **options):
     return cpu_ops(edge), delegated_ops(edge)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("partitioners", [1, 2])
 @pytest.mark.parametrize("checked", [True, False])
 def test_an_op_without_a_cpu_kernel_after_xnnpack(partitioners, checked):

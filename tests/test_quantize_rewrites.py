@@ -105,7 +105,7 @@ def test_compensated_rounding_stays_on_the_grid_and_beats_the_nearest_value():
     seen, unseen = (torch.randn(256, 8) @ mixing + torch.randn(256, 64) / 4 for _ in range(2))
     module = plain_graph(torch.export.export(layer, (seen,)))
     (op,) = layers(module, Scaler(module).stored)
-    (ours,) = rounded_weights(module, {op.node: Format("16a4w")}, [[seen]]).values()
+    (ours,) = rounded_weights(module, {op.node: Format("16a4w")}, [[seen]], lambda items, _: items).values()
     step = layer.weight.abs().amax(1, keepdim=True) / 7
     torch.testing.assert_close(ours, (ours / step).round().clamp(-7, 7) * step)
     errors = [(unseen @ (each - layer.weight).T).norm() for each in (ours, (layer.weight / step).round() * step)]

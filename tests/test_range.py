@@ -51,6 +51,7 @@ def lower(model, x=None, **options):
     return result, " ".join(str(each.message) for each in caught)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("size", "norm", "fault"),
     [

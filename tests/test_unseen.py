@@ -33,6 +33,7 @@ def rotary(m, x, positions):
     return q * angles.cos() + torch.cat([-q[:, 4:], q[:, :4]], -1) * angles.sin()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("scheme", "soc"), [(None, "SM8650"), ("16a8w", "SM8650"), ("8a8w", "SM8650"), ("16a8w", ETHOS)]
 )
@@ -67,6 +68,7 @@ MASKS = {  # How a mask is applied, its value for a token, and for padding.
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", MASKS)
 def test_padding_that_calibration_lacked(name):
     apply, kept, hidden = MASKS[name]
@@ -89,6 +91,7 @@ def test_masked_logits(scheme):
     assert relative_error(got[keep], model(x, keep)[keep].detach()) < 0.03 and got[~keep].max() < -1000
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("scheme", [None, "8a8w"])
 def test_a_running_mean_after_thousands_of_calls(scheme):
     mean = lambda m, x: m.out(m.total.add_(m.inp(x).relu()) / m.count.add_(1))

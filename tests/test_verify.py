@@ -65,6 +65,7 @@ def cpu_only(model, *inputs, **kwargs):
     return exir.to_edge(torch.export.export(model, inputs, kwargs))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_a_sound_lowering_passes_before_and_after_serialization(model, x, mode):
     edge = htp.lower(model, x, mode, skip_node_op_set={"aten.relu.default"})

@@ -2,7 +2,7 @@ from torch import nn
 
 from conformance import modules
 
-NO_LAYERS = "Module", "Parameter", "Sequential", "Container", "Lazy", "Loss"
+NO_LAYERS = "Module", "Parameter", "Sequential", "Container", "Lazy", "Loss", "Options"
 
 
 def test_every_layer_of_torch_has_a_row_that_runs():

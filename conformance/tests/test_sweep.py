@@ -62,6 +62,7 @@ def test_a_sweep_resumes(tmp_path):
     assert "1/1 " in resumed and "2 cases: " in resumed
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("target", "count"), [("SM8650", 9), ("TOSA", 4)])
 def test_a_slice_of_the_programs_is_right(tmp_path, target, count):
     assert f"{count} cases: " in sweep(tmp_path, "programs", "--count", str(count), "--target", target, "--seed", "4")

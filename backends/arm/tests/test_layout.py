@@ -10,6 +10,7 @@ from etnpu.exir.tests.toy import Fn, Net, cpu_nodes
 pytestmark = pytest.mark.usefixtures("installed")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "name, mode, transposes",
     [

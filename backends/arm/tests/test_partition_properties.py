@@ -108,6 +108,7 @@ def is_wired(node, nodes):
     return source not in nodes and source.meta["val"] is node.meta["val"]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("profile", ["int", "mixed", "preserve_io"])
 @settings(max_examples=120)
 @given(steps)

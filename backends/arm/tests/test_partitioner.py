@@ -66,6 +66,7 @@ def causes(edge):
     return {node.target.__name__: cpu_reason(node).cause for node in cpu_nodes(edge)}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["tosa-int", "u85"])
 def test_crossed_branches_need_two_delegates(mode):
     edge = check(*crossed(), mode)
@@ -102,6 +103,7 @@ def test_to_backend_leaves_the_program_that_it_is_called_on():
     assert_runs_like(module, lowered, inputs)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("preserve_io", [False, True])
 def test_the_mixed_profile_keeps_each_op_with_its_conversions(preserve_io):
     spec = TosaCompileSpec("TOSA-1.0+INT+FP")._set_preserve_io_quantization(preserve_io)

@@ -72,6 +72,7 @@ def check_and_run(model, inputs, mode, whole=True, **options):
         assert_matches(run(edge, inputs)[0], tree_leaves(model(*inputs)), TOLERANCE["tosa-int"])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("rule", "sample", "mode"), RUNS)
 def test_the_sample_is_right(rule, sample, mode):
     with firings() as fired:
@@ -210,6 +211,7 @@ def test_windows_of_any_geometry_keep_their_values(data):
     torch.testing.assert_close(module(x), model(x), atol=1e-4, rtol=0)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("pad", [(4, 0), (0, 3), (1, 2)])
 def test_a_pad_joins_its_convolution(pad):
     model, x = nn.Sequential(nn.ZeroPad1d(pad), nn.Conv1d(16, 16, 3, dilation=2)), torch.randn(1, 16, 64) + 1

@@ -52,6 +52,7 @@ def test_either_saturation_does_the_work_or_the_activation_stays(bounds, scale, 
         assert torch.equal(Q(VALUES, *encoding), wanted)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["tosa-int", "u85"])
 def test_activations_survive_a_shared_range(installed, mode):
     def f(m, a, b, c, d):

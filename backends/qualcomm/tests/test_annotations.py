@@ -137,6 +137,7 @@ def _write_to_a_transpose(m, x):
     return y * 2
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("f", [_box_decoding, _write_to_a_transpose])
 @pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
 def test_a_write_in_place_is_kept(f, mode):

@@ -38,6 +38,7 @@ def test_large_values_that_are_data_keep_their_range(largest):
     torch.testing.assert_close(observed(values), plain.calculate_qparams())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode, tolerance", [("8a8w", 0.08), ("16a8w", 0.01)])
 def test_each_way_to_mask_attention(installed, mode, tolerance):
     def attend(m, scores, q, keep):

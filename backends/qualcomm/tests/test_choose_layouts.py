@@ -10,6 +10,7 @@ from etnpu.backends.transforms.tests.layout_models import between_convs, conv, i
 from etnpu.exir.tests.toy import Fn, Net, param
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "name, mode, transposes",
     [("convnext_block", "8a8w", 2), ("conv_gru", "fp16", 3), ("channel_shuffle", "8a8w", 3)],
@@ -30,6 +31,7 @@ def axis_bound_ops(m, x):
     return F.leaky_relu(torch.cat([x.topk(4, dim=1).values, F.max_pool2d(x, 3, 1, 1)[:, :4]], 1))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 @pytest.mark.parametrize("ops", [axis_ops, axis_bound_ops])
 def test_ops_with_axes_run_channels_last(qnn_ops, ops, mode):
@@ -57,6 +59,7 @@ def test_a_constant_is_read_in_two_layouts(qnn_ops):
     assert qnn_ops.count("Transpose") == 2
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_outputs_of_one_shape_keep_their_order(installed, mode):
     def outputs(m, x):

@@ -65,6 +65,7 @@ def multihead():
     return net, (2 * torch.randn(5, 3, 16), (torch.rand(6, 5, 5) < 0.3) & ~torch.eye(5, dtype=torch.bool))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "model, mode, heads",
     [(grouped, "fp16", 4), (grouped, "16a8w", 4), (windows, "fp16", 2), (windows, "8a8w", 2), (multihead, "fp16", 6)],
@@ -118,6 +119,7 @@ def scaled_after_a_bend(m, x):
     return ((m.q(x).tanh() * 0.25) @ m.k(x).tanh().transpose(1, 2)).softmax(-1)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 @pytest.mark.parametrize("forward, products", [(scaled_scores, 0), (scaled_and_returned, 1), (scaled_after_a_bend, 1)])
 def test_factors_go_into_weights_that_nothing_else_sees(qnn_ops, forward, products, mode):

@@ -67,6 +67,7 @@ def kept_linears(program, **options):
     return [keep(node) for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("f", "kept"),
     [

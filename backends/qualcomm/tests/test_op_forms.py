@@ -33,6 +33,7 @@ def test_the_form_is_right_in_one_delegate(installed, name, mode):
     check(Fn(ON_HTP[name]), (torch.randn(1, 2, 5, 7),), mode, whole=True)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", ANYWHERE)
 def test_the_form_is_right(installed, name):
     net = Net(ANYWHERE[name], weight=param(2, 5, 3), scale=torch.randn(7, dtype=torch.float64))

@@ -35,6 +35,7 @@ def pass_runs(monkeypatch):
     return runs
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_both_entry_points_give_the_same_delegate(model, mode):
     plain, own = (check(*model, mode, plain=plain, whole=True) for plain in (True, False))

@@ -64,6 +64,7 @@ KEPT_WHOLE = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.filterwarnings("ignore:skip_node_op_set", "ignore:stft with return_complex")
 @pytest.mark.parametrize("mode", ["fp16", pytest.param("8a8w", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("op", get_skip_decomp_table(), ids=str)
@@ -82,6 +83,7 @@ def pixel_unshuffle(x):
     return x.view(1, 4, 2, 2, 2, 2).permute(0, 1, 3, 5, 2, 4).reshape(1, 16, 2, 2)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "f",
     [

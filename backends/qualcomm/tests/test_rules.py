@@ -24,6 +24,8 @@ SAMPLES = [
 
 
 def runs_on_floats(rule, sample):
+    if rule.name == "lookup_by_slices":  # It fires only where the chip is known.
+        return False
     is_for_any_quantizer = rule.at == Stage.ANNOTATION and "16a4w_block" not in sample.modes
     return is_for_any_quantizer or (rule.at & (Stage.EXPORT | Stage.EDGE) and "fp16" in sample.modes and sample.whole)
 

@@ -50,6 +50,7 @@ def test_masks_before_a_softmax():
     check(Fn(f), distinct(), "8a8w", whole=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w", "16a8w"])
 def test_every_reduction(mode):
     def f(x, i, s):

@@ -61,6 +61,7 @@ def test_processes_that_start_together_need_no_set_up_and_leave_nothing():
         assert not Path(root).exists()
 
 
+@pytest.mark.slow
 def test_without_an_sdk_other_backends_work_and_qnn_says_what_to_install():
     output = start(WITHOUT_SDK).communicate()[0]
     assert "lowered" in output.splitlines()

@@ -21,6 +21,7 @@ def _forward(m, x):
     return m.linear(torch.erf(m.conv1d(y)) + 1) * 2
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("mode", "plain"), [("fp16", True), ("8a8w", False)])
 def test_same_graphs_and_answers_without_the_speedups(mode, plain):
     convs = {"conv": nn.Conv2d(2, 4, 3), "depthwise": nn.Conv2d(4, 4, 1, groups=4), "conv1d": nn.Conv1d(4, 4, 1)}
@@ -45,6 +46,7 @@ def test_the_copy_for_preprocess_shares_only_the_weights():
     assert set(duplicate.graph.nodes).isdisjoint(program.graph.nodes)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(mode):
     etnpu.install(max_delegate_ops=20)

@@ -30,6 +30,7 @@ def by_slice(m, x, position):
     return m.cache.sum(1)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 @pytest.mark.parametrize("write", [by_index, by_index_copy, by_slice])
 def test_only_the_new_rows_of_a_cache_leave_its_delegate(write, mode):

@@ -29,6 +29,7 @@ def random_view(rng, storage_size):
             return view
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_seeded_sample_of_views_of_views(mode):
     rng = random.Random(mode)
@@ -78,6 +79,7 @@ def test_a_large_permutation_and_audio_frames_need_no_index_table():
     assert len(edge.to_executorch().buffer) < 100_000
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_two_by_two_overlapping_windows_do_not_crash_the_compiler(mode):
     model = Net(lambda m, x: m.conv(x).unfold(2, 6, 4).unfold(3, 6, 4).reshape(8, 4, 36), conv=nn.Conv2d(4, 8, 1))

@@ -36,6 +36,7 @@ class Kernels(Bench):
         return 1e-6
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("rule", "sample"),
     [pytest.param(rule, each, id=rule.name) for rule in RULES.rules.values() for each in rule.samples],

@@ -107,6 +107,7 @@ def _insert_in_place_op(node):
     user.replace_input_with(node, write)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("edit", [_retarget, _change_argument, _change_argument_and_value, _insert_in_place_op])
 def test_a_program_edited_between_two_decompositions_is_decomposed_as_edited(edit):
     program = torch.export.export(Fn(lambda x: x.mean([0]).sin()), (torch.randn(3, 4),))

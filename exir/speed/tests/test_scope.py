@@ -140,6 +140,7 @@ def test_a_collector_that_the_user_turned_off_stays_off():
         gc.set_threshold(*before)
 
 
+@pytest.mark.slow
 def test_old_garbage_waits_only_until_the_process_grows(monkeypatch):
     def garbage():
         cycle = torch.nn.Identity()

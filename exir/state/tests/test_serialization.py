@@ -70,6 +70,7 @@ def step_inputs():
     return torch.randn(4, 4), torch.randperm(4)[:2] - torch.tensor([4, 0])
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.lists(steps, min_size=1, max_size=2))
 @example([[("read", "p", "p"), ("copy", "p", "q"), ("add", "q", "q")]])
