@@ -75,7 +75,8 @@ def scaled_elu(op: Op, build: Builder) -> Node:
     (alpha, scale, input_scale), x = _elu_constants(op), op["self"]
     below = build(aten.exp.default, build.times(build(aten.clamp.default, x, None, 0), input_scale))
     below = build.times(build(aten.sub.Tensor, below, 1), alpha)
-    return build.times(build(aten.add.Tensor, build(aten.relu.default, x), below), scale)
+    above = x if op.source.is_(aten.relu) else build(aten.relu.default, x)  # A second relu crashes the compiler.
+    return build.times(build(aten.add.Tensor, above, below), scale)
 
 
 def _is_tested_for_zero(node: Node) -> bool:
