@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -55,7 +56,8 @@ def _crossing(partition: list[Node], constants: Collection[Node]) -> list[int]:
     change = [0] * (len(partition) + 1)
     for index, node in enumerate(partition):
         last_use = max((position[user] for user in node.users if user in position), default=index)
-        is_free = isinstance(value := node.meta.get("val"), torch.Tensor) and node not in constants
+        value: Any = node.meta.get("val")
+        is_free = isinstance(value, torch.Tensor) and node not in constants
         weight = (value.nbytes if is_free and is_static(value) else 0) + (1 if is_free else _FORBIDDEN)
         change[index + 1] += weight
         change[last_use + 1] -= weight

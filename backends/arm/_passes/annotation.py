@@ -136,8 +136,8 @@ def _is_trained(module: GraphModule) -> bool:
     """The quantizer has annotated the graph once already, to see what it may rewrite."""
     annotations = filter(None, (node.meta.get(Q_ANNOTATION_KEY) for node in module.graph.nodes))
     specs = (spec for each in annotations for spec in each.input_qspec_map.values())
-    makers = {getattr(spec, "observer_or_fake_quant_ctr", None) for spec in specs} - {None}
-    return any(isinstance(make(), FakeQuantizeBase) for make in makers)
+    makers = {getattr(spec, "observer_or_fake_quant_ctr", None) for spec in specs}
+    return any(isinstance(make(), FakeQuantizeBase) for make in makers if make)
 
 
 def _read_weights_first(module: GraphModule) -> None:

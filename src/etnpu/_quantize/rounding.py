@@ -47,7 +47,7 @@ def rounded_weights(
             rows[node].append(by_channel(value, dims[node])[:room].nan_to_num(0, 0, 0))
 
     Runner(module, watch).run_all(samples)
-    found = {}
+    found: dict[Node, Tensor] = {}
     for source in counting([each for each in rows if rows[each]], "rounding weights, layer"):
         readers = (each for each in source.users if each in formats and each.args[0] is source)
         layers = [each for each in readers if channel_dim(Op(each)) == dims[source]]

@@ -146,7 +146,7 @@ class Workbench:
         rounded |= {node: mapped(grid.weight) for node, grid in grids.items()}
         replaced = {layer.name: swap_weight(layer, new) for layer, new in rounded.items()}
         quantizer = self.chip.quantizer(self.chip.schemes[0] if plan.scheme == FLOAT else plan.scheme)
-        given = {(node.all_input_nodes[1].name, node.name): grid for node, grid in grids.items()}
+        given: dict[Any, Any] = {(node.all_input_nodes[1].name, node.name): grid for node, grid in grids.items()}
         return Realized(plan, observe(module, quantizer, self._calibration("calibrating"), given), replaced)
 
     def _calibration(self, doing: str) -> Callable[[GraphModule], None]:

@@ -10,7 +10,7 @@ from etnpu._compat.private.torch import tree_leaves
 from etnpu._inputs import Sample
 
 
-def telling(samples: Sequence[Sample], most: int, first: Sequence[int] = ()) -> list[int]:
+def telling(samples: Sequence[Any], most: int, first: Sequence[int] = ()) -> list[int]:
     """The positions of `first`, then of the samples with each input's extremes, and then of evenly spread ones."""
     if len(samples) <= most:
         return list(range(len(samples)))

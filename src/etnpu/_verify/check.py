@@ -64,10 +64,10 @@ def verify(
     if not isinstance(further, Mapping | None) or not set(further or ()) <= set(by_method):
         raise TypeError("Where args are given by method, samples must be a dict with those methods as keys.")
     calls = []
-    for name, first in by_method.items():
+    for name, example in by_method.items():
         if name not in edge.methods:
             raise ValueError(f"The program has no method '{name}'. It has: {', '.join(sorted(edge.methods))}.")
-        calls.append(Call(name, first, kwargs or {}))
+        calls.append(Call(name, example, kwargs or {}))
         calls += [Call(name, *each) for each in samples_for(edge.exported_program(name), (further or {}).get(name))]
     check_tolerance(tolerance)
     eager = Eager(_by_method("model", model, by_method))
