@@ -69,15 +69,17 @@ MASKS = {  # How a mask is applied, its value for a token, and for padding.
 
 
 @pytest.mark.one_in(3)
+@pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("name", MASKS)
-def test_padding_that_calibration_lacked(name):
+def test_padding_that_calibration_lacked(name, has_state):
     apply, kept, hidden = MASKS[name]
 
     def attend(m, ids, mask):
         q, k, v = m.qkv(m.table(ids)).chunk(3, -1)
-        return apply(q @ k.mT / 4, ids, mask).softmax(-1) @ v
+        y = apply(q @ k.mT / 4, ids, mask).softmax(-1) @ v
+        return m.last.copy_(y) + 0 if has_state else y
 
-    model = Net(attend, table=nn.Embedding(50, 16), qkv=nn.Linear(16, 48))
+    model = Net(attend, table=nn.Embedding(50, 16), qkv=nn.Linear(16, 48), last=torch.zeros(1, 16, 16))
     samples = [(torch.randint(1, 50, (1, 16)), torch.full((1, 16), kept)) for _ in range(8)]
     padded = F.pad(samples[3][0][:, :5], (0, 11)), torch.tensor([[kept] * 5 + [hidden] * 11])
     assert last_error(lower(model, samples, "16a8w"), model, padded) < 0.03

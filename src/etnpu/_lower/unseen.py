@@ -14,7 +14,7 @@ from torch.fx import Node
 from etnpu._inputs import Sample, flat_inputs
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.shared_state import state_of
-from etnpu._runner import Inputs, is_real
+from etnpu._runner import FromState, Inputs, is_real
 from etnpu._state import cloned
 from etnpu.backends.transforms.precision.formats import FLOAT, Format, set_format
 from etnpu.backends.transforms.precision.masks import HUGE
@@ -83,7 +83,7 @@ def padded_copies(program: ExportedProgram, samples: Sequence[Inputs]) -> list[I
     """Of a few samples, with more of their tokens masked than any sample has. The graph shows which inputs do that."""
     stored = stored_values(program.graph_module, program)
     roles = list(map(mask_inputs(program.graph_module, stored).get, user_inputs(program)))
-    if state_of(program) or all(role is None for role in roles):
+    if all(role is None for role in roles):
         return []
     fills = {
         at: fill
@@ -95,9 +95,9 @@ def padded_copies(program: ExportedProgram, samples: Sequence[Inputs]) -> list[I
         each[..., -1, :] if each.dim() > 2 else each for each in hidden
     )  # The last row of a causal mask hides none.
     least = 1 - max((float(each.double().mean(-1).max()) for each in shares), default=1)
-    copies = []
+    copies: list[Inputs] = []
     for sample, share in itertools.product(samples[:_PADDED_SAMPLES], (each for each in _SHARES_KEPT if each < least)):
-        copies.append(cloned(list(sample)))
+        copies.append(FromState(cloned(list(sample)), state_of(program)))  # From the start, since a cache may be full.
         for at, fill in fills.items():
             copies[-1][at][..., max(round(sample[at].shape[-1] * share), 1) :] = fill
     return copies

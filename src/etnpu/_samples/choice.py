@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from etnpu._compat.private.torch import tree_leaves
-from etnpu._inputs import Sample
 
 
 def telling(samples: Sequence[Any], most: int, first: Sequence[int] = ()) -> list[int]:
@@ -27,10 +26,10 @@ def telling(samples: Sequence[Any], most: int, first: Sequence[int] = ()) -> lis
     return sorted(list(found)[:most])
 
 
-def _extremes(sample: Sample) -> list[float]:
+def _extremes(sample: Sequence[Any]) -> list[float]:
     """For each input, how high and low it goes, how large and small it is, and how much of it is 0, as padding is."""
     found = []
-    for value in tree_leaves(sample):
+    for value in tree_leaves(list(sample)):
         if isinstance(value, torch.Tensor):
             x = value.abs() if value.is_complex() else value.double().nan_to_num(0, 0, 0)
             size = float(x.abs().mean()) if x.numel() else 0.0
