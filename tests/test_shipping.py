@@ -105,3 +105,5 @@ def test_a_method_reads_what_another_has_stored(scheme):
     run = result.keeping_state(portable_lib._load_for_executorch_from_buffer(result.buffer).run_method)
     for name, args, _ in calls:
         torch.testing.assert_close(run(name, *args), [getattr(model, name)(*args)], atol=0.02, rtol=0)
+    with pytest.raises(etnpu.InputError, match="It has: recall, remember"):
+        run("forward")

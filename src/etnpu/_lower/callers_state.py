@@ -32,6 +32,8 @@ class StateKeeper:
         self.state = {name: x.clone() for own in notes.values() for name, x in own.get(FIRST_STATE, {}).items()}
 
     def __call__(self, method: str, *inputs: Any) -> list[Any]:
+        if method not in self._slots:
+            raise InputError(f"The file has no method '{method}'. It has: {', '.join(sorted(self._slots))}.")
         slots: Sequence[CallersState] = self._slots[method]
         outputs = list(
             self._run(method, [*inputs, *(self.state[each.name] for each in slots if each.input is not None)])

@@ -172,7 +172,7 @@ def linked(needs: Linked | None) -> str:
         return ""
     portable = len(needs.kernels) - len(needs.beyond_portable)
     parts = [*needs.backends, *[count(portable, "portable kernel")] * bool(portable)]
-    beyond = f" It also needs these, which are no portable kernels: {', '.join(needs.beyond_portable)}."
+    beyond = f" It also needs these, which the portable library lacks: {', '.join(needs.beyond_portable)}."
     return f"The runtime must link {' and '.join(parts) or 'no backend'}.{beyond * bool(needs.beyond_portable)}"
 
 
