@@ -37,7 +37,8 @@ def _has_inexact_window(pool: Op) -> bool:
         is_plain = len(set(padding)) == 1 and not pool["count_include_pad"]
     else:
         is_plain = len(kernel) == 2 and kernel[0] == kernel[1] <= min(pooled_sizes(pool)) and kernel[0] % 2 == 1
-        is_plain &= kernel != window_of(pool, "stride")
+        is_plain &= kernel != (stride := window_of(pool, "stride"))
+        is_plain &= pool["count_include_pad"] or max(stride) == 1 or kernel[0] == 3
     return bool(pool.get("divisor_override") or any(overhang(pool)) or (any(padding) and not is_plain))
 
 
@@ -102,13 +103,16 @@ def wide_average_pool(x: Tensor, op: Op) -> Tensor:
     needs=[static_shapes, floats],
     otherwise=cpu("HTP averages these windows wrongly"),
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[sample(_average_pools, (1, 2, 5, 7), modes="fp16 8a8w")],
+    samples=[
+        sample(_average_pools, (1, 2, 5, 7), modes="fp16 8a8w"),
+        sample(lambda x: F.avg_pool2d(x + 1, 5, 2, 2, count_include_pad=False), (1, 8, 14, 14), modes="8a8w"),
+    ],
 )
 def average_pool(op: Op, build: Builder) -> Node:
     """HTP averages wrongly with `ceil_mode`, a divisor, or padding around a window that is not an odd square.
 
-    So it does with padding and a stride that equals the window. It becomes a pad,
-    a depthwise convolution, and a scale for the edges.
+    So it does with padding and a stride that equals the window, or with a stride and padding that is not counted.
+    It becomes a pad, a depthwise convolution, and a scale for the edges.
     """
     kernel, stride = window_of(op, "kernel_size"), window_of(op, "stride")
     sides = [(pad, pad + more) for pad, more in zip(window_of(op, "padding"), overhang(op))]

@@ -99,26 +99,31 @@ def depth_multiplier(op: Op, build: Builder) -> Node:
     return build.update(input=build.encode(copies, op.source.encoding), groups=len(sources))
 
 
-def _is_shallow_2x2(op: Op) -> bool:
-    return op["groups"] in (3, 4) and not op.get("transposed") and op.operand("weight").shape[1:] == [1, 2, 2]
+def _is_wrong_when_shallow(op: Op) -> bool:
+    depth, *kernel = op.operand("weight").shape[1:]
+    is_wide = max(kernel) >= 8 and set(op["stride"]) == {2}
+    return op["groups"] in (3, 4) and depth == 1 and not op.get("transposed") and (kernel == [2, 2] or is_wide)
 
 
-def _shallow_2x2(channels: int, **options: Any) -> Sample:
-    layer = functools.partial(nn.Conv2d, channels, channels, 2, 2, groups=channels)
-    return sample(operator.call, (1, channels, 8, 8), layer=layer, modes="8a8w", **options)
+def _shallow(channels: int, kernel: int = 2, **options: Any) -> Sample:
+    layer = functools.partial(nn.Conv2d, channels, channels, kernel, 2, groups=channels)
+    return sample(operator.call, (1, channels, 6 + kernel, 6 + kernel), layer=layer, modes="8a8w", **options)
 
 
 @rule(
     aten.conv2d,
-    when=_is_shallow_2x2,
+    when=_is_wrong_when_shallow,
     needs=[stored_weight],
     at=Stage.ANNOTATION,
     on=Trait.FINAL_WEIGHTS,
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[_shallow_2x2(3), _shallow_2x2(4)],
+    samples=[_shallow(3, 8), _shallow(3), _shallow(4)],
 )
 def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
-    """In 8 bits, a 2 by 2 depthwise one on 3 or 4 channels is wrong. It gets a diagonal weight and one group."""
+    """In 8 bits, a depthwise one on 3 or 4 channels is wrong if it is 2 by 2, or 8 or more long with a stride of 2.
+
+    It gets a diagonal weight and one group.
+    """
     return _ungrouped(op, build)
 
 
@@ -126,11 +131,11 @@ def shallow_depthwise_conv(op: Op, build: Builder) -> Node:
     aten.convolution,
     otherwise=cpu("in 8 bits, HTP computes this depthwise convolution wrongly: use one group"),
     why=QNN_2_51_FAULT.wrong_values,
-    samples=[_shallow_2x2(3, quantized_by_stock=True, whole=False, tolerance=0.04)],
+    samples=[_shallow(3, quantized_by_stock=True, whole=False, tolerance=0.04)],
 )
 def quantized_shallow_depthwise_conv(op: Op) -> bool:
-    """An 8-bit 2 by 2 depthwise convolution on 3 or 4 channels is wrong, and this weight cannot be rewritten."""
-    return _is_shallow_2x2(op) and op.encoding is not None and op.encoding.bits <= 8
+    """Such an 8-bit depthwise convolution on 3 or 4 channels is wrong, and this weight cannot be rewritten."""
+    return _is_wrong_when_shallow(op) and op.encoding is not None and op.encoding.bits <= 8
 
 
 @rule(
