@@ -144,3 +144,10 @@ def heaviside(x: Tensor, values: Tensor) -> Tensor:
 def ldexp(x: Tensor, other: Tensor) -> Tensor:
     """A product with a power of two."""
     return x * other.exp2()
+
+
+@_float_rule(aten.rrelu, when=lambda op: not op["training"], samples=[sample(torch.rrelu, (3, 4))])
+@formula
+def rrelu_at_inference(x: Tensor, lower: float, upper: float) -> Tensor:
+    """Outside training, it is a leaky ReLU with the mean of its slopes."""
+    return aten.leaky_relu(x, (lower + upper) / 2)

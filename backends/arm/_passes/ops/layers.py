@@ -59,7 +59,6 @@ _WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
     aten.softshrink: lambda x, width: x - x.clamp(-width, width),
     aten.hardshrink: lambda x, width: torch.where(x.abs() > width, x, torch.zeros_like(x)),
     aten.threshold: lambda x, edge, value: torch.where(x > edge, x, torch.full_like(x, value)),
-    aten.rrelu: lambda x, low, high, *_: F.leaky_relu(x, (low + high) / 2),
     aten.channel_shuffle: lambda x, groups: x.reshape(len(x), groups, x.shape[1] // groups, -1).transpose(1, 2),
     **dict.fromkeys((aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout), lambda x, *_: x),
 }
