@@ -112,4 +112,6 @@ def draw(seed: str) -> TrustCase:
     count = choose.choice([300, 2500]) if model.state else 8
     unseen = [call(VOCABULARY, int(10 ** choose.uniform(0, 6)) - 1, choose.randint(2, TOKENS)) for _ in range(count)]
     shown = [call(1000, 0, TOKENS) for _ in range(16)]
-    return TrustCase(model.eval().requires_grad_(False), choose.choice(SCHEMES), shown, unseen)
+    scheme = choose.choice(SCHEMES)
+    needs_a_metric = scheme == "auto" and model.head in ("class", "bytes")
+    return TrustCase(model.eval().requires_grad_(False), "16a8w" if needs_a_metric else scheme, shown, unseen)
