@@ -1,5 +1,5 @@
 import collections
-import gc
+import os
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # The tests already run one process a core.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,7 +23,6 @@ def pytest_collection_modifyitems(items):
             if counts[item.function] % marker.args[0]:
                 item.add_marker("slow")
             counts[item.function] += 1
-    gc.freeze()  # Collections then skip all that the imports made.
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ def wide_in_the_middle():
     return nn.Sequential(*layers), torch.randn(1, 4, 48, 48)
 
 
+@pytest.mark.slow
 def test_a_budget_picks_a_smaller_schedule_and_then_names_the_peak():
     model, x = wide_in_the_middle()
     free = lower(model, x, verify=False)
@@ -110,6 +111,7 @@ def for_training(model, x):
     return prepare_qat_pt2e(torch.export.export(model.train(), (x,)).module(check_guards=False), quantizer)
 
 
+@pytest.mark.slow
 def test_training_folds_batch_norms_and_trains_every_parameter(installed):
     body, x = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU()), torch.randn(2, 3, 8, 8)
     model = for_training(

@@ -34,6 +34,7 @@ def run_as_an_app(result, image, dtype):
     return [(first.float() - number("output0_zp")) * number("output0_scale"), *(each.clone() for each in others)]
 
 
+@pytest.mark.one_in(2)
 @torch.no_grad()
 @pytest.mark.parametrize("scheme, dtype", [("8a8w", torch.uint8), ("16a8w", torch.uint16)])
 def test_an_app_passes_nhwc_codes_and_gets_codes(scheme, dtype, tmp_path):

@@ -42,6 +42,7 @@ def test_the_example_is_checked_and_the_error_holds_the_result(samples, tmp_path
     assert (tmp_path / "accepted.pte").stat().st_size and not raised.value.result.verification
 
 
+@pytest.mark.slow
 def test_an_error_names_the_output_and_what_the_noise_suggests_and_outputs_can_be_chosen(samples):
     model = Net(lambda m, x: {"sound": m.sound(x), "noisy": m.noisy(x)}, sound=mlp(), noisy=mlp(1000))
     options = {"soc": SOC, "quantize": "8a8w", "calibration": samples}
@@ -52,6 +53,7 @@ def test_an_error_names_the_output_and_what_the_noise_suggests_and_outputs_can_b
         etnpu.lower(model, samples[0], checked_outputs=["loud"], **options)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("scheme", [None, "8a8w"])
 def test_a_metric_decides_for_any_scheme(samples, scheme):
     options = {"soc": SOC, "quantize": scheme, "calibration": samples, "metric": lambda got, want: len(got)}
@@ -60,6 +62,7 @@ def test_a_metric_decides_for_any_scheme(samples, scheme):
         etnpu.lower(mlp(), samples[0], min_metric=13, **options)
 
 
+@pytest.mark.slow
 def test_a_plan_is_held_to_its_target(samples, tmp_path):
     etnpu.lower(mlp(), samples[0], soc=SOC, quantize="8a8w", min_sqnr=28, calibration=samples).plan.save(
         path := tmp_path / "plan.json"

@@ -23,6 +23,7 @@ def quantized(config):
     return model
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("config", [ao.Int8DynamicActivationIntxWeightConfig(*GROUPS), ao.Int8WeightOnlyConfig()])
 def test_it_is_whole_and_right_under_install(installed, config):
     harness.check(quantized(config), (X,), whole=True, tolerance=0.03)
@@ -35,6 +36,7 @@ def test_a_table_is_right():
     assert result.verification.error < 0.005
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("config", "scheme", "least_db"),
     [(ao.IntxWeightOnlyConfig(), "16a8w", 60), (ao.IntxWeightOnlyConfig(*GROUPS), "16a4w", 30)],
@@ -45,6 +47,7 @@ def test_its_codes_are_kept(config, scheme, least_db):
     assert result.report.fully_delegated and result.verification.sqnr > least_db
 
 
+@pytest.mark.slow
 @given(st.sampled_from([4, 8]), st.integers(1, 7), st.integers(0, 99))
 def test_a_grid_is_found_and_only_a_grid(bits, top, seed):
     torch.manual_seed(seed)

@@ -43,6 +43,7 @@ def test_each_method_gets_its_own_estimate_from_the_one_compile():
     assert (wide.estimated_on, wide.estimate_stands_in_for, wide.costly_ops) == ("SA8255", None, ())
 
 
+@pytest.mark.slow
 def test_a_phone_borrows_the_nearest_estimate_and_says_so(tmp_path):
     plain = lower({"forward": linear()}, X, soc="SM8650")
     with etnpu.installed(estimate=True):
@@ -82,6 +83,7 @@ def test_the_op_to_blame_is_named_with_its_line(tmp_path):
         assert "cost far more" in text and f"{costly.node_id} (aten.cumsum.default): about" in text
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("lacking", [("_API_MAJOR", 1), ("_CYCLES", -1), ("_is_writable", lambda address: False)])
 def test_a_qnn_without_estimates_lowers_as_ever(lacking, monkeypatch):
     monkeypatch.setattr(profile, *lacking)

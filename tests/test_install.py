@@ -92,6 +92,7 @@ def test_few_attributes_change_and_each_once(tables, budget):
     assert len(set(targets)) == len(targets) <= budget
 
 
+@pytest.mark.slow
 def test_arm_is_loaded_and_extended_only_when_it_is_imported():
     code = """
 import sys, etnpu

@@ -1,6 +1,7 @@
 """The command forks its worker, so these run it in this process, and what they patch reaches the worker."""
 
 import ctypes
+import gc
 import io
 import json
 import multiprocessing
@@ -53,6 +54,7 @@ def files(model, tmp_path_factory):
     torch.save(model.state_dict(), folder / "weights.pt")
     np.save(folder / "data.npy", torch.randn(8, 4))
     np.save(folder / "wide.npy", torch.randn(8, 5))
+    gc.collect()  # The command forks, and must not free what earlier tests have loaded.
     return folder
 
 
@@ -154,6 +156,7 @@ def test_required_delegation_names_the_op_and_still_saves_the_report(command):
     assert json.loads(Path("r.json").read_text())["cpu_ops"][0]["module"] == "1"
 
 
+@pytest.mark.slow
 def test_a_wrong_builder_fails_verification_or_is_mended(command, monkeypatch, model):
     monkeypatch.setattr(qnn_constants.OpTanh, "op_name", qnn_constants.OpElementWiseNeg.op_name)
     assert "First op that diverges: aten_tanh_default" in command("model.pt2 --verify --no-mend", 3).err

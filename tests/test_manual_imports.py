@@ -24,6 +24,7 @@ def test_the_partition_search():
     validate_partitions(graph, partitions)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "layout_pass", [PropagateViewCopyPermutePass, PropagateViewCopyPermuteUpPass, PropagateViewCopyPermuteDownPass]
 )

@@ -115,6 +115,7 @@ def test_an_op_that_kills_its_process_goes_to_the_cpu(model, x, monkeypatch, pla
     check_mended(result, model, x, ["aten.tanh.default"] * 2, "crash")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:HTP failed", "ignore:.*lowers the op at fault alone")
 def test_a_script_reproduces_a_crash_of_the_compiler(model, x, monkeypatch, tmp_path):
     plant(monkeypatch, "compiler", die)
@@ -123,6 +124,7 @@ def test_a_script_reproduces_a_crash_of_the_compiler(model, x, monkeypatch, tmp_
         runpy.run_path(str(tmp_path / "aten_tanh_default.py"))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("place", ["check", "compiler", "emulator"])
 def test_lack_of_memory_is_no_ops_fault(model, x, monkeypatch, place):
     plant(monkeypatch, place, lambda: signal.raise_signal(signal.SIGKILL))
@@ -130,6 +132,7 @@ def test_lack_of_memory_is_no_ops_fault(model, x, monkeypatch, place):
         etnpu.lower(model, x, soc=SOC)
 
 
+@pytest.mark.slow
 def test_an_op_that_crashes_vela_goes_to_the_cpu(model, x, monkeypatch):
     from executorch.backends.arm.ethosu import backend
 

@@ -47,6 +47,7 @@ def assert_runs_as_eager(pte, model, calls, tolerance=0.01):
         assert_matches(program.load_method(name).execute(inputs), [eager(*inputs)], tolerance)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_each_step_of_a_transformers_decoder_is_one_delegate():
     import transformers
@@ -95,6 +96,7 @@ def test_quantized_methods_share_their_state_and_its_encoding():
     assert_runs_as_eager(result.buffer, model, [("decode", samples["decode"][3]), *methods.items()], 0.05)
 
 
+@pytest.mark.slow
 def test_four_bit_weights_are_rounded_once_for_all_methods():
     model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 8)).eval()
     samples = {f"up_to_{n}": [(torch.randn(n, 1024),) for _ in range(2)] for n in (4, 8)}
@@ -122,6 +124,7 @@ def test_a_method_that_only_reads_the_state_does_not_freeze_it():
     assert_runs_as_eager(result.buffer, model, methods.items())
 
 
+@pytest.mark.slow
 def test_weights_are_stored_once_and_a_twin_is_checked():
     model = decoder(width=1024)
     result = etnpu.lower(model, {"prefill": call(0, 4, 1024), "decode": call(4, 1, 1024)}, soc="SM8650")

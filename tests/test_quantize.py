@@ -84,6 +84,7 @@ def test_the_bias_of_a_dead_channel_does_not_saturate(soc):
     assert decibels(lower(layer, samples, soc, quantize="16a8w"), layer, samples) > 50
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("block_size", [16, 64])
 def test_4_bit_weights_are_in_blocks_and_the_head_has_8_bits(block_size):
     torch.manual_seed(0)
@@ -132,6 +133,7 @@ class Spike(nn.Module):
         return (x.tanh() + torch.tensor([100.0] + [0.0] * 7)).clamp(-2, 2).sin()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("wide", [[], ["tanh"], ["sin"]])
 def test_ops_that_are_kept_in_float_run_so_inside_the_delegate(wide):
     samples = list(zip(torch.randn(4, 2, 8, generator=torch.Generator().manual_seed(0))))
@@ -140,6 +142,7 @@ def test_ops_that_are_kept_in_float_run_so_inside_the_delegate(wide):
     assert decibels(result, Spike(), samples) > 35
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
 def test_a_norm_with_no_weight_is_kept_in_float_before_a_wide_layer(norm):
     model = nn.Sequential(norm(512, elementwise_affine=False), nn.Linear(512, 1024), nn.Tanh()).eval()
@@ -153,6 +156,7 @@ def test_the_search_is_never_dearer_than_a_scheme_that_is_enough(monkeypatch):
     assert set(plan.ops.values()) == {"8a8w"} and not plan.smoothing and not plan.side_branches
 
 
+@pytest.mark.slow
 def test_plain_fp16_is_a_finalist_where_16_bits_are_not_enough(monkeypatch):
     class Corrected(nn.Module):
         def __init__(self):
@@ -181,6 +185,7 @@ def test_the_search_meets_a_target_that_8_bits_miss(searched):
     assert searched.plan.held_out == 2 and "On the HTP emulator and 2 unseen samples" in str(searched)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_gives_the_same_model_and_takes_edits(searched, tmp_path):
     searched.plan.save(path := tmp_path / "plan.json")
     calls = [("forward", x) for x in tokens(2, 1)]

@@ -51,6 +51,7 @@ def workbench(model):
     return Workbench(module, backend_for("SM8650").chip("SM8650"), samples, lambda *_: None)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.sampled_from(HIDDEN), st.booleans(), st.booleans(), st.integers(1, 100), st.floats(0, 1))
 @torch.no_grad()

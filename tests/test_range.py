@@ -105,6 +105,7 @@ class Masked(nn.Module):
         return scores.masked_fill(x[:, 0] > 1, torch.finfo(scores.dtype).min).softmax(-1) @ self.norm(x)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("scheme", [None, "16a8w"])
 def test_bfloat16_runs_in_one_delegate_with_its_masks_and_keeps_its_types(scheme):
     model, x = Masked().bfloat16(), inputs(torch.bfloat16)
@@ -131,6 +132,7 @@ def test_without_samples_a_weight_beyond_fp16_is_named_and_left_on_the_cpu():
     assert len(delegates(edge)) == 1 and "fp16_range" in {op.cause for op in etnpu.report(edge).cpu_ops}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_autocast_region_is_one_delegate(dtype):
     class Autocast(Stream):

@@ -68,6 +68,7 @@ def attend(m, x, positions):
     return F.scaled_dot_product_attention(x, keys, values, torch.arange(16) <= positions[:, None])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("scheme", "dtype"), [(None, "float16"), ("16a8w", "uint8")])
 @torch.no_grad()
 def test_a_loader_that_shares_no_state_is_right_when_the_caller_keeps_it(scheme, dtype):

@@ -55,6 +55,7 @@ class OnlyWrites:
     write = io.StringIO().write
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("verbose", [False, True])
 @pytest.mark.parametrize("stream", [None, OnlyWrites()])
 def test_any_standard_error_will_do(monkeypatch, stream, verbose):

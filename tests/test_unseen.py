@@ -52,6 +52,7 @@ def test_late_positions_under_install():
     harness.check(model, (torch.arange(2),), "16a8w", more_inputs=[late])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("scheme", "soc"), [(None, "SM8650"), ("8a8w", "SM8650"), ("8a8w", ETHOS)])
 def test_a_hash_of_large_ids(scheme, soc):
     model = Net(lambda m, a, b: m.table(((a * 50257 + b) // 3 ^ b * 2654435761) % 1000), table=nn.Embedding(1000, 8))
@@ -85,6 +86,7 @@ def test_padding_that_calibration_lacked(name, has_state):
     assert last_error(lower(model, samples, "16a8w"), model, padded) < 0.03
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("scheme", [None, "8a8w"])
 def test_masked_logits(scheme):
     model = Net(lambda m, x, keep: m.layer(x).masked_fill(~keep, -1e9), layer=nn.Linear(16, 10))
@@ -123,6 +125,7 @@ def test_the_state_that_any_sample_leaves():
     assert relative_error(got, model.out(model.inp(*loud))) < 0.03
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize("plain", [False, True])
 def test_install_mends_an_overflow_that_the_example_shows(plain):

@@ -77,6 +77,7 @@ def test_a_sound_lowering_passes_before_and_after_serialization(model, x, mode):
     assert etnpu.verify(edge, model, x) == result
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.usefixtures("wrong_tanh")
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_a_wrong_builder_is_named(model, x, mode):
@@ -104,6 +105,7 @@ def test_a_channels_last_convolution_is_not_blamed_for_a_later_fault(x):
     assert etnpu.verify(htp.lower(model, x), model, x).op.op == "aten.tanh.default"
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_two_ops_together_is_found_by_bisection(model, x, monkeypatch):
     class WrongWhenFused(builders["aten.tanh.default"]):
         def define_node(self, node, wrappers):
@@ -174,6 +176,7 @@ def test_a_serialized_program_is_simulated_as_the_edge_program_was():
     assert simulate(restored, [x]) == [model(x)]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["tosa-fp", "u85"])
 def test_arm_runs_on_the_reference_model_and_a_wrong_visitor_is_named(mode, monkeypatch):
     model, x = Fn(lambda x, y: (x.abs() - y).tanh()), (torch.randn(2, 4), torch.randn(2, 4))
@@ -236,6 +239,7 @@ def test_every_sample_is_checked_and_a_lone_constant_one_gets_a_warning():
     assert etnpu.verify(edge, nn.Identity(), (x,), samples=[x * 2, -x]).call == 2
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "decide",
     [lambda y: y.argmax(-1), lambda y: y.topk(2).indices.t().int(), lambda y: y.max(1, True)[1], lambda y: y > 1.0005],

@@ -18,6 +18,7 @@ def case(f):
     return Case(Fn(f), [(torch.randn(3, 3),)])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.01, torch.Tensor.double, torch.Tensor.flatten])
 def test_a_wrong_value_type_or_shape_is_wrong(spoil):
     class Spoiled(Cpu):

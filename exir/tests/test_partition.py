@@ -2,6 +2,7 @@ import itertools
 import operator
 
 import networkx as nx
+import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch.fx import Graph
@@ -104,6 +105,7 @@ def handed_over(group_of):
     return sum(node.meta["val"].numel() for node in crossing)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(graphs(max_ops=12), st.randoms(use_true_random=False))
 def test_sizes_and_cuts_move_ops_but_add_no_partition_and_no_cycle(drawn, random):

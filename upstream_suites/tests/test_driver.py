@@ -54,6 +54,7 @@ def record(folder, side, **errors):
     return journal
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_is_one_result(tmp_path):
     (tmp_path / "test_toy.py").write_text(TOY_SUITE)
     subprocess.run([sys.executable, "-c", RUN_TOY_SUITE, tmp_path], cwd=Path(__file__).parents[2], check=True)

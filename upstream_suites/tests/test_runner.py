@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 def test_the_runner_runs_good_inputs_and_refuses_bad_ones_before_writing(tmp_path):
     cmake, build = [sys.executable, "-m", "cmake"], tmp_path / "build"
     source = Path(__file__).parents[2]

@@ -1,5 +1,6 @@
 """An attention mask does not set the range of the scores, with Arm's own quantizer and its default config."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -9,6 +10,7 @@ from etnpu.exir.tests.toy import Net
 LOWEST = torch.finfo(torch.float32).min
 
 
+@pytest.mark.slow
 def test_each_way_to_mask_attention(installed):
     def attend(m, a, b, c, q, keep):
         masked = [a + m.windows, b + m.causal, c.masked_fill(keep, -torch.inf)]

@@ -123,6 +123,7 @@ def test_vgf_is_partitioned_the_same_way():
     assert [cpu_reason(node).cause for node in nodes if TAG not in node.meta] == [Cause.NO_BUILDER]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["tosa-int", "u85"])
 def test_no_delegate_returns_its_input(mode):
     """The clone is seen by the partitioner. The transposes cancel only in the backend."""

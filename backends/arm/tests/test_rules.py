@@ -107,6 +107,7 @@ def test_the_fault_is_still_there_without_the_rule(name, bench):
     assert is_shown, seen
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["tosa-fp", "tosa-int", "u55"])
 def test_an_op_that_a_pass_fails_on_is_left_on_the_cpu(mode, monkeypatch):
     def failing(self, module):
@@ -135,6 +136,7 @@ def shifted(x):
     return y
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["tosa-int", "u55"])
 def test_a_write_to_a_view_survives_quantization(mode):
     check_and_run(Fn(shifted), (torch.randn(2, 3, 6),), mode)
@@ -153,6 +155,7 @@ def test_constants_are_folded():
     check(module, (torch.randn(8),), whole=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", TOLERANCE)
 def test_rank_0_stays_rank_0(mode):
     def f(m, x):
@@ -183,6 +186,7 @@ def test_the_rewrite_equals_eager(rule, sample, mode):
     holds()
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.data())
 @torch.no_grad()

@@ -22,6 +22,7 @@ class WindowAttention(nn.Module):
         return self.out(((q @ k.transpose(-1, -2) + self.bias).softmax(-1) @ v).transpose(1, 2).flatten(2))
 
 
+@pytest.mark.slow
 def test_quantized_attention_has_one_transpose_in_the_profile_of_ethos_u85():
     model, inputs = WindowAttention(), (torch.randn(3, 6, 16),)
     program = harness.export(model, inputs, "u85")
@@ -30,5 +31,6 @@ def test_quantized_attention_has_one_transpose_in_the_profile_of_ethos_u85():
     assert_matches(harness.run(edge, inputs)[0], [model(*inputs).detach()], harness.TOLERANCE["tosa-int"])
 
 
+@pytest.mark.slow
 def test_vela_takes_split_heads():
     harness.check(WindowAttention(), (torch.randn(3, 6, 16),), "u85", whole=True)

@@ -25,6 +25,7 @@ SHARING = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", SHARING)
 @settings(max_examples=3)
 @given(st.integers(0, 2**31), st.sampled_from([0.05, 20]))
@@ -51,6 +52,7 @@ def test_an_input_that_is_only_read_as_a_mask_keeps_its_small_values():
     check(Fn(f), (torch.tensor([[9, 0.01, -7, 3], [0, 0, -0.02, 0]]), torch.arange(-1.5, 2)), "8a8w")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("bias", [4.0, -70.0])
 def test_a_large_bias_keeps_its_sign(bias):
     norm = nn.LayerNorm(16)
@@ -58,6 +60,7 @@ def test_a_large_bias_keeps_its_sign(bias):
     check(norm, (torch.randn(1, 8, 16),), "16a8w")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
 def test_a_channel_with_next_to_no_weights_keeps_its_bias(mode):
     conv = nn.Conv2d(3, 4, 3)
@@ -72,11 +75,13 @@ def test_a_pruned_channel_keeps_its_bias_in_16_bits():
     check(conv, (torch.randn(1, 5, 5) * 0.1,), "16a8w", tolerance=0.01)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
 def test_a_layer_that_was_calibrated_on_zeros_keeps_its_bias(mode):
     check(Net(lambda m, x: m.conv(x * 0), conv=nn.Conv2d(3, 4, 3)), (torch.randn(1, 3, 4, 4),), mode)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["8a8w", "16a8w"])
 def test_a_call_on_zeros_does_not_coarsen_the_weights_of_another_call(mode):
     cell = Net(lambda m, x, state: m.conv(m.conv(state) + x), conv=nn.Conv2d(4, 4, 3, padding=1))

@@ -78,6 +78,7 @@ def test_attention_runs_one_head_at_a_time(qnn_ops, splitting_small_layers, mode
         assert qnn_ops.count("Transpose") == 2 and "Tile" not in qnn_ops
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_a_small_layer_stays_whole_and_has_no_transpose_of_rank_five(qnn_ops, mode):
     harness.check(*windows(), mode, tolerance=0.01 if mode == "fp16" else 0.08)
@@ -94,6 +95,7 @@ def test_use_mha2sha_splits_every_layer(qnn_ops):
     assert_matches(harness.run(edge, inputs)[0], [model(*inputs).detach()], 0.01)
 
 
+@pytest.mark.slow
 def test_packed_attention_costs_what_separate_projections_do(installed):
     def attention(m, x, projections):
         return F.scaled_dot_product_attention(*projections(m, x)).transpose(1, 2).flatten(2)
@@ -130,6 +132,7 @@ def test_factors_go_into_weights_that_nothing_else_sees(qnn_ops, forward, produc
     assert torch.equal(net.q.weight, before)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_ops_of_rank_five_run_in_four(qnn_ops, mode):
     def forward(x, y):
@@ -163,6 +166,7 @@ def per_channel(module, inputs):
     return convert_pt2e(observed)
 
 
+@pytest.mark.one_in(2)
 @torch.no_grad()
 @pytest.mark.parametrize("order", [(3, 2, 8), (2, 3, 8)])
 def test_a_packed_projection_is_cut_with_the_scales_of_its_rows(qnn_ops, order):

@@ -53,6 +53,7 @@ PROGRAMS = state_gets_another_buffer, old_state_is_returned, constant_is_unbound
 PROGRAMS += state_is_filled_first, lookup_has_rank_5
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("f", PROGRAMS)
 @torch.no_grad()
 def test_it_is_right_over_three_calls(f):
@@ -136,6 +137,7 @@ def test_a_1d_weight_that_is_also_returned():
     check(model, (torch.randn(1, 2, 4),), whole=False)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("f", [lambda x, i: x.tanh()[:, i > 1], lambda x, i: x.tanh().tensor_split(i, 1)])
 def test_a_middle_size_that_depends_on_the_data(f):
     check(Fn(f), (torch.randn(2, 3, 4), torch.tensor([1, 2, 2])), whole=False)
@@ -151,6 +153,7 @@ class Attention(torch.nn.Module):
         return F.scaled_dot_product_attention(x, x, x)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 def test_the_pieces_of_attention_have_its_source_line(mode):
     edge = lower(Attention(), (torch.randn(1, 2, 4, 8),), mode)
@@ -159,6 +162,7 @@ def test_the_pieces_of_attention_have_its_source_line(mode):
     assert len(products) == 2 and all("F.scaled_dot_product_attention" in (op.source or "") for op in products)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 def test_a_write_to_an_input_that_is_named_as_a_builtin(mode):
     model = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Conv2d(4, 4, 1)).eval()
@@ -185,6 +189,7 @@ def test_the_size_of_a_convolution_result_is_read():
     check(model, tall, whole=False, dynamic_shapes=(({2: height},),), more_inputs=[short])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("soc", ["SM8350", "SM8450"])
 @torch.no_grad()
 def test_a_2_bit_linear_layer_equals_its_quantized_model(soc):

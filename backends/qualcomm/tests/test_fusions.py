@@ -106,6 +106,7 @@ def test_hadamard_needs_a_hadamard_matrix(installed, size, noise, is_fused):
     assert_same(net, module, inputs, rtol=1e-4, atol=1e-9)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 def test_true_patterns_and_near_misses_on_htp(installed, mode):
     def f(m, x, y, image):
@@ -136,6 +137,7 @@ def test_batch_norm_is_folded_only_into_constants(installed):
     assert delegated_ops(edge).count("aten._native_batch_norm_legit_no_training.default") == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 def test_a_pad_of_the_last_axis_keeps_its_value(installed, mode):
     def f(m, x):
@@ -147,6 +149,7 @@ def test_a_pad_of_the_last_axis_keeps_its_value(installed, mode):
     check(Net(f, conv=nn.Conv2d(4, 4, 1)), (torch.randn(1, 4, 4, 6),), mode, whole=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(*[st.tuples(st.integers(low, 5), st.integers(low, 5)) for low in (2, 1, 0, 4)], st.booleans())
 def test_a_max_pool_keeps_its_values_when_its_padding_moves(kernel, stride, padding, size, ceil_mode):

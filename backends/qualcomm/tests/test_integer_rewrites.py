@@ -38,6 +38,7 @@ def test_mask_ops_keep_their_results(a, b, x):
     assert_exact(masks, a, b, x)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("function", [division, integers])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @settings(max_examples=40)

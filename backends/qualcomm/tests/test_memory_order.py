@@ -23,6 +23,7 @@ def same(value):
     return value
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("weights", "inputs", "mode", "options"),
     [
@@ -43,6 +44,7 @@ def test_channels_last_tensors_give_eagers_answer(weights, inputs, mode, options
     assert_matches(htp.run(edge, x)[0], model(*x), htp.TOLERANCE[mode])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("order", [(1, 0), (2, 0, 1), (0, 2, 3, 4, 1)])
 def test_other_orders_give_eagers_answer(order):
     model, x = Fn(lambda x: (x * 2, x.sum(0))), torch.empty_permuted((2, 3, 4, 5, 2)[: len(order)], order).normal_()

@@ -15,12 +15,14 @@ def test_mask_ops():
     check(Fn(masks), (torch.rand(3, 4) > 0.5, torch.rand(3, 4) > 0.5, torch.randn(3, 4).round(decimals=1)), whole=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("function", [division, integers])
 def test_integer_ops_are_exact_beyond_fp16(function):
     i = torch.cat([torch.randint(-(10**6), 10**6, (2, 4)), torch.tensor([[-2, 0, 1, 2]])])
     check(Fn(function), (i, torch.randint(1, 9, (3, 4)) * torch.tensor([1, -1, 1, -1])), whole=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_indexing_with_several_tensors(mode):
     def lookups(x, rows, columns):

@@ -103,6 +103,7 @@ def test_what_htp_computes_itself_is_left():
     assert not BEFORE_LOWERING[-1](torch.export.export(Fn(function), (torch.randn(1, 2, 4, 4),)).module()).modified
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "16a8w"])
 def test_positions_from_a_sort(installed, mode):
     def route(x):

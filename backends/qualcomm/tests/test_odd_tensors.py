@@ -18,6 +18,7 @@ from etnpu.exir.tests.toy import Fn, Net, cpu_ops, delegates
 pytestmark = pytest.mark.usefixtures("installed")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_no_empty_tensor_reaches_the_compiler(mode):
     f = lambda x: (x[:, :0].sum() + x, x.repeat(0, 1, 1, 1), x.split([0, 4], 1)[1].tanh(), x[:, :0].tanh())
@@ -27,6 +28,7 @@ def test_no_empty_tensor_reaches_the_compiler(mode):
     assert all(tensor.numel() for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_an_empty_part_does_not_keep_a_join_on_the_cpu(mode):
     check(Fn(lambda x: torch.cat([x[:, :0], x, torch.empty(0), x.tanh()], 1)), (torch.randn(3, 4),), mode)

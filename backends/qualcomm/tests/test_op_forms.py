@@ -27,6 +27,7 @@ ANYWHERE = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 @pytest.mark.parametrize("name", ON_HTP)
 def test_the_form_is_right_in_one_delegate(installed, name, mode):

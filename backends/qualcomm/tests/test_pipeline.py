@@ -87,6 +87,7 @@ def test_gpu_and_lpai_get_the_rules_about_soundness_and_none_about_htp(backend):
     assert {rule.on for rule in rules_for(Target(backend)).rules} == {Trait.QNN}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("region", [lambda: torch.autocast("cpu", enabled=False), torch.enable_grad])
 def test_rules_see_inside_a_region(region):
     def f(i, x):
@@ -104,6 +105,7 @@ def test_a_compile_for_several_socs_has_the_quirks_of_each(socs):
     assert {Trait.V68, Trait.AFTER_V68} <= target.traits
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("plain", [False, True])
 def test_the_callers_program_is_left_alone(plain):
     program = torch.export.export(Fn(lambda x: x.erf().roll(1, 0) * 2), (torch.randn(4, 4),))

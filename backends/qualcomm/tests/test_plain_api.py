@@ -43,6 +43,7 @@ def test_both_entry_points_give_the_same_delegate(model, mode):
     torch.testing.assert_close(run(plain, model[1]), run(own, model[1]), rtol=0, atol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("plain", [True, False])
 def test_no_pass_runs_twice(model, pass_runs, plain):
     lower(*model, plain=plain)
@@ -69,6 +70,7 @@ def test_the_callers_program_is_unchanged_and_lowers_again(model):
     torch.testing.assert_close(dict(program.state_dict), before[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_xnnpack_is_offered_the_leftovers_whole(model):
     net, inputs = model
@@ -85,6 +87,7 @@ class NamedLikeOpsAndConstants(nn.Module):
         return torch.roll(input * 2, 1, 1) * mul + _tensor_constant_0 * 3.0 - (_lifted_tensor_constant0 - 2.0)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("plain", "mode"), [(True, "fp16"), (False, "fp16"), (False, "8a8w")])
 def test_inputs_may_have_the_names_that_passes_give(plain, mode):
     check(NamedLikeOpsAndConstants(), tuple(torch.randn(4, 2, 8)), mode, plain=plain, whole=True)

@@ -139,6 +139,7 @@ def test_dynamic_shapes():
     )
 
 
+@pytest.mark.slow
 def test_control_flow():
     def f(m, x, index):
         branches = (

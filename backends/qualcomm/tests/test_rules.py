@@ -30,6 +30,7 @@ def runs_on_floats(rule, sample):
     return is_for_any_quantizer or (rule.at & (Stage.EXPORT | Stage.EDGE) and "fp16" in sample.modes and sample.whole)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("rule", "sample"),
     [pytest.param(rule, sample, id=name) for rule, sample, name in SAMPLES if runs_on_floats(rule, sample)],
@@ -71,6 +72,7 @@ def test_the_sample_is_right_on_the_emulator(rule, sample, mode):
     assert rule.name in check_together({rule.name: sample}, mode)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", ["erf", "select_to_rank_0", "integer_floor", "topk_of_integers", "unfused_pad"])
 def test_a_rule_that_is_turned_off_does_not_fire(name):
     """One of each kind: on ATen ops, on edge ops, in a builder's place, a refusal, and inside a delegate."""

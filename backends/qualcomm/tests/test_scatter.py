@@ -30,6 +30,7 @@ def lower_quantized_by_stock(f, inputs):
     return qnn.to_edge_transform_and_lower_to_qnn(torch.export.export(quantized, inputs), None, specs("8a8w"))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w", "16a8w"])
 def test_overwrites_keep_values_outside_the_datas_range(mode):
     def f(x, i, s):
@@ -82,6 +83,7 @@ def test_quantized_sums_of_one_source():
     check(Fn(f), (x, i, s), "8a8w", whole=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("mode", "stock_layouts"), [("fp16", True), ("8a8w", False)])
 def test_an_int64_index_between_convolutions(monkeypatch, mode, stock_layouts):
     """ExecuTorch's choice of layouts, which runs where shapes are dynamic, transposes the index before its cast."""
@@ -125,6 +127,7 @@ def test_an_infinite_scale_from_stock_is_refused():
         lower_quantized_by_stock(lambda x, i: x.scatter(1, i, -torch.inf).softmax(1), distinct()[:2])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("f", "op"),
     [

@@ -53,6 +53,7 @@ def check_rewrites(f, *inputs):
     return module
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 @settings(max_examples=14)
 @given(operands((torch.float32, torch.int32)), st.booleans())

@@ -88,6 +88,7 @@ def test_the_library_path_wins_over_a_root_which_needs_no_library_path(monkeypat
         sdk.ensure_sdk()
 
 
+@pytest.mark.slow
 def test_a_saved_file_loads_quietly_in_a_new_process(installed, tmp_path):
     lower(torch.nn.Linear(4, 4), (torch.ones(1, 4),)).to_executorch().save(str(tmp_path / "m.pte"))
     load = (

@@ -14,6 +14,7 @@ def mlp():
     return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4)), (torch.randn(2, 8),)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.filterwarnings("error:skip_node")
 @pytest.mark.parametrize(
     "op", ["aten.tanh.default", torch.ops.aten.tanh.default, torch.ops.aten.tanh, edge_ops.edge.aten.tanh.default]

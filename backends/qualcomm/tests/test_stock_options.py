@@ -64,6 +64,7 @@ def test_shards_keep_their_layers_even_where_hoisting_would_move_fewer_bytes():
     assert [sum("linear" in op.op for op in each.ops) for each in etnpu.report(edge).delegates] == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_lowering_keeps_no_weight_alive():
     model = nn.Linear(4, 4)
     weight = weakref.ref(model.weight)

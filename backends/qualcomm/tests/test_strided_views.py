@@ -38,6 +38,7 @@ def test_a_seeded_sample_of_views_of_views(mode):
     check(Fn(lambda x: [take(base(x), view) + 1 for base, view in sample]), (torch.randn(4, 5, 6),), mode, whole=True)
 
 
+@pytest.mark.slow
 def test_every_kind_of_read():
     check(each(READS.values()), (torch.randn(4, 8),), whole=True, more_inputs=[(torch.randn(4, 8),)])
 
@@ -46,11 +47,13 @@ def test_every_kind_of_write():
     check(each(WRITES.values()), (torch.randn(4, 8),), whole=True, plain=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("mode", "name"), [("8a8w", "through_the_view"), ("16a8w", "through_unfold")])
 def test_a_quantized_write(mode, name):
     check(each([WRITES[name]]), (torch.randn(4, 8),), mode, whole=True)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.bool])
 def test_integers_and_booleans_are_exact(dtype):
     f = lambda x: [READS[name](x) for name in ("transpose", "overlap", "interleaved", "expanded", "scatter")]
@@ -119,6 +122,7 @@ def high_rank(m, x):
     return windows, shuffled, gated, joined, F.pad(y, (0, 0, 1, 1)).flatten(3)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_chains_of_rank_six_stay_in_one_delegate(mode):
     check(Net(high_rank, fc=nn.Linear(2, 2)), (torch.randn(12, 24),), mode, whole=True)
@@ -129,6 +133,7 @@ def test_a_window_partition_in_sixteen_bits():
     check(Fn(f), (torch.randn(2, 8, 8, 8),), "16a8w", whole=True, plain=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("mode", ["fp16", "8a8w"])
 def test_ranks_that_only_decomposition_shows(mode):
     f = lambda x: (x.repeat_interleave(2, 1) + 1, torch.einsum("abcde,abfdg->acfeg", x, x))

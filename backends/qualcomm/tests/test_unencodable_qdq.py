@@ -51,6 +51,7 @@ def test_dynamic_quantization_lowers_and_the_linear_is_delegated(installed):
     assert "aten.linear.default" in delegated_ops(edge)
 
 
+@pytest.mark.one_in(2)
 @torch.no_grad()
 @pytest.mark.parametrize("skipped", [False, True])
 def test_blockwise_weights_stay_an_encoding_or_are_repaired(installed, skipped):

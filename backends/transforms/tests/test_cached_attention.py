@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings, strategies as st
@@ -45,6 +46,7 @@ class OneGroupAtATime(AttendToCaches):
         return 1
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(st.integers(1, 2), st.integers(1, 3), st.integers(1, 3), st.tuples(*[st.booleans()] * 4), st.randoms())
 @torch.no_grad()

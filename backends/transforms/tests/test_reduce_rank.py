@@ -65,6 +65,7 @@ OPS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", OPS)
 def test_each_kind_of_op_is_done_in_five_dims(name):
     f, inputs = flat(OPS[name]), (torch.randn(12, 24),)

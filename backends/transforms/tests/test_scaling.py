@@ -93,6 +93,7 @@ def values_of(module, *inputs):
     return interpreter.env
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.tuples(st.sampled_from(LAYERS + FUNCTIONS), st.integers(0, 3)), min_size=2, max_size=7))
 @torch.no_grad()

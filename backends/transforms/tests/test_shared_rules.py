@@ -63,6 +63,7 @@ CALLS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.filterwarnings("ignore:A window was not provided")
 @pytest.mark.parametrize("names", CALLS)
 @settings(max_examples=3)

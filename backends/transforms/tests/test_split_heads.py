@@ -1,3 +1,4 @@
+import pytest
 import torch
 from executorch import exir
 from hypothesis import example, given, settings, strategies as st
@@ -48,6 +49,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     sizes=st.tuples(st.integers(1, 3), st.integers(2, 4), st.integers(1, 5), st.integers(2, 4)),

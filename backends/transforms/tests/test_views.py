@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, strategies as st
 
@@ -19,6 +20,7 @@ def groupings(draw, factors):
     return [math.prod(factors[start:end]) for start, end in zip([0, *cuts], [*cuts, len(factors)])]
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_the_result_holds_for_any_strides(data):
     factors = data.draw(st.lists(st.integers(1, 3), min_size=1, max_size=4))

@@ -66,6 +66,7 @@ def test_the_pte_has_the_same_bytes():
 
 
 # Decomposing attention changes its strides, and torch itself then refuses some views of it.
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(steps_of([name for name in (*STEPS, *WRITING) if name != "attention"], most=6))
 @example([("write_row", 0, 0), *chain("add")])
@@ -74,6 +75,7 @@ def test_random_programs_decompose_the_same(steps):
     assert_same_without_speedups(lambda: program.run_decompositions({}).run_decompositions())
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "steps",
     [
@@ -90,6 +92,7 @@ def test_a_write_that_is_visible_elsewhere_is_left_to_torch(steps, whole_traces)
     assert len(whole_traces()) == 1
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [

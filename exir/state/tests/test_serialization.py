@@ -174,6 +174,7 @@ def test_a_loader_that_shares_no_memory_runs_only_one_of_the_methods_that_share_
             module.run_method(name, [x])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("byte", [0x01, 0xFF])
 def test_shared_state_does_not_count_on_zeroed_memory(byte):
     shared = counter()
