@@ -13,6 +13,7 @@ from etnpu._compat.private.torch import (
     DisableTorchDispatch,
     FakeTensor,
     FakeTensorMode,
+    OpOverload,
     has_symbolic_sizes,
     make_contiguous_strides_for,
 )
@@ -101,7 +102,7 @@ def argument_key(value: Any) -> Hashable:
 
 def call_key(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """`argument_key` for a whole call. Every Q and DQ has its own scale and zero point, which shape nothing."""
-    if is_per_tensor_quantization(op):
+    if isinstance(op, OpOverload) and is_per_tensor_quantization(op):
         args = (*args[:1], *(type(number).__name__ for number in args[1:3]), *args[3:])
     return op, argument_key(args), argument_key(kwargs)
 

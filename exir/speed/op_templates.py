@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import (
+    ProxyTorchDispatchMode,
+    PythonKeyTracer,
+    get_proxy_slot,
+    track_tensor_tree,
+)
 from torch.fx.traceback import preserve_node_meta
 
 from etnpu._compat.private.torch import (
@@ -26,6 +31,7 @@ from etnpu._compat.private.torch import (
     tracing,
     tree_leaves,
     tree_map,
+    tree_map_only,
     unset_fake_temporarily,
 )
 from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
@@ -92,10 +98,22 @@ class Templates:
                 layout._replace(requires_grad=False).make(self._mode).requires_grad_(layout.requires_grad)
                 for layout in inputs.values()
             ]
-            graph = make_fx(call, decomposition_table=self._python)(*fakes).graph  # type: ignore[arg-type]
+            graph = _graph_of(call, fakes, self._python)
         if graph.find_nodes(op="get_attr"):
             raise NotCovered(f"{op} makes a constant")
         return Template(graph, **facts)
+
+
+def _graph_of(call: Callable[..., Any], fakes: list[torch.Tensor], table: Any) -> Graph:
+    """As `make_fx` traces it. That also patches `nn.Module` and builds a module, which takes longer than one op."""
+    tracer = PythonKeyTracer()
+    tracer.root, tracer.graph, tracer.tensor_attrs = torch.nn.Module(), Graph(), {}
+    inputs = [tracer.create_proxy("placeholder", f"input_{index}", (), {}) for index in range(len(fakes))]
+    track_tensor_tree(fakes, inputs, constant=None, tracer=tracer)
+    with ProxyTorchDispatchMode(tracer, "real", decomposition_table=table):
+        result = call(*fakes)
+    tracer.graph.output(tree_map_only(torch.Tensor, lambda each: get_proxy_slot(each, tracer).proxy.node, result))
+    return tracer.graph
 
 
 def _storages(values: Any) -> set[int]:

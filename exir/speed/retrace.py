@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from executorch.exir.delegate import executorch_call_delegate
 from torch.fx import Node, Proxy, traceback as fx_traceback
 from torch.fx.node import map_aggregate
 
@@ -107,6 +108,8 @@ class Results:
 
 def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     op = _pure_op(target) if isinstance(target, Hashable) else None
+    if target is executorch_call_delegate:  # Its fake kernel runs the delegate's whole graph.
+        op, args = args[0].original_module, args[1:]
     try:
         return None if op is None else (call_key(op, args, kwargs), _torch_settings())
     except NotStatic:
@@ -127,7 +130,7 @@ def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dic
     def as_argument(value: Any) -> Any:
         if isinstance(value, wrapper):
             return value.node  # type: ignore[attr-defined]
-        return tracer.create_arg(value) if isinstance(value, torch.Tensor) else value
+        return tracer.create_arg(value) if isinstance(value, torch.Tensor | torch.nn.Module) else value
 
     args, kwargs = map_aggregate(arguments, as_argument)
     node = tracer.graph.create_node("call_function", target, args, kwargs, _name(target))

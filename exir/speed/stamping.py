@@ -79,7 +79,7 @@ class Stamper:
             self._unshared.difference_update(inputs)
         else:
             self._unshared.update(made[step] for step in steps if not getattr(step.target, "is_view", False))
-        self.new[node] = template.graph.process_outputs(map_arg(template.graph.output_node().args[0], made.__getitem__))
+        self.new[node] = map_arg(template.graph.output_node().args[0], made.__getitem__)
         if writes_buffer:
             self.buffers.write(args[0], self.new[node])  # type: ignore[arg-type]
         elif template.shares_storage:

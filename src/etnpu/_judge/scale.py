@@ -57,6 +57,9 @@ class Scale:
 
     def signal_and_noise(self, got: Tensor, wanted: Tensor) -> Tensor:
         """Sums of squares, as [2, parts]. A quiet part that is mostly zeros is not held to more than its size."""
+        if not (self.has_masks or self.parts.any()) and wanted.numel() and wanted.abs().max() < SENTINEL:
+            values, errors = wanted.double().flatten(), (got.double() - wanted).flatten()
+            return torch.stack([values @ values, errors @ errors]).view(2, 1)  # The usual case, in a fifth of the time.
         counts = ~(self.masks(wanted) | wanted.isnan())
         wanted, least = wanted.double(), (self.sizes / (2 * _PART_WIDTH)).where(self.parts > 0, 0)
         squares = torch.stack([wanted.abs().maximum(least), got.double() - wanted]).square().where(counts, 0)

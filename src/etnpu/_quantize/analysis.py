@@ -25,6 +25,7 @@ from etnpu.exir.graph.op import is_float_tensor
 from etnpu.exir.graph.provenance import op_name, source_line
 
 _MOST_SAMPLES = 4
+_MOST_PROBED = 2  # Each costs about six calls of the model.
 _MASKED = Scale(torch.tensor(HUGE / GAP), torch.zeros(()), has_masks=True)
 
 
@@ -52,7 +53,8 @@ def analyse(
     floats = Runner(module, lambda node, value: keep(node, survey.watch(node, value))).outputs(samples)
     want, got = zip(*zip(map(survey.add, floats), simulation.outputs({}, samples, compare)))
     weights = noise_weights(want, scales := survey.scales(chosen))
-    of_tensors, of_weights = measure_sensitivity(simulation, samples, weights).shares({})
+    probed = samples if simulation.runner.state else samples[:_MOST_PROBED]  # A cache matters only in later calls.
+    of_tensors, of_weights = measure_sensitivity(simulation, probed, weights).shares({})
     total = sum(of_tensors.values()) + sum(of_weights.values()) or 1
 
     def record(node: Node) -> QuantizedOp:

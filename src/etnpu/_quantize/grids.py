@@ -25,12 +25,19 @@ def grid_of(weight: Tensor, chosen: Format) -> OnGrid | None:
     if bits > 8 or size < _FEWEST_VALUES:
         return None
     blocks = weight.reshape(len(weight), -1, size)
-    if _steps(blocks[:1], bits) is None or (steps := _steps(blocks, bits)) is None:
+    if not _may_be_on_a_grid(blocks[0], bits) or (steps := _steps(blocks, bits)) is None:
         return None
     codes, unit = (blocks / steps).round(), steps.amax(1, keepdim=True) / BLOCK_SCALE_STEPS
     steps = (steps / unit).round().clamp(min=1) * unit
     kept = torch.where(steps > unit, codes, (blocks / steps).round())  # A scale below the unit would grow.
     return OnGrid((kept.clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) * steps).view(weight.shape), steps[..., 0], bits)
+
+
+def _may_be_on_a_grid(row: Tensor, bits: int) -> bool:
+    """A quick test of one row's blocks with every code at once, which ordinary weights fail."""
+    shares = row / row.abs().amax(1, keepdim=True).clamp(min=torch.finfo(row.dtype).tiny)
+    codes = shares[..., : 4 * _FEWEST_VALUES] * torch.arange(1, 2 ** (bits - 1) + 1).view(-1, 1, 1)
+    return bool(((codes - codes.round()).abs().amax(2) < _SLACK).any(0).all())
 
 
 def _steps(blocks: Tensor, bits: int) -> Tensor | None:

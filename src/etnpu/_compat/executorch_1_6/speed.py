@@ -3,7 +3,6 @@
 Each function lists the seams of the speed-up of its name, with fresh caches.
 """
 
-import typing
 from functools import partial
 from typing import Any
 
@@ -82,8 +81,7 @@ def direct_unlifting() -> list[Seam]:
 def templated_decomposition() -> list[Seam]:
     return [
         Seam(f"{_PROGRAM}:_decompose_exported_program", decomposition.from_templates),
-        # Each of thousands of kernel overrides evaluates a `Callable[...]` annotation, and only typing's are cached.
-        Seam("torch._ops:Callable", becomes(typing.Callable)),
+        Seam(f"{_PROGRAM}:_override_composite_implicit_decomp", op_registry.overriding_in_bulk),
     ]
 
 

@@ -18,6 +18,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import (
     _compiling_state_context as compiling_state_context,
     _detect_fake_mode_from_gm as detect_fake_mode_from_gm,
+    _get_decomp_for_cia as composite_kernel_of,
     _special_op_to_preserve_cia as special_op_to_preserve_cia,
 )
 from torch._export.verifier import TrainingIRVerifier
@@ -25,12 +26,17 @@ from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
 from torch._functorch._aot_autograd.schemas import GraphSignature
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._higher_order_ops.effects import has_effects
+from torch._higher_order_ops.utils import autograd_not_implemented
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.export import exported_program
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
-from torch.export.exported_program import _override_composite_implicit_decomp as override_composite_implicit_decomp
+from torch.export.exported_program import (
+    _AUTOGRAD_ALIAS_BACKEND_KEYS_TO_OVERRIDE as AUTOGRAD_KEYS,
+    _BACKEND_KEYS_TO_OVERRIDE as BACKEND_KEYS,
+)
 from torch.export.pt2_archive._package import load_pt2
 from torch.fx._pytree import tree_flatten_spec
 from torch.fx.graph import _PyTreeCodeGen as PyTreeCodeGen
@@ -53,6 +59,11 @@ from etnpu._compat.private.access import getter, method, setter
 def renaming_outputs(program: Any) -> AbstractContextManager[None]:
     """For a block, the program's signature follows each output that is replaced."""
     return program.graph_module._set_replace_hook(program.graph_signature.get_replace_hook())
+
+
+def override_composite_implicit_decomp(rules: Any) -> AbstractContextManager[None]:
+    """Looked up in each call, since a speed-up extends it."""
+    return exported_program._override_composite_implicit_decomp(rules)
 
 
 names_in_use = getter("_graph_namespace._used_names")
