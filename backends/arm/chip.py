@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Mapping
 
+import torch
 from executorch.backends.arm import quantizer as arm_quantizer
 from executorch.backends.arm.ethosu import EthosUPartitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
@@ -27,7 +28,7 @@ from etnpu.exir.graph.reasons import pin_to_cpu
 _FLOAT_PROFILE = "TOSA-1.0+FP"
 _INTEGER_PROFILE = "TOSA-1.0+INT"
 _PROFILES = {_INTEGER_PROFILE: SCHEMES[:1], f"{_INTEGER_PROFILE}+int16": SCHEMES, _FLOAT_PROFILE: ()}
-_ONLY_INT8_ON_U55 = (Kind.MATMUL,)
+_ONLY_INT8_ON_U55 = Kind.MATMUL, torch.ops.aten.conv_transpose2d
 
 
 def chip_names() -> list[str]:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from etnpu.exir.backend import output
+from etnpu.exir.backend.blame import IN_CHILD, modules_passed_by
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -166,10 +167,11 @@ def _become_child_of(parent: int) -> None:
 def _packed(error: BaseException) -> tuple[Any, ...]:
     """Pickle would call the class with `args`, which few exceptions of a library take."""
     cause = error.__cause__ and _packed(error.__cause__)
+    origin = {IN_CHILD: modules_passed_by(error)}
     try:
-        pickle.dumps(parts := (type(error), error.args, vars(error), cause))
+        pickle.dumps(parts := (type(error), error.args, vars(error) | origin, cause))
     except Exception:
-        return RuntimeError, (f"{type(error).__name__}: {error}",), {}, cause
+        return RuntimeError, (f"{type(error).__name__}: {error}",), origin, cause
     return parts
 
 

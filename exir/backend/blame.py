@@ -6,6 +6,13 @@ import traceback
 
 _VENDORS = "executorch.backends."
 _OURS = "etnpu."
+IN_CHILD = "modules_in_child"  # An error's traceback stays in the process where it arose, so these names stand in.
+
+
+def modules_passed_by(error: BaseException) -> list[str]:
+    """From where it was caught to where it arose."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [*(frame.f_globals.get("__name__", "") for frame, _ in frames), *getattr(error, IN_CHILD, ())]
 
 
 def is_our_bug(error: BaseException) -> bool:
@@ -13,8 +20,6 @@ def is_our_bug(error: BaseException) -> bool:
     chain = [error]
     while chain[-1].__cause__:
         chain.append(chain[-1].__cause__)
-    modules = [
-        frame.f_globals.get("__name__", "") for each in chain for frame, _ in traceback.walk_tb(each.__traceback__)
-    ]
+    modules = [name for each in chain for name in modules_passed_by(each)]
     owners = (name for name in reversed(modules) if name.startswith((_VENDORS, _OURS)) and ".tests" not in name)
     return next(owners, "").startswith(_OURS)

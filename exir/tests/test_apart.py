@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from etnpu.exir.backend.apart import Crash, apart, each_apart, in_child
+from etnpu.exir.backend.blame import is_our_bug
 from etnpu.exir.backend.output import captured
 from etnpu.exir.speed.scope import turn
 
@@ -82,3 +83,10 @@ def test_a_library_that_keeps_cs_stream_can_write_to_it_afterwards(capfd):
         apart(lambda: os.write(1, b"in a child"))
     libc.fputs(b"afterwards", kept)
     assert (printed.text, capfd.readouterr().out) == ("inside\nin a child", "afterwards")
+
+
+@pytest.mark.parametrize(("module", "is_ours"), [("executorch.backends.arm.vela", False), ("etnpu.rules", True)])
+def test_an_error_is_blamed_on_the_code_that_raised_it_in_the_child(module, is_ours):
+    with pytest.raises(ZeroDivisionError) as caught:
+        apart(eval("lambda: 1 / 0", {"__name__": module}))
+    assert is_our_bug(caught.value) == is_ours

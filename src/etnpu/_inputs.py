@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 from torch.fx import Node
 
 from etnpu._compat.private.torch import tree_flatten_spec, tree_leaves
 from etnpu._errors import InputError
-from etnpu._state import cloned
 from etnpu.exir.graph.stored import user_inputs
 
 Sample = tuple[tuple, dict[str, Any]]
@@ -97,21 +96,3 @@ def describe_value(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value) if isinstance(value, int | float | str | None) else f"a {type(value).__name__}"
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-
-
-def export_like(module: torch.nn.Module, program: ExportedProgram, sample: Sample) -> ExportedProgram:
-    """Exports `module` with the dynamic sizes of `program`."""
-    args, kwargs = cloned(sample)
-    shapes = torch.export.ShapesCollection()
-    for slot, value in zip(user_inputs(program), flat_inputs(program, args, kwargs)):
-        if isinstance(value, torch.Tensor):
-            sizes = enumerate(slot.meta["val"].shape)
-            shapes[value] = {dim: _dim(program, size) for dim, size in sizes if isinstance(size, torch.SymInt)}
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes if program.range_constraints else None)
-
-
-def _dim(program: ExportedProgram, size: torch.SymInt) -> Any:
-    allowed = program.range_constraints.get(size.node.expr)
-    if allowed is None:
-        return Dim.AUTO
-    return Dim.AUTO(min=int(allowed.lower), max=int(allowed.upper) if allowed.upper.is_Integer else None)

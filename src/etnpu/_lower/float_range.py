@@ -10,11 +10,12 @@ from torch.export import ExportedProgram
 
 from etnpu._backends import backend_for
 from etnpu._errors import brief, is_lack_of_memory
-from etnpu._inputs import Sample, export_like
+from etnpu._inputs import Sample
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.prepared import Prepared
 from etnpu._lower.shared_state import state_of
 from etnpu._range.fit import Fitted, fit_float16
+from etnpu._reexport import export_like
 from etnpu._runner import inputs_of
 from etnpu._samples.choice import telling
 

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from etnpu._inputs import export_like
 from etnpu._lower.float_range import fit_method
 from etnpu._lower.job import Job, Programs
 from etnpu._lower.prepared import Prepared
@@ -22,6 +21,7 @@ from etnpu._quantize.held_out import split
 from etnpu._quantize.plan import Plan
 from etnpu._quantize.shared_ranges import share_ranges
 from etnpu._quantize.workbench import WIDE, Workbench
+from etnpu._reexport import export_like
 from etnpu._runner import FromState, Inputs, Picked, as_inputs
 from etnpu._simulation import State
 from etnpu.backends.transforms.precision.formats import FLOAT, format_of

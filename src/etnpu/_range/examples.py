@@ -13,8 +13,9 @@ from torch.fx import Node
 
 from etnpu._backends import backend_of_delegate
 from etnpu._errors import is_lack_of_memory
-from etnpu._inputs import export_like, flat_inputs
+from etnpu._inputs import flat_inputs
 from etnpu._range.fit import fit_float16
+from etnpu._reexport import export_like
 from etnpu._runner import is_real
 from etnpu._simulation import simulate
 from etnpu.backends.transforms.precision.masks import mask_gains
