@@ -121,3 +121,10 @@ def test_training_folds_batch_norms_and_trains_every_parameter(installed):
     assert sum(each.numel() for each in model.parameters() if each.grad is not None) == 8 * 27 + 16 + 8
     result = etnpu.lower(convert_pt2e(move_exported_model_to_eval(model)), (x,), soc="ethos-u55-128")
     assert result.report.fully_delegated and len(result.report.delegates) == 1
+
+
+def test_an_op_that_vela_lacks_runs_on_the_cpu():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ConvTranspose2d(4, 8, 2, 2)).eval(), torch.randn(1, 4, 8, 8)
+    with pytest.warns(UserWarning, match="could not run on NPU"):
+        result = etnpu.lower(model, (x,), soc="ethos-u55-128", quantize="16a8w", calibration=[x])
+    assert result.verification and len(result.report.delegates) == 1
