@@ -147,6 +147,20 @@ def dynamic(model):
     return torch.export.export(model, call(0, 3), dynamic_shapes=(({0: length}, {0: length}),))
 
 
+def test_windows_of_a_dynamic_length_get_only_the_memory_that_they_need():
+    def scores(_, x):
+        x = torch.nn.functional.pad(x, (0, (8 - x.shape[0] % 8) % 8))
+        windows = x.view(x.shape[0] // 8, -1)
+        return windows[:, None] * windows[:, :, None]
+
+    model, sizes = Net(scores), (({0: torch.export.Dim("steps", min=4, max=500) * 4},),)
+    result = etnpu.lower(torch.export.export(model, (torch.randn(60),), dynamic_shapes=sizes), soc="SM8650")
+    program = Runtime.get().load_program(result.buffer)
+    assert program.metadata("forward").output_tensor_meta(0).sizes() == (250, 8, 8)
+    longest = torch.randn(2000)
+    assert_matches(program.load_method("forward").execute([longest]), [model(longest)], 1e-6)
+
+
 def test_the_command_makes_a_static_method_of_each_list_of_shapes(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = Net(lambda m, x, at: m.rows.index_copy_(0, at, x.tanh()).sum(0), rows=torch.ones(8, 8))

@@ -39,6 +39,8 @@ class Trait(enum.Enum):
     FP16 = "SoCs with fp16"
     NO_FP16 = "SoCs without fp16"
     V68_OR_NO_FP16 = "V68, and SoCs without fp16"
+    FLOAT32 = "SM8350, which computes floats in float32"
+    ROUNDS_FLOATS = "every SoC but SM8350"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Target:
             Trait.FP16: not lacks_fp16,
             Trait.NO_FP16: lacks_fp16,
             Trait.V68_OR_NO_FP16: HtpArch.V68 in architectures or lacks_fp16,
+            Trait.FLOAT32: set(self.socs) == {QcomChipset.SM8350},
+            Trait.ROUNDS_FLOATS: set(self.socs) != {QcomChipset.SM8350},
         }
         return frozenset({Trait.QNN, Trait.HTP, *(trait for trait, holds in has.items() if holds)})
 

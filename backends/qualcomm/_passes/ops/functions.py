@@ -32,7 +32,7 @@ _ERF_SATURATES = 3.2
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _SMALL_LOG_RANGE = 256  # The fault was seen up to 41, and not from 100 on.
 _PARTS_OF_PI = 3.0, 9 / 64, math.pi - 201 / 64  # fp16 holds multiples of the first two exactly.
-_NEAR_ZERO = 1 / 16  # Up to here, the first two terms of each series are within 0.14%.
+_NEAR_ZERO = 1 / 16  # Up to here, each approximation is within 0.14%.
 _SECOND_TERMS = {aten.log1p: -0.5, aten.expm1: 0.5}
 _OF_SLOPE_ONE = torch.atan, torch.asin, torch.asinh, torch.atanh, torch.log1p, torch.expm1
 
@@ -183,10 +183,11 @@ def tangent(x: Tensor) -> Tensor:
 )
 @formula
 def near_zero(x: Tensor, op: Op) -> Tensor:
-    """In fp16 these are off by 1e-4 or more however small the result is. Below 1/16, the start of a series is used."""
+    """In fp16 these are off by 1e-4 or more however small the result is. Below 1/16, `x` or a simple ratio is used."""
     small, second = x.clamp(-_NEAR_ZERO, _NEAR_ZERO), _SECOND_TERMS.get(op.aten.overloadpacket)
     beyond = op.aten(x) - op.aten(small)  # Exactly zero for a small value. V68 has no `where` in fp16.
-    return beyond + (small * (small * second + 1) if second else small)
+    # No product, since SM8350 cannot compile one beside `exp` or `log`.
+    return beyond + (small / (small / (-1 / second) + 1) if second else small)
 
 
 _EXP_IS_ZERO = -32.0  # in fp16
@@ -238,3 +239,31 @@ def power_far_below_one(op: Op, build: Builder) -> Node:
         aten.lt.Tensor, build(aten.mul.Tensor, build(aten.log.default, size), exponent), number(_EXP_IS_ZERO)
     )
     return build(aten.where.self, vanishes, number(0), build.again())
+
+
+def _multiplies_a_function(op: Op) -> bool:
+    factors = map(Op, op.node.all_input_nodes)
+    return op.is_float and any(
+        factor.is_float and factor.is_(aten.exp, aten.log, aten.sqrt, aten.pow) for factor in factors
+    )
+
+
+@rule(
+    aten.mul.Tensor,
+    when=_multiplies_a_function,
+    needs=[static_shapes],
+    at=Stage.ENCODED,
+    on=Trait.FLOAT32,
+    why=QNN_2_51_FAULT.refusal,
+    samples=[
+        sample(
+            lambda x: (x.relu() * x.exp(), torch.linalg.vector_norm(x, 3.5)),
+            distinct(3, 3),
+            modes="fp16",
+            socs="SM8350",
+        )
+    ],
+)
+def product_of_a_function(op: Op, build: Builder) -> Node:
+    """A product of an `exp`, a `log`, a root or a power does not compile. It is a division by the reciprocal."""
+    return build(aten.div.Tensor, op["self"], build(aten.div.Tensor, 1.0, op["other"]))

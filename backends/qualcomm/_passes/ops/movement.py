@@ -28,6 +28,8 @@ from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
 
+_MOST_SLICES = 32  # With more, a lookup can take fewer cycles.
+
 
 def _is_empty_result(op: Op) -> bool:
     value = op.node.meta["val"]
@@ -177,11 +179,23 @@ def _sources_of_pixels(size: list[int], window: list[Any]) -> Tensor:
     otherwise=as_usual(hidden_from=[stock.DecomposeColIm]),
     on=Trait.QNN,
     why=MISSING_FORM.refusal,
-    samples=[sample(lambda x: (F.unfold(x, 2, stride=2), F.unfold(x[0], (2, 3), 2, 1, (1, 2))), (1, 2, 5, 7))],
+    samples=[
+        sample(lambda x: (F.unfold(x, 2, stride=2), F.unfold(x[0], (2, 3), 2, 1, (1, 2))), (1, 2, 5, 7)),
+        sample(lambda x: (F.unfold(x, 6), F.unfold(x, (5, 7), padding=1, stride=2)), (1, 2, 7, 8)),
+        sample(lambda x: F.unfold(x, 2, stride=(2, 1)), (2, 4, 8, 8), modes="fp16", socs="SM8350"),
+    ],
 )
 @formula
 def unfold(x: Tensor, op: Op) -> Tensor:
-    """Unless its windows tile the image, it is a lookup in each plane."""
+    """Unless its windows tile the image, it is a slice for each place in a small window, and else a lookup."""
+    window, dilation, padding, stride = _window(op)
+    if math.prod(window) <= _MOST_SLICES:
+        x = F.pad(x, [padding[1]] * 2 + [padding[0]] * 2) if any(padding) else x
+        rows, columns = (
+            [slice(place * apart, size - (count - 1 - place) * apart, step) for place in range(count)]
+            for size, count, apart, step in zip(x.shape[-2:], window, dilation, stride)
+        )
+        return torch.stack([x[..., row, column].flatten(-2) for row in rows for column in columns], -2)
     pixels = x.shape[-2] * x.shape[-1]
     labels = torch.arange(1, pixels + 1, dtype=torch.float64).view(1, *x.shape[-2:])  # The padding gets 0.
     sources, planes = aten.im2col(labels, *op.args[1:]).flatten().int(), x.reshape(-1, pixels)

@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from etnpu._compat.private.torch import OpOverload
 from etnpu.backends.qualcomm._passes.ops.registry import rule
+from etnpu.backends.qualcomm.utils.target import Trait
 from etnpu.backends.transforms.rewrite.rule import Stage
 from etnpu.backends.transforms.rewrite.samples import sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
@@ -117,6 +118,7 @@ def _written_out_norms(x: Tensor) -> list[Tensor]:
     *(aten.sqrt, aten.rsqrt, aten.pow),
     when=_is_root_of_squares,
     at=Stage.ENCODED,
+    on=Trait.ROUNDS_FLOATS,
     why=MISSING_FORM.wrong_values,
     samples=[
         sample(_written_out_norms, (4, 16), modes="fp16"),

@@ -8,6 +8,7 @@ from etnpu._backends import backend_of
 from etnpu._compat.seam import EntryPointSeam, EntrySeam, Seam, becomes
 from etnpu.exir.entry import data_dependent, entry_points, partitioner_chain
 from etnpu.exir.graph import stored as weights
+from etnpu.exir.passes.shape_bounds import with_largest_sizes
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
 from etnpu.exir.state.serialization import with_state
@@ -20,7 +21,10 @@ SEAMS: list[Seam] = [
     EntryPointSeam(f"{_PROGRAM}:to_edge_transform_and_lower", partial(entry_points.lowering, backend_of)),
     EntryPointSeam(f"{_PROGRAM}:EdgeProgramManager.transform", sped_up(SPEEDUPS)),
     EntryPointSeam(f"{_PROGRAM}:EdgeProgramManager.to_backend", partial(entry_points.partitioning, backend_of)),
-    EntryPointSeam(f"{_PROGRAM}:EdgeProgramManager.to_executorch", lambda stock: sped_up(SPEEDUPS)(with_state(stock))),
+    EntryPointSeam(
+        f"{_PROGRAM}:EdgeProgramManager.to_executorch",
+        lambda stock: sped_up(SPEEDUPS)(with_largest_sizes(with_state(stock))),
+    ),
     Seam(f"{_PROGRAM}:_sanity_check_graph_for_non_decomp_ops", entry_points.unless_repaired),
     Seam(f"{_PROGRAM}:_gen_edge_manager_for_partitioners", partial(partitioner_chain.first_decides, backend_of)),
     Seam(f"{_PROGRAM}:lift_constant_tensor_pass", becomes(weights.lift_constants)),
