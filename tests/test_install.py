@@ -85,7 +85,7 @@ def changed_attributes(*tables):
 
 
 @pytest.mark.parametrize(
-    ("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 7), (["exir", "pt2e", "speed", "arm", "qualcomm"], 40)]
+    ("tables", "budget"), [(["exir", "speed"], 9), (["arm"], 8), (["exir", "pt2e", "speed", "arm", "qualcomm"], 40)]
 )
 def test_few_attributes_change_and_each_once(tables, budget):
     targets = changed_attributes(*tables)

@@ -133,3 +133,10 @@ def test_install_mends_an_overflow_that_the_example_shows(plain):
     model[0].weight *= 1e4
     with pytest.warns(UserWarning, match="overflows fp16.*rescaled"):
         harness.check(model, (torch.randn(2, 16) * 100,), plain=plain)
+
+
+def test_an_8_bit_output_has_room_beyond_its_samples():
+    samples = [torch.linspace(-1, 1, 16) * size for size in torch.linspace(0.5, 1, 16)]
+    model = Fn(lambda x: x[:8] + x[8:])
+    larger = torch.full([16], 0.55)  # Within the samples' range, and its sum is a fifth beyond theirs.
+    assert last_error(lower(model, samples, "8a8w"), model, (larger,)) < 0.02

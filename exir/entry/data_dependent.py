@@ -7,9 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from etnpu.exir.graph.op import Op, is_static
+
 _TYPICAL_SIZE = 2  # Any but 0 and 1 orders the dims alike.
+
+
+def has_data_dependent_size(node: Node) -> bool:
+    return any(free_unbacked_symbols(tensor) for tensor in Op(node).tensors if not is_static(tensor))
 
 
 def for_a_typical_size(dim_order_from_stride: Callable[..., Any]) -> Callable[..., Any]:

@@ -34,7 +34,7 @@ _KNOWN_TO_SYMPY = {"Mod", "Max", "Min"}
 def largest_size(size: int | torch.SymInt) -> int:
     """The most that `size` is for any allowed input, or a bound on that where there are too many inputs to try."""
     bound: int = eval_upper_bound(size)
-    if isinstance(size, int):
+    if isinstance(size, int) or size.node.shape_env is None:
         return bound
     expression, allowed = size.node.expr, size.node.shape_env.var_to_range
     functions = {type(call).__name__ for call in expression.atoms(sympy.Function)}

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from executorch.backends.cortex_m.quantizer.pattern_matcher import PatternMatcher
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from etnpu._compat.private.arm import stock
+from etnpu._compat.private.arm import mark_node_as_quantized, stock
 from etnpu._compat.private.torch import tree_leaves, tree_map
 from etnpu._compat.seam import Seam, applied, becomes
 from etnpu.backends.arm._passes.aten_pipeline import rewrite_aten
@@ -20,7 +21,7 @@ from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.ranges.wide_integers import needs_int64, restore_int64
 from etnpu.exir.graph.aliases import stored_values
 from etnpu.exir.graph.builder import Builder
-from etnpu.exir.graph.op import dtype_of, is_tensor, shape_of
+from etnpu.exir.graph.op import Op, dtype_of, is_tensor, shape_of
 
 aten = torch.ops.aten
 
@@ -53,6 +54,24 @@ def before_annotation(pipeline: Callable[[Any, GraphModule], GraphModule]) -> Ca
         return graph_module
 
     return transform
+
+
+def leaving_doubles(stock_annotate: Callable[[Any, GraphModule], GraphModule]) -> Callable[..., GraphModule]:
+    """Extends `TOSAQuantizer.annotate`, since Q nodes take no float64. It passes over what is marked as done."""
+
+    @functools.wraps(stock_annotate)
+    def annotate(quantizer: Any, model: GraphModule) -> GraphModule:
+        for node in model.graph.nodes:
+            if node.op != "output" and any(tensor.dtype == torch.float64 for tensor in Op(node).tensors):
+                mark_node_as_quantized(node, {}, None, False)
+                node.meta[PatternMatcher.Q_PATTERN_MATCHED_KEY] = True
+        model = stock_annotate(quantizer, model)
+        if outputs := model.graph.output_node().meta.get(Q_ANNOTATION_KEY):
+            specs = outputs.input_qspec_map.items()
+            outputs.input_qspec_map = {node: spec for node, spec in specs if dtype_of(node) != torch.float64}
+        return model
+
+    return annotate
 
 
 class ScalarsToAttributePass(stock.ScalarsToAttributePass):

@@ -9,7 +9,12 @@ import executorch.kernels.quantized  # noqa: F401  (registers the CPU Q/DQ kerne
 import torch
 from executorch import exir
 from executorch.backends.arm.ethosu import EthosUCompileSpec, EthosUPartitioner
-from executorch.backends.arm.quantizer import EthosUQuantizer, TOSAQuantizer, get_symmetric_quantization_config
+from executorch.backends.arm.quantizer import (
+    EthosUQuantizer,
+    TOSAQuantizer,
+    get_symmetric_a16w8_quantization_config,
+    get_symmetric_quantization_config,
+)
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
 from torch._higher_order_ops import executorch_call_delegate
@@ -22,6 +27,7 @@ from etnpu.exir.tests.toy import assert_matches, cpu_ops, delegates
 
 TOLERANCE = {"tosa-fp": 1e-4, "tosa-int": 0.06}
 TOSA_PROFILES = {"tosa-fp": "TOSA-1.0+FP", "tosa-int": "TOSA-1.0+INT"}
+CONFIGS = {"8a8w": get_symmetric_quantization_config, "16a8w": get_symmetric_a16w8_quantization_config}
 ETHOS_TARGETS = {"u55": "ethos-u55-128", "u85": "ethos-u85-256"}
 TOSA_OP_NAMES = {code: name for name, code in vars(Op.Op).items() if name.isupper()}
 # The tests use cumprod as an op that stays on the CPU, in one piece.
@@ -41,9 +47,9 @@ def fresh(inputs):
 
 
 @torch.no_grad()
-def quantize(module, inputs, mode, *, float_modules=(), config=None, trained=False, **options):
+def quantize(module, inputs, mode, *, float_modules=(), config=None, scheme="8a8w", trained=False, **options):
     quantizer = (TOSAQuantizer if mode in TOSA_PROFILES else EthosUQuantizer)(spec(mode), **options)
-    quantizer.set_global(config or get_symmetric_quantization_config(is_qat=trained))
+    quantizer.set_global(config or CONFIGS[scheme](is_qat=trained))
     for name in float_modules:
         quantizer.set_module_name(name, None)
     observed = (prepare_qat_pt2e if trained else prepare_pt2e)(

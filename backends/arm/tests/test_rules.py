@@ -128,6 +128,16 @@ def test_quantizing_keeps_int64_outputs_and_indices():
     check(module, (torch.randn(8), torch.randint(8, (3,))), "tosa-int")
 
 
+def test_doubles_are_not_quantized():
+    module = Fn(lambda x: ((x + x).softmax(1, torch.float64), (x.double() * 3).float().tanh()))
+    check(module, (torch.randn(2, 8),), "tosa-int")
+
+
+def test_a_write_whose_size_depends_on_the_data_runs_on_the_cpu():
+    module = Fn(lambda x, mask, row: (x + x).index_put((mask,), row, accumulate=True))
+    check(module, (torch.randn(5, 5), torch.arange(5) > 2, torch.randn(5)), "tosa-int")
+
+
 def shifted(x):
     y = x.sigmoid()
     y[..., :2] = y[..., :2] * 2 - 1

@@ -38,6 +38,7 @@ from etnpu.backends.arm.tosa.idle_nodes import find_idle_nodes, find_wires, idle
 from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.rewrite.driver import refusal
 from etnpu.exir.backend.resplit import find_regions, resplit
+from etnpu.exir.entry.data_dependent import has_data_dependent_size
 from etnpu.exir.graph.op import Op
 from etnpu.exir.graph.reasons import Reason, is_pinned
 from etnpu.exir.partition import tuple_producer
@@ -135,7 +136,9 @@ class _Planner:
                 supported = producer in members
             else:
                 is_op = node.op not in ("placeholder", "output")
-                supported = is_op and not is_pinned(node) and support.is_node_supported(submodules, node)
+                # Stock's checks compare sizes, which raises for those that the data decides.
+                may_ask = is_op and not is_pinned(node) and not has_data_dependent_size(node)
+                supported = may_ask and support.is_node_supported(submodules, node)
             if supported and (reason := refusal(Op(node), rules)):
                 supported, self.refused[node] = False, reason
             if supported:

@@ -26,6 +26,7 @@ _MASSIVE, _MASSIVE_SPREAD = 16, 0.01
 _NUMBERS = Tensor, int, float, set, torch.dtype
 _FEWEST_STEPS = 2**15
 _SPREADS = 4  # A spread is the way from the median sample's extreme to the farthest.
+_SPREADS_OF_8_BITS = 2
 
 
 def calibrate(prepared: GraphModule, samples: Iterable[Inputs]) -> None:
@@ -36,20 +37,23 @@ def calibrate(prepared: GraphModule, samples: Iterable[Inputs]) -> None:
         ends = torch.tensor(seen)
         if _is_plain(observer):
             observer(ends)
-        if len(seen) > 1 and observer.quant_max - observer.quant_min >= _FEWEST_STEPS:
-            _make_headroom(observer, ends, calibration.limits.get(observer, math.inf))
+        is_fine = observer.quant_max - observer.quant_min >= _FEWEST_STEPS
+        if len(seen) > 1 and (is_fine or observer in calibration.of_outputs):
+            spreads = _SPREADS if is_fine else _SPREADS_OF_8_BITS
+            _make_headroom(observer, ends, spreads, calibration.limits.get(observer, math.inf))
 
 
-def _make_headroom(observer: Any, ends: Tensor, limit: float) -> None:
-    """Widens a 16-bit range for inputs that calibration did not see. There a bit of precision costs less than clipping.
+def _make_headroom(observer: Any, ends: Tensor, spreads: int, limit: float) -> None:
+    """Widens a range for inputs that calibration did not see.
 
+    A bit of precision costs less than clipping in 16 bits, and at an output, where no later layer dilutes a clip.
     A tensor gets room in proportion to how much its extremes vary between samples. Massive activations, which a
     few tokens have and always alike, get next to none, since the ordinary values are short of codes already.
     """
     sizes = (ends * torch.tensor([-1, 1])).clamp(min=0)
     usual, most = sizes.median(0).values, sizes.amax(0)
     spread = torch.where(most > _MASSIVE * usual.max(), _MASSIVE_SPREAD * most, most - usual)
-    wider = (most + _SPREADS * spread).clamp(max=limit) * torch.tensor([-1, 1])
+    wider = (most + spreads * spread).clamp(max=limit) * torch.tensor([-1, 1])
     if wider.isfinite().all() and spread.any():
         observer(wider)
 
@@ -70,6 +74,8 @@ class _Calibration(Runner):
             n: None for n in self._observers if stored.is_weight(n.all_input_nodes[0])
         }
         self._repeats = {node for node in self._observers if self._sees_the_same_again(node)}
+        outputs = module.graph.output_node().all_input_nodes
+        self.of_outputs = {self._observers[node] for node in outputs if node in self._observers}
         self.limits: dict[Any, float] = {}
         for node, observer in self._observers.items():
             is_bounded = node in self._repeats or is_op(node.args[0], *_WITHIN_ONE)

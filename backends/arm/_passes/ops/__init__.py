@@ -6,7 +6,7 @@ from etnpu.backends.arm._passes.ops.registry import RULES, rules_for
 from etnpu.backends.transforms.ops import SHARED
 
 # Where two families have a rule for one op, the earlier is asked first.
-for _family in ("arithmetic", "attention", "types", "convolutions", "pools", "resizes", "layers"):
+for _family in ("arithmetic", "attention", "types", "convolutions", "pools", "resizes", "layers", "tables"):
     importlib.import_module(f"{__name__}.{_family}")
 
 # Stock lowers these as well or better.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -124,6 +126,20 @@ def euclidean_distance(x: Tensor, x2: Tensor, eps: float) -> Tensor:
 def expand_as(op: Op, build: Builder) -> Node:
     """The quantizer leaves it in float. It is an `expand`."""
     return build(aten.expand.default, op["self"], op.shape)
+
+
+@rule(
+    aten.logit.default,
+    when=lambda op: 0.5 < (op["eps"] or 0) < 1,
+    needs=[floats, static_shapes],
+    why=STOCK_BUG.wrong_values,
+    samples=[sample(lambda x: x.logit(0.6), distinct(3, 4), modes="tosa-fp tosa-int", whole=False)],
+)
+@formula
+def logit_with_crossed_bounds(x: Tensor, eps: float) -> Tensor:
+    """With an `eps` above 0.5, PyTorch gives two values, and stock's clamp only one. It is a comparison."""
+    size = math.log(eps / (1 - eps))
+    return (x < eps).to(x.dtype) * (2 * size) - size
 
 
 @rule(

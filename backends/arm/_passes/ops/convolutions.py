@@ -65,6 +65,26 @@ def _with_zeros_between(build: Builder, x: Node, dim: int, factor: int, size: in
 
 @rule(
     aten.conv_transpose2d,
+    when=lambda op: op["groups"] > 1 and shape_of(op["weight"])[:2] != [op["groups"], 1],
+    needs=[static_shapes, floats],
+    at=Stage.ANNOTATION,
+    why=STOCK_BUG.exception,
+    samples=[
+        sample(operator.call, (1, 4, 4, 4), layer=lambda: nn.ConvTranspose2d(4, 8, 3, 2, groups=2), modes="u55 u85"),
+        sample(operator.call, (4, 4, 4), layer=lambda: nn.ConvTranspose2d(4, 4, 3, groups=2), modes="u85"),
+    ],
+)
+@formula
+def grouped_transposed_conv(x: Tensor, weight: Tensor, bias: Any, groups: int, op: Op) -> Tensor:
+    """The quantizer takes its input channels for its output channels. Each group is a convolution of its own."""
+    window = {name: op[name] for name in ("stride", "padding", "output_padding", "dilation")}
+    biases = [None] * groups if bias is None else bias.chunk(groups)
+    parts = zip(x.chunk(groups, -3), weight.chunk(groups), biases)
+    return torch.cat([F.conv_transpose2d(*part, **window) for part in parts], -3)
+
+
+@rule(
+    aten.conv_transpose2d,
     when=lambda op: per_dim(op["stride"], 2) not in ([1, 1], [2, 2]),
     needs=[static_shapes, Need("no dilation", lambda op: per_dim(op["dilation"], 2) == [1, 1])],
     at=Stage.ANNOTATION,

@@ -1,7 +1,7 @@
 """Every attribute that etnpu changes for ExecuTorch's Arm backend, once that is imported."""
 
 from etnpu._compat.seam import Seam, becomes
-from etnpu.backends.arm._passes.annotation import before_annotation
+from etnpu.backends.arm._passes.annotation import before_annotation, leaving_doubles
 from etnpu.backends.arm._passes.layout_pipeline import only_where_sound
 from etnpu.backends.arm._passes.ops import RULES as RULES
 from etnpu.backends.arm._passes.ops.int64_range import marking_wide_constants
@@ -16,6 +16,7 @@ _MANAGER = "executorch.backends.arm._passes.arm_pass_manager:ArmPassManager"
 SEAMS: list[Seam] = [
     Seam("executorch.backends.arm.tosa.partitioner:TOSAPartitioner._tag_module", becomes(tag_module)),
     Seam(f"{_MANAGER}.transform_for_annotation_pipeline", before_annotation),
+    Seam("executorch.backends.arm.quantizer.arm_quantizer:TOSAQuantizer.annotate", leaving_doubles),
     Seam(f"{_MANAGER}._transform", with_our_passes),
     Seam(f"{_ETHOS}.preprocess", keeping_figures),
     Seam(f"{_ETHOS}._compile_tosa_flatbuffer", within_budget),
