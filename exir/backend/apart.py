@@ -6,8 +6,8 @@ Running out of memory is no crash of the code that it befalls, and is a MemoryEr
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import io
 import os
 import pickle
 import re
@@ -16,6 +16,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from etnpu.exir.backend import output
@@ -26,6 +27,7 @@ Result = TypeVar("Result")
 Tell = Callable[[Any], None]
 
 _PR_SET_PDEATHSIG = 1
+_PIPE_BYTES = 2**20
 _NEWS, _RESULT, _ERROR = range(3)
 _WIDE_UNSIGNED = ("torch.uint16", "torch.uint32", "torch.uint64")
 
@@ -86,6 +88,7 @@ def in_child(work: Callable[[Tell], Result], listen: Tell) -> Result:
         return work(listen)
     output.flush()
     parent, (reading, writing) = os.getpid(), os.pipe()
+    _widen(writing)
     with open(reading, "rb") as receiver, open(writing, "wb") as sender:
         if not (child := os.fork()):
             _serve(work, sender, parent)
@@ -105,6 +108,14 @@ def in_child(work: Callable[[Tell], Result], listen: Tell) -> Result:
     if message[0] == _ERROR:
         raise _unpacked(*message[1])
     return message[1]
+
+
+def _widen(pipe: int) -> None:
+    """The usual 64 KB make the two processes take turns a thousand times for a small model."""
+    import fcntl
+
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux can, and within a limit for each user.
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _receive(receiver: BinaryIO) -> tuple[int, Any] | None:
@@ -130,8 +141,9 @@ class _Pickler(pickle.Pickler):
 
 def _serve(work: Callable[[Tell], Any], sender: BinaryIO, parent: int) -> NoReturn:
     def send(kind: int, value: Any) -> None:
-        _Pickler(message := io.BytesIO()).dump((kind, value))
-        sender.write(message.getbuffer())
+        parts: list[bytes] = []  # All or nothing is sent, and a compiled blob is not copied on the way.
+        _Pickler(SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL).dump((kind, value))
+        sender.writelines(parts)
         sender.flush()
 
     try:

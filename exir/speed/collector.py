@@ -8,7 +8,8 @@ from collections.abc import Iterator
 _YOUNG_OBJECTS = 20_000
 # Each retrace leaves a dead graph, which is a cycle. The older generations must keep their pace, or those pile up.
 _OLDER_COLLECTIONS = (1, 4)
-_MOST_GROWTH = 1.1  # of the peak memory, between two collections of everything
+# Between two collections of everything, the peak memory may grow by this factor, and by as much as a small model needs.
+_MOST_GROWTH, _FREE_KILOBYTES = 1.1, 2**18
 _peak_at_last_collection = 0
 _user_freezes = False
 
@@ -38,7 +39,7 @@ def collecting_new_objects() -> Iterator[None]:
             import resource
 
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            if peak > _MOST_GROWTH * _peak_at_last_collection:
+            if peak > _MOST_GROWTH * _peak_at_last_collection + _FREE_KILOBYTES:
                 gc.collect()
                 _peak_at_last_collection = peak
             gc.freeze()

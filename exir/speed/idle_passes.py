@@ -1,6 +1,7 @@
-"""Skips those of `to_edge`'s passes that would rebuild the graph and find nothing to change.
+"""Skips passes that would find nothing to change.
 
-Only there: a rebuild also renames nodes and refreshes their values, and in `to_edge` the passes around do both.
+One that rebuilds the graph is skipped only in `to_edge`: a rebuild also renames nodes and refreshes their values, and
+there the passes around it do both.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import torch
 from executorch.exir import passes
 from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
 from executorch.exir.passes.remove_mixed_type_operators import RemoveMixedTypeOperators
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 
 from etnpu._compat.private.torch import schema_of
@@ -78,3 +79,15 @@ def listing_unless_idle(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def making_unless_idle(make_pass: Callable[[], Pass]) -> Callable[[], Pass]:
     return lambda: unless_idle(make_pass())
+
+
+def unless_all_are_read(stock: Callable[..., bool]) -> Callable[..., bool]:
+    """Extends `Graph.eliminate_dead_code`, which lints the graph and asks each node for its effects."""
+
+    def eliminate_dead_code(graph: Graph, is_impure_node: Callable[[Node], bool] | None = None) -> bool:
+        module = graph.owning_module
+        has_subgraphs = module is not None and any(isinstance(child, GraphModule) for child in module.children())
+        are_read = all(node.users or node.op in ("placeholder", "output") for node in graph.nodes)
+        return False if are_read and not has_subgraphs and is_impure_node is None else stock(graph, is_impure_node)
+
+    return eliminate_dead_code

@@ -66,6 +66,7 @@ class PassManager(QnnPassManager):
         chosen = [each for each in super().get_preprocess_passes(use_mha2sha) if each not in done]
         return cls._in_effect(chosen, pass_order.PREPROCESS)
 
+    @sped_up(QNN_SPEEDUPS)
     def get_to_edge_transform_passes(
         self,
         exported_program: ExportedProgram,
@@ -174,6 +175,7 @@ def _copying(manager: Any) -> type:
     class Copying(manager):
         _original = _copy = None
 
+        @sped_up(QNN_SPEEDUPS)
         def transform_for_export_pipeline(self, exported_program: ExportedProgram) -> ExportedProgram:
             self._original, self._copy = exported_program, copy_without_weights(exported_program)
             return super().transform_for_export_pipeline(self._copy)

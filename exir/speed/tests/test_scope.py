@@ -149,7 +149,7 @@ def test_old_garbage_waits_only_until_the_process_grows(monkeypatch):
 
     monkeypatch.setattr(gc, "get_freeze_count", lambda: 0)
     monkeypatch.setattr(collector, "_user_freezes", False)
-    for peak, is_collected in ((float("inf"), False), (0, True)):
+    for peak, is_collected in ((float("inf"), False), (-float("inf"), True)):
         monkeypatch.setattr(collector, "_peak_at_last_collection", peak)
         gc.collect()
         old = garbage()

@@ -98,6 +98,7 @@ def skipped_idle_passes() -> list[Seam]:
     return [
         Seam(f"{_EXIR}:_get_aten_to_edge_passes", idle_passes.listing_unless_idle),
         Seam(f"{_EXIR}:MemoryFormatOpsPass", idle_passes.making_unless_idle),
+        Seam("torch.fx:Graph.eliminate_dead_code", idle_passes.unless_all_are_read),
     ]
 
 
