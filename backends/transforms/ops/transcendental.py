@@ -35,8 +35,9 @@ def angle(y: Tensor, x: Tensor) -> Tensor:
     turn = (torch.minimum(across, up) / torch.maximum(across, up).clamp(min=TINY)).atan()
     turn = torch.where(up > 0, turn, 0.0)  # Quantized, 0 / 0 is anything.
     turn = torch.where(up > across, math.pi / 2 - turn, turn)
-    turn = torch.where(x < 0, math.pi - turn, turn)
-    return torch.where(y < 0, -turn, turn)
+    side = torch.where(y < 0, -1.0, 1.0).to(turn.dtype)  # A fourth choice in a row can crash V68's compiler.
+    turn = turn * side
+    return torch.where(x < 0, side * math.pi - turn, turn)
 
 
 def log_of_summed_exps(a: Tensor, b: Tensor) -> Tensor:
