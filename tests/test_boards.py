@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt
 import etnpu
 from etnpu.backends.arm.tests import harness
 from etnpu.backends.arm.vela_config import VelaConfig
-from etnpu.exir.tests.toy import Net
+from etnpu.exir.tests.toy import Fn, Net
 
 NAMES = "Ethos_U55_High_End_Embedded", "Shared_Sram"
 ARMS = (resources.files("ethosu") / "config_files/Arm/vela.ini").read_text()
@@ -127,4 +127,11 @@ def test_an_op_that_vela_lacks_runs_on_the_cpu():
     model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ConvTranspose2d(4, 8, 2, 2)).eval(), torch.randn(1, 4, 8, 8)
     with pytest.warns(UserWarning, match="could not run on NPU"):
         result = etnpu.lower(model, (x,), soc="ethos-u55-128", quantize="16a8w", calibration=[x])
+    assert result.verification and len(result.report.delegates) == 1
+
+
+def test_doubles_stay_on_the_cpu():
+    x = torch.randn(4, 8)
+    model = Fn(lambda x: (x + x).softmax(1, torch.float64))
+    result = etnpu.lower(model, x, soc="ethos-u85-256", quantize="8a8w", calibration=[x])
     assert result.verification and len(result.report.delegates) == 1

@@ -29,7 +29,8 @@ def planned_quantizer(quantizer: arm.TOSAQuantizer, scheme: str) -> arm.TOSAQuan
     for other in (*SCHEMES, FLOAT):
         if other != scheme:
             quantizer.set_node_finder(None if other == FLOAT else _config(other), _WithFormat(Format(other), default))
-    return quantizer.add_quantizer(_Tables(default))
+    quantizer.add_quantizer(_Tables(default))
+    return quantizer
 
 
 def _config(scheme: str) -> QuantizationConfig:

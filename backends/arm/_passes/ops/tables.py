@@ -10,11 +10,13 @@ from etnpu.backends.arm._passes.ops.registry import unfixable
 from etnpu.backends.transforms.rewrite.rule import cpu
 from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
+from etnpu.exir.graph.kinds import Kind
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
 
 _BELOW_STEPS = functools.partial(torch.arange, -8.01, 9)
+_STEPS = aten.floor, aten.ceil, aten.round
 _CODES_BETWEEN_ENTRIES = 128
 # The largest error, as a share of the result's range. Norms and softmaxes hold the last two, and should stay whole.
 _BEARABLE = {
@@ -29,7 +31,8 @@ def _reads_16_bits(op: Op) -> bool:
 
 
 @unfixable(
-    *(aten.floor, aten.ceil, aten.round, aten.remainder.Scalar),
+    *_STEPS,
+    aten.remainder.Scalar,
     otherwise=cpu("a 16-bit table makes a slope of each step"),
     why=MISSING_FORM.wrong_values,
     samples=[sample(lambda x: x - x.floor(), _BELOW_STEPS, modes="u85", scheme="16a8w", whole=False)],
@@ -37,6 +40,12 @@ def _reads_16_bits(op: Op) -> bool:
 def steps_in_16_bits(op: Op) -> bool:
     """Near each step, a 16-bit table gives values between the two that are possible."""
     return _reads_16_bits(op)
+
+
+def _is_rounded(op: Op) -> bool:
+    """As a quotient is in `//` and `%`, where the least error can make a whole step."""
+    readers = map(Op, op.node.users)
+    return any(each.is_(*_STEPS) or (each.is_(aten.mul, Kind.CONVERSION) and _is_rounded(each)) for each in readers)
 
 
 @unfixable(
@@ -50,6 +59,8 @@ def pole_in_16_bits(op: Op) -> bool:
     source, result = op.source.encoding, op.encoding
     if not (source and result and _reads_16_bits(op)):
         return False
+    if op.is_(aten.reciprocal) and _is_rounded(op):
+        return True
     function, top = op.aten.overloadpacket, max(map(abs, result.range))
     exact = function(source.decode(torch.arange(-(2**15), 2**15 + 1)))
     entries = result.round(exact[::_CODES_BETWEEN_ENTRIES].nan_to_num(0.0))
