@@ -1,7 +1,8 @@
 """The sizes for which the memory of dynamic tensors is planned.
 
 ExecuTorch bounds each operand of a size on its own. For a size such as `n // (n // 8)`, which a split into windows
-gives, that is many times too large, and the product of a few such sizes cannot be allocated.
+gives, that is many times too large, and the product of a few such sizes cannot be allocated. Where it finds no bound,
+it takes the example's size, and larger inputs fail.
 """
 
 from __future__ import annotations
@@ -31,21 +32,21 @@ _FUNCTIONS = {"FloorDiv": np.floor_divide, "CleanDiv": np.floor_divide, "PythonM
 _KNOWN_TO_SYMPY = {"Mod", "Max", "Min"}
 
 
-def largest_size(size: int | torch.SymInt) -> int:
+def largest_size(size: Any) -> int:
     """The most that `size` is for any allowed input, or a bound on that where there are too many inputs to try."""
-    bound: int = eval_upper_bound(size)
-    if isinstance(size, int) or size.node.shape_env is None:
-        return bound
+    ranges = _ranges_to_try(size) if isinstance(size, torch.SymInt) else None
+    return _largest_value(size.node.expr, ranges) if ranges else eval_upper_bound(size)
+
+
+def _ranges_to_try(size: Any) -> tuple[tuple[sympy.Symbol, int, int], ...] | None:
     expression, allowed = size.node.expr, size.node.shape_env.var_to_range
     functions = {type(call).__name__ for call in expression.atoms(sympy.Function)}
-    ranges = [(symbol, allowed[symbol].lower, allowed[symbol].upper) for symbol in expression.free_symbols]
+    ranges = tuple((symbol, allowed[symbol].lower, allowed[symbol].upper) for symbol in expression.free_symbols)
     if not functions or functions - {*_FUNCTIONS, *_KNOWN_TO_SYMPY}:
-        return bound
+        return None
     if not all(isinstance(end, sympy.Integer) for _, *ends in ranges for end in ends):
-        return bound
-    if math.prod(int(high - low) + 1 for _, low, high in ranges) > _MOST_COMBINATIONS:
-        return bound
-    return min(bound, _largest_value(expression, tuple(ranges)))
+        return None
+    return ranges if math.prod(int(high - low) + 1 for _, low, high in ranges) <= _MOST_COMBINATIONS else None
 
 
 @functools.lru_cache(maxsize=1024)

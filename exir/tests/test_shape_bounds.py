@@ -43,3 +43,8 @@ def test_too_many_inputs_to_try_get_the_usual_bound():
     height, width = sizes_up_to(10**6, 10**6)
     size = STEPS["windows"](height * width, None, 8)
     assert largest_size(size) == eval_upper_bound(size)
+
+
+def test_a_divisor_that_could_be_zero_still_gives_a_size():
+    (size,) = sizes_up_to(40)
+    assert largest_size(size // (size // 8)) == 15
