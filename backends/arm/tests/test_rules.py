@@ -138,6 +138,10 @@ def test_a_write_whose_size_depends_on_the_data_runs_on_the_cpu():
     check(module, (torch.randn(5, 5), torch.arange(5) > 2, torch.randn(5)), "tosa-int")
 
 
+def test_a_16_bit_log_softmax_stays_whole():
+    check_and_run(Fn(lambda x: x.log_softmax(1)), (torch.randn(4, 100) / 2,), "u85", scheme="16a8w")
+
+
 def shifted(x):
     y = x.sigmoid()
     y[..., :2] = y[..., :2] * 2 - 1

@@ -48,6 +48,17 @@ def _is_rounded(op: Op) -> bool:
     return any(each.is_(*_STEPS) or (each.is_(aten.mul, Kind.CONVERSION) and _is_rounded(each)) for each in readers)
 
 
+def _reads_a_softmax_sum(op: Op) -> bool:
+    """That is at least 1, which a symmetric encoding does not show."""
+    for step in (aten.sum, aten.exp, aten.sub):
+        op = op.source
+        while op.is_(Kind.CONVERSION):
+            op = op.source
+        if not op.is_(step):
+            return False
+    return True
+
+
 @unfixable(
     *_BEARABLE,
     otherwise=cpu("a 16-bit table is too coarse near this function's pole"),
@@ -62,8 +73,10 @@ def pole_in_16_bits(op: Op) -> bool:
     if op.is_(aten.reciprocal) and _is_rounded(op):
         return True
     function, top = op.aten.overloadpacket, max(map(abs, result.range))
-    exact = function(source.decode(torch.arange(-(2**15), 2**15 + 1)))
+    operands = source.decode(torch.arange(-(2**15), 2**15 + 1))
+    exact = function(operands)
     entries = result.round(exact[::_CODES_BETWEEN_ENTRIES].nan_to_num(0.0))
     lines = torch.nn.functional.interpolate(entries[None, None], len(exact), mode="linear", align_corners=True)
     was_seen = exact.abs() <= top  # Calibration met no operand that is closer to the pole.
+    was_seen &= operands >= (1 if _reads_a_softmax_sum(op) else -torch.inf)
     return bool(((lines.flatten() - exact)[was_seen].abs() > _BEARABLE[function] * top).any())
