@@ -93,8 +93,6 @@ class Results:
                         result = _make(known, mode)
                     elif target is operator.getitem and _is_static_item(*inputs[0]):
                         result = operator.getitem(*inputs[0])
-                    elif target is executorch_call_delegate and (known := _results_of(*inputs[0])):
-                        result = _make(known, mode)
                 if result is not None:
                     node = _add_node(export_pass.tracer, wrapper, target, (args, kwargs), meta.data, result)
                     return wrapper(result, Proxy(node, export_pass.tracer))
@@ -110,28 +108,12 @@ class Results:
 
 def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     op = _pure_op(target) if isinstance(target, Hashable) else None
-    if target is executorch_call_delegate:
+    if target is executorch_call_delegate:  # Its fake kernel runs the delegate's whole graph.
         op, args = args[0].original_module, args[1:]
     try:
         return None if op is None else (call_key(op, args, kwargs), _torch_settings())
     except NotStatic:
         return None
-
-
-def _results_of(delegate: Any, *arguments: Any) -> Result | None:
-    """A delegate's fake kernel would run its whole graph, which knows its results for the arguments that it had."""
-    program = delegate.original_module
-    signature, graph = program.graph_signature, program.graph
-    inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder") if node.name in signature.user_inputs]
-    results = [getattr(node, "meta", {}).get("val") for node in graph.output_node().args[0]]
-    try:
-        is_same = [Layout.of(each)[:5] for each in inputs] == [Layout.of(each)[:5] for each in arguments]
-    except NotStatic:
-        return None
-    layouts = _describe(results, inputs) if is_same and len(results) == len(signature.user_outputs) else None
-    if not isinstance(layouts, list) or any(each.requires_grad for each in arguments):
-        return None
-    return tuple(layout._replace(requires_grad=False) for layout in layouts)
 
 
 def _is_static_item(sequence: Any, index: Any) -> bool:

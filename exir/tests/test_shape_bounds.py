@@ -5,7 +5,7 @@ from executorch.exir.sym_util import eval_upper_bound
 from hypothesis import given, settings, strategies as st
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, constrain_range
 
-from etnpu.exir.passes.shape_bounds import largest_size
+from etnpu.exir.entry.shape_bounds import largest_size
 
 STEPS = {
     "pad": lambda size, other, n: size + (n - size % n) % n,

@@ -7,8 +7,8 @@ import torch
 from etnpu._backends import backend_of
 from etnpu._compat.seam import EntryPointSeam, EntrySeam, Seam, becomes
 from etnpu.exir.entry import data_dependent, entry_points, partitioner_chain
+from etnpu.exir.entry.shape_bounds import with_largest_sizes
 from etnpu.exir.graph import stored as weights
-from etnpu.exir.passes.shape_bounds import with_largest_sizes
 from etnpu.exir.speed.scope import sped_up
 from etnpu.exir.speed.speedups import SPEEDUPS
 from etnpu.exir.state.serialization import with_state
