@@ -10,7 +10,7 @@ _YOUNG_OBJECTS = 20_000
 _OLDER_COLLECTIONS = (1, 4)
 # Between two collections of everything, the peak memory may grow by this factor, and by as much as a small model needs.
 _MOST_GROWTH, _FREE_KILOBYTES = 1.1, 2**18
-_peak_at_last_collection = 0
+_peak_at_last_collection = 2**20  # A process of a gigabyte is mostly modules, which take half a second to walk.
 _user_freezes = False
 
 

@@ -42,11 +42,13 @@ class Layout(NamedTuple):
             raise NotStatic
         return _layout(value, value.fake_device)
 
-    def make(self, mode: FakeTensorMode) -> FakeTensor:
-        """A new tensor with storage of its own, as an op would return."""
+    def make(self, mode: FakeTensorMode, base: FakeTensor | None = None) -> FakeTensor:
+        """A new tensor as an op would return it, with storage of its own or in that of `base`."""
         with DisableTorchDispatch(), DisablePythonDispatcher():
             empty = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
-            if self.offset:
+            if base is not None:
+                empty.set_(base.untyped_storage(), self.offset, self.shape, self.stride)
+            elif self.offset:
                 elements = self.offset + empty.untyped_storage().nbytes() // self.dtype.itemsize
                 empty = empty.new_empty(elements).as_strided(self.shape, self.stride, self.offset)
             tensor = FakeTensor(mode, empty, self.device)

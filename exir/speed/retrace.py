@@ -19,57 +19,11 @@ from torch.fx import Node, Proxy, traceback as fx_traceback
 from torch.fx.node import map_aggregate
 
 from etnpu._compat.private.exir import EdgeOpOverload, edge_to_aten
-from etnpu._compat.private.torch import (
-    COPY_META_FIELDS,
-    FakeTensor,
-    OpOverload,
-    has_symbolic_sizes,
-    schema_of,
-    storage_id,
-    target_name,
-    tree_leaves,
-)
-from etnpu.exir.speed.fake_values import Layout, NotStatic, call_key
+from etnpu._compat.private.torch import COPY_META_FIELDS, FakeTensor, OpOverload, has_symbolic_sizes, target_name
+from etnpu.exir.speed.fake_calls import Result, described, is_pure, made, torch_settings
+from etnpu.exir.speed.fake_values import NotStatic, call_key
 
-# Fake kernels elsewhere may read more than their arguments. Arm's read the TOSA specification in force.
-_NAMESPACES = ("aten", "dim_order_ops", "quantized_decomposed")
-_DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _INHERITED = frozenset([*COPY_META_FIELDS, "stack_trace"])
-
-Result = Layout | tuple[Layout, ...] | list[Layout]
-
-
-@functools.cache
-def _pure_op(target: Any) -> OpOverload | None:
-    op = edge_to_aten(target) if isinstance(target, EdgeOpOverload) else target
-    if not isinstance(op, OpOverload) or op.namespace not in _NAMESPACES:
-        return None
-    aliases = any(value.alias_info for value in (*schema_of(op).arguments, *schema_of(op).returns))
-    return None if aliases or _DEPENDS_ON_DATA.intersection(op.tags) else op
-
-
-def _torch_settings() -> Hashable:
-    return torch.is_grad_enabled(), torch.get_default_dtype(), torch.is_autocast_enabled("cpu")
-
-
-def _describe(result: Any, inputs: Any) -> Result | None:
-    """None unless new tensors of these layouts are as good as `result`."""
-    is_sequence = type(result) in (tuple, list)
-    outputs = list(result) if is_sequence else [result]
-    try:
-        layouts = [Layout.of(output) for output in outputs]
-    except NotStatic:
-        return None
-    if any(output.constant is not None for output in outputs):
-        return None
-    fakes = [value for value in tree_leaves(inputs) if isinstance(value, FakeTensor)]
-    if any(
-        storage_id(output.untyped_storage()) == storage_id(fake.untyped_storage())
-        for output in outputs
-        for fake in fakes
-    ):
-        return None
-    return type(result)(layouts) if is_sequence else layouts[0]
 
 
 class Results:
@@ -90,7 +44,7 @@ class Results:
                     inputs = map_aggregate((args, kwargs), data)
                     key = _key(target, *inputs)
                     if (known := self._known.get(key)) is not None:
-                        result = _make(known, mode)
+                        result = made(known, mode)
                     elif target is operator.getitem and _is_static_item(*inputs[0]):
                         result = operator.getitem(*inputs[0])
                 if result is not None:
@@ -98,7 +52,7 @@ class Results:
                     return wrapper(result, Proxy(node, export_pass.tracer))
                 value = stock(export_pass, kind, target, args, kwargs, meta)
                 if key is not None and key not in self._known:
-                    self._known[key] = _describe(value.data, inputs)
+                    self._known[key] = described(value.data, inputs)
                 return value
 
             return fx
@@ -106,12 +60,18 @@ class Results:
         return extend
 
 
+@functools.cache
+def _pure_op(target: Any) -> OpOverload | None:
+    op = edge_to_aten(target) if isinstance(target, EdgeOpOverload) else target
+    return op if is_pure(op) and not op.is_view else None
+
+
 def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     op = _pure_op(target) if isinstance(target, Hashable) else None
     if target is executorch_call_delegate:  # Its fake kernel runs the delegate's whole graph.
         op, args = args[0].original_module, args[1:]
     try:
-        return None if op is None else (call_key(op, args, kwargs), _torch_settings())
+        return None if op is None else (call_key(op, args, kwargs), torch_settings())
     except NotStatic:
         return None
 
@@ -119,11 +79,6 @@ def _key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable
 def _is_static_item(sequence: Any, index: Any) -> bool:
     item = sequence[index] if isinstance(sequence, tuple | list) and type(index) is int else None
     return type(item) is FakeTensor and not has_symbolic_sizes(item)
-
-
-def _make(result: Result, mode: Any) -> Any:
-    container: Any = type(result)
-    return result.make(mode) if isinstance(result, Layout) else container(item.make(mode) for item in result)
 
 
 def _add_node(tracer: Any, wrapper: type, target: Any, arguments: Any, meta: dict[str, Any], result: Any) -> Node:

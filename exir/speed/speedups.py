@@ -10,6 +10,8 @@ SPEEDUPS = (
     "templated_functionalization",
     "skipped_idle_passes",
     "remembered_retrace",
+    "remembered_fakes",
+    "quick_lookups",
     "local_carving",
     "batched_insertion",
 )

@@ -19,6 +19,7 @@ from etnpu.backends.qualcomm.builders.op_scatter_elements import ScatterElements
 from etnpu.backends.qualcomm.partition import estimate, search
 from etnpu.backends.qualcomm.quantizer import quantizer, shared_encoding
 from etnpu.backends.qualcomm.utils import sdk
+from etnpu.backends.qualcomm.utils.speed import decoding_once
 from etnpu.exir.graph.stored import lift_constants
 
 _QNN = "executorch.backends.qualcomm"
@@ -32,6 +33,7 @@ _BACKEND = f"{_QNN}.qnn_preprocess:QnnBackend"
 SEAMS: list[Seam] = [
     # The SDK and the partitioner
     Seam(f"{_QNN}.utils.qnn_sdk_setup:_setup_qnn_sdk_locked", becomes(sdk.ensure_sdk)),
+    Seam(f"{_QNN}.serialization.qc_schema_serialize:_convert_to_object", decoding_once),
     Seam(f"{_PARTITIONER}.partition", becomes(search.partition)),
     Seam(f"{_PARTITIONER}.ops_to_not_decompose", estimate.with_estimate),
     # The quantizer

@@ -3,7 +3,7 @@
 Each function lists the seams of the speed-up of its name, with fresh caches.
 """
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from executorch.exir import pass_base
@@ -15,8 +15,10 @@ from etnpu.exir.speed import (
     carving,
     decomposition,
     delegate_insertion,
+    fake_calls,
     functionalization,
     idle_passes,
+    lookups,
     op_registry,
     retrace,
     unlifting,
@@ -30,6 +32,7 @@ from etnpu.exir.speed.signature_cache import Tables
 _AVAILABLE = "etnpu.exir.speed.scope:AVAILABLE"
 _API = "executorch.exir.backend.backend_api"
 _EXIR = "executorch.exir.program._program"
+_PASSES = "executorch.exir.passes"
 _QNN = "executorch.backends.qualcomm"
 _PROGRAM = "torch.export.exported_program"
 _SIGNATURE = "torch.export.graph_signature"
@@ -65,6 +68,7 @@ def one_registry_scan() -> list[Seam]:
         Seam("torch.export.decomp_utils:_collect_all_valid_cia_ops", partial(op_registry.listing_once, gate)),
         Seam(f"{_PROGRAM}:_collect_all_valid_cia_ops", partial(op_registry.listing_once, gate)),
         Seam("torch._export.utils:_materialize_cpp_cia_ops", gate.guard(op_registry.materialize_once)),
+        Seam("torch._export.utils:_check_valid_to_preserve", cache),
     ]
 
 
@@ -107,6 +111,17 @@ def remembered_retrace() -> list[Seam]:
     return [
         Seam("executorch.exir.pass_base:_ExportPassBase._fx", remembering(pass_base.ProxyValue)),
         Seam("torch._export.pass_base:_ExportPassBaseDeprecatedDoNotUse._fx", remembering(torch_pass_base.ProxyValue)),
+    ]
+
+
+def remembered_fakes() -> list[Seam]:
+    return [Seam("torch._subclasses.fake_tensor:FakeTensorMode.dispatch", fake_calls.remembering)]
+
+
+def quick_lookups() -> list[Seam]:
+    return [
+        Seam(f"{_PASSES}.convert_constant_dim_order_pass:dim_order_from_stride", lookups.once_for_each_layout),
+        Seam("executorch.exir.pass_manager:_get_updated_range_constraints", lookups.unless_without_symbols),
     ]
 
 
@@ -154,6 +169,8 @@ _FOR_ALL = (
     templated_functionalization,
     skipped_idle_passes,
     remembered_retrace,
+    remembered_fakes,
+    quick_lookups,
     local_carving,
     batched_insertion,
 )
