@@ -15,9 +15,8 @@ from torch.fx.experimental.proxy_tensor import extract_val
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from etnpu._compat.private.torch import COPY_META_FIELDS, FakeTensorMode, OpOverload, TrainingIRVerifier, tree_leaves
-from etnpu.exir.graph.kinds import Kind, is_op
 from etnpu.exir.graph.stored import user_inputs, user_results
-from etnpu.exir.speed.fake_values import Layout, call_key
+from etnpu.exir.speed.scope import sped_up
 
 _KEPT_NOTES = (*COPY_META_FIELDS, "stack_trace")
 _PREFIXES = {InputKind.PARAMETER: "p", InputKind.BUFFER: "b", InputKind.CONSTANT_TENSOR: "c"}
@@ -34,6 +33,7 @@ def is_plain(module: GraphModule, program: ExportedProgram, values: list[Any]) -
     )
 
 
+@sped_up(["remembered_fakes"])
 def lifted(module: GraphModule, program: ExportedProgram, values: list[Any], example: Any) -> ExportedProgram:
     """It is called as `program` is. `values` are the inputs of `example`, in the program's order."""
     graph, mode = Graph(), FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
@@ -61,7 +61,7 @@ def lifted(module: GraphModule, program: ExportedProgram, values: list[Any], exa
     for old, new in copies.items():
         new.meta |= {"custom": copy.copy(old.meta["custom"])} if "custom" in old.meta else {}
     with mode, torch.no_grad():
-        _copy_ops(module.graph, graph, copies, mode)
+        _copy_ops(module.graph, graph, copies)
     results = [copies[each] for each in tree_leaves(module.graph.output_node().args[0])]
     graph.output(tuple(results))
     outputs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(each.name), None) for each in results]
@@ -89,19 +89,13 @@ def _stored(module: GraphModule) -> dict[InputKind, dict[str, Any]]:
     return found
 
 
-def _copy_ops(source: Graph, graph: Graph, copies: dict[Node, Node], mode: FakeTensorMode) -> None:
-    """Each gets a fresh fake value. A Q or DQ is slow to evaluate, and those of one shape give the same."""
-    conversions: dict[Any, Layout] = {}
+def _copy_ops(source: Graph, graph: Graph, copies: dict[Node, Node]) -> None:
+    """Each gets a fresh fake value."""
     values: dict[Node, Any] = {old: extract_val(new.meta["val"]) for old, new in copies.items()}
     for old in (node for node in source.nodes if node.op == "call_function"):
         op: Any = old.target
         new = copies[old] = graph.node_copy(old, copies.__getitem__)
         new.meta = {key: copy.copy(old.meta[key]) for key in _KEPT_NOTES if key in old.meta}
         args, kwargs = map_arg((old.args, old.kwargs), values.__getitem__)
-        if is_op(old, Kind.PER_TENSOR) and args[0].constant is None:
-            if (key := call_key(op, args, kwargs)) not in conversions:
-                conversions[key] = Layout.of(op(*args, **kwargs))
-            values[old] = conversions[key].make(mode)
-        else:
-            values[old] = op(*args, **kwargs)
+        values[old] = op(*args, **kwargs)
         new.meta["val"] = extract_val(values[old])  # A later op may change the tensor's shape in place.

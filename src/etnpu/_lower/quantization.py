@@ -25,6 +25,8 @@ from etnpu._reexport import export_like
 from etnpu._runner import FromState, Inputs, Picked, as_inputs
 from etnpu._simulation import State
 from etnpu.backends.transforms.precision.formats import FLOAT, format_of
+from etnpu.exir.speed.scope import sped_up
+from etnpu.exir.speed.speedups import SPEEDUPS
 
 
 def quantize(job: Job, programs: Programs) -> Prepared:
@@ -51,6 +53,7 @@ def first_plan(job: Job) -> Plan:
     return plan if settings.block_size is None else dataclasses.replace(plan, block_size=settings.block_size)
 
 
+@sped_up(SPEEDUPS)
 def workbench(
     job: Job, name: str, program: ExportedProgram, start: Plan, states: Sequence[State] = ()
 ) -> tuple[Workbench, Sequence[Inputs]]:
@@ -78,6 +81,7 @@ def workbench(
     return bench, as_inputs(program, method.evaluation) or held_out
 
 
+@sped_up(SPEEDUPS)
 def converted(job: Job, programs: Programs, calibrated: Mapping[str, Calibrated]) -> Prepared:
     modules = {name: each.convert() for name, each in calibrated.items()}
     share_state(modules, programs)
