@@ -236,3 +236,22 @@ def test_a_pad_joins_its_convolution(pad):
     check_and_run(model, (x,), "u85")
     cycles = [etnpu.report(lower(each, (x,), "u85")).estimated_cycles for each in (model, model[1])]
     assert cycles[0] < 1.1 * cycles[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (torch.reciprocal, torch.linspace(0.1, 10, 512)),
+        (lambda x: (x - x.flip(0)).exp().sum(1).log(), torch.linspace(-1.9, 1.9, 512).view(256, 2)),
+        (lambda x: (x * 0 + 3) // x, torch.cat([3 / (torch.arange(1, 16) - 0.05), torch.tensor([8])])),
+    ],
+    ids=["near the pole", "a sum that is no softmax's", "a rounded quotient"],
+)
+def test_a_16_bit_table_is_not_used_where_it_is_too_coarse(function, values):
+    edge = lower(Fn(function), (values,), "u85", scheme="16a8w")
+    assert_matches(run(edge, (values,))[0], [function(values)], 0.02)
+
+
+def test_a_16_bit_norm_that_is_written_out_stays_whole():
+    norm = Fn(lambda x: x * (x * x).mean(-1, keepdim=True).add(1e-5).rsqrt())
+    check_and_run(norm, (torch.randn(8, 64),), "u85", scheme="16a8w")

@@ -7,6 +7,7 @@ import functools
 import torch
 
 from etnpu.backends.arm._passes.ops.registry import unfixable
+from etnpu.backends.transforms.precision.poles import WITH_POLES, seen_operands
 from etnpu.backends.transforms.rewrite.rule import cpu
 from etnpu.backends.transforms.rewrite.samples import between, sample
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM
@@ -18,12 +19,7 @@ aten = torch.ops.aten
 _BELOW_STEPS = functools.partial(torch.arange, -8.01, 9)
 _STEPS = aten.floor, aten.ceil, aten.round
 _CODES_BETWEEN_ENTRIES = 128
-# The largest error, as a share of the result's range. Norms and softmaxes hold the last two, and should stay whole.
-_BEARABLE = {
-    **dict.fromkeys((aten.log, aten.log1p, aten.log10, aten.atanh), 0.02),
-    aten.reciprocal: 0.1,
-    aten.rsqrt: 0.1,
-}
+_BEARABLE = 0.02  # The largest error, as a share of the largest result.
 
 
 def _reads_16_bits(op: Op) -> bool:
@@ -48,19 +44,8 @@ def _is_rounded(op: Op) -> bool:
     return any(each.is_(*_STEPS) or (each.is_(aten.mul, Kind.CONVERSION) and _is_rounded(each)) for each in readers)
 
 
-def _reads_a_softmax_sum(op: Op) -> bool:
-    """That is at least 1, which a symmetric encoding does not show."""
-    for step in (aten.sum, aten.exp, aten.sub):
-        op = op.source
-        while op.is_(Kind.CONVERSION):
-            op = op.source
-        if not op.is_(step):
-            return False
-    return True
-
-
 @unfixable(
-    *_BEARABLE,
+    *WITH_POLES,
     otherwise=cpu("a 16-bit table is too coarse near this function's pole"),
     why=MISSING_FORM.wrong_values,
     samples=[sample(lambda x: x.exp().log(), between(-6, 3, 512), modes="u85", scheme="16a8w", whole=False)],
@@ -77,6 +62,7 @@ def pole_in_16_bits(op: Op) -> bool:
     exact = function(operands)
     entries = result.round(exact[::_CODES_BETWEEN_ENTRIES].nan_to_num(0.0))
     lines = torch.nn.functional.interpolate(entries[None, None], len(exact), mode="linear", align_corners=True)
-    was_seen = exact.abs() <= top  # Calibration met no operand that is closer to the pole.
-    was_seen &= operands >= (1 if _reads_a_softmax_sum(op) else -torch.inf)
-    return bool(((lines.flatten() - exact)[was_seen].abs() > _BEARABLE[function] * top).any())
+    low, high = seen_operands(op.node)
+    was_seen = (low <= operands) & (operands <= high) & (exact.abs() <= top)
+    errors, sizes = (each.abs().where(was_seen, 0) for each in (lines.flatten() - exact, exact))
+    return bool(errors.max() > _BEARABLE * sizes.max())

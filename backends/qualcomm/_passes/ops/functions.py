@@ -217,6 +217,7 @@ def _may_vanish(op: Op) -> bool:
     *(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar),
     when=_may_vanish,
     at=Stage.DELEGATE,
+    on=Trait.ROUNDS_FLOATS,
     otherwise=cpu("HTP's fp16 power is wrong far below its smallest number"),
     why=QNN_2_51_FAULT.wrong_values,
     samples=[
