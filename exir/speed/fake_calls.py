@@ -53,7 +53,8 @@ def described(result: Any, inputs: Any, base: FakeTensor | None = None) -> Resul
 def made(result: Result, mode: FakeTensorMode, base: FakeTensor | None = None) -> Any:
     if isinstance(result, Layout):
         return result.make(mode, base)
-    return type(result)(item.make(mode, base) for item in result)
+    container: Any = type(result)
+    return container(item.make(mode, base) for item in result)
 
 
 def _storage(tensor: FakeTensor) -> int:

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from executorch.backends.qualcomm.serialization.qc_schema_serialize import flatbuffer_to_option
 from torch import nn
 
 import etnpu
@@ -56,3 +57,9 @@ def test_a_partition_too_large_to_compile_quickly_is_cut_and_stays_on_htp(mode):
         conv.bias.data /= 8
     edge = harness.check(model, (torch.randn(1, 4, 3, 3),), mode, whole=False)
     assert len(delegates(edge)) > 1 and cpu_ops(edge) == []
+
+
+def test_a_compile_spec_that_is_read_once_is_each_readers_own():
+    (spec,) = harness.specs()
+    flatbuffer_to_option(spec.value).backend_options.htp_options.max_sf_buf_size = 7
+    assert flatbuffer_to_option(spec.value).backend_options.htp_options.max_sf_buf_size == 0

@@ -27,7 +27,7 @@ def noting_seen_operands(convert: Callable[..., GraphModule]) -> Callable[..., G
         for node in model.graph.nodes:
             if is_op(node, *WITH_POLES) and node.args[0].op == "call_module":
                 called = model.get_submodule(node.args[0].target)
-                observer = getattr(called, "activation_post_process", called)  # Training wraps it.
+                observer: Any = getattr(called, "activation_post_process", called)  # Training wraps it.
                 if hasattr(observer, "min_val") and observer.min_val.numel() == 1:
                     ends = [float(observer.min_val), float(observer.max_val)]
                     set_note(node, _SEEN, ends if all(map(math.isfinite, ends)) else None)
