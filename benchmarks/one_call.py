@@ -1,21 +1,26 @@
 """Prints the CPU seconds from an nn.Module to a compiled file for SM8650, for etnpu and for ONNX Runtime.
 
-    python benchmarks/one_call.py bert resnet18
+    python benchmarks/one_call.py bert resnet18 distilbert
 
-Each figure is the less of two runs in a process of its own, children included. Quantization has eight samples.
+The sides take turns, since a machine's speed drifts, and each figure is the least of its runs, children included.
+Each turn has a process of its own, and only the command's figure includes the imports. Quantization has eight samples.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import cycle_models
+import pretrained_models
 import torch
-from cycle_models import MODELS
 
 import etnpu
 from etnpu.exir.backend.apart import apart
@@ -40,37 +45,64 @@ def by_onnx_runtime(model: torch.nn.Module, inputs: tuple) -> None:
         ort.InferenceSession(path, options)
 
 
+def by_executorch(model: torch.nn.Module, inputs: tuple) -> None:
+    etnpu.install()
+    from etnpu.backends.qualcomm.tests import harness
+
+    harness.lower(model, inputs).to_executorch()
+
+
 def by_etnpu(model: torch.nn.Module, inputs: tuple, **options: Any) -> None:
     samples = [inputs] * 8 if "quantize" in options else None
     etnpu.lower(model, inputs, soc="SM8650", calibration=samples, verify=False, **options)
 
 
+def by_the_command(model: torch.nn.Module, inputs: tuple) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.export.save(torch.export.export(model, inputs), path := f"{folder}/model.pt2")
+        options = ["--soc", "SM8650", "--no-verify", "-o", f"{folder}/model.pte"]
+        subprocess.run([sys.executable, "-m", "etnpu", "lower", path, *options], check=True)
+
+
+# Each with its runs in a turn. The first of two warms up.
 SIDES = {
-    "ONNX Runtime, fp16": by_onnx_runtime,
-    "etnpu, fp16": by_etnpu,
-    "etnpu, 16a8w": functools.partial(by_etnpu, quantize="16a8w"),
+    "ONNX Runtime": (by_onnx_runtime, 2),
+    "`install()`": (by_executorch, 2),
+    "`lower`": (by_etnpu, 2),
+    "`lower`, 16a8w": (functools.partial(by_etnpu, quantize="16a8w"), 2),
+    "`lower`, auto": (functools.partial(by_etnpu, quantize="auto", min_sqnr=20), 1),
+    "The command": (by_the_command, 1),
 }
 
 
-def seconds(side: Callable[..., None], name: str) -> float:
-    model, inputs = MODELS[name]()
+def example(name: str) -> tuple[torch.nn.Module, tuple]:
+    if name in cycle_models.MODELS:
+        return cycle_models.MODELS[name]()
+    model, samples, *_ = pretrained_models.MODELS[name]()
+    return model, samples[0]
+
+
+def seconds(side: Callable[..., None], runs: int, model: torch.nn.Module, inputs: tuple) -> float:
     marks = [sum(os.times()[:4])]
-    for _ in range(2):
+    for _ in range(runs):
         side(model.eval(), inputs)
         marks.append(sum(os.times()[:4]))
-    return min(marks[1] - marks[0], marks[2] - marks[1])
+    return min(end - start for start, end in itertools.pairwise(marks))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", default=["bert", "resnet18"], metavar="MODEL")
-    names = parser.parse_args().models
+    parser.add_argument("models", nargs="*", default=["bert", "resnet18", "distilbert"], metavar="MODEL")
+    parser.add_argument("--turns", type=int, default=3)
+    options = parser.parse_args()
     torch.set_num_threads(1)
     print(f"| Model | {' | '.join(SIDES)} |\n| --- |{' ---: |' * len(SIDES)}")
-    for name in names:
+    for name in options.models:
         with captured():
-            times = [apart(functools.partial(seconds, side, name)) for side in SIDES.values()]
-        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in times)} |", flush=True)
+            given = example(name)
+            works = [functools.partial(seconds, *side, *given) for side in SIDES.values()]
+            turns = [list(map(apart, works)) for _ in range(options.turns)]
+        print(f"| {name} | {' | '.join(f'{min(each):.1f}' for each in zip(*turns))} |", flush=True)
 
 
 if __name__ == "__main__":

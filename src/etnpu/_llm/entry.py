@@ -25,7 +25,7 @@ from etnpu._lower.result import LoweredModel
 from etnpu._lower.settings import Settings
 from etnpu._lower.surroundings import left_as_it_was
 from etnpu._lower.targets import find_target
-from etnpu._progress import Announce
+from etnpu._progress import Announce, counted
 from etnpu._verify.result import Verification
 
 _LONGEST_STEP, _UNSEEN_CALLS = 256, 8
@@ -121,8 +121,8 @@ def _lowered(
         announce("Exporting")
         program = export(decoder, checked[0], "forward", ({1: torch.export.Dim("tokens", min=1, max=step)}, None))
         refuse_training_mode(program)
-        announce("Running the text through the model")
-        seen = calibration_calls(decoder, calibration or [text])
+        announce(stage := "Running the text through the model")
+        seen = calibration_calls(decoder, calibration or [text], lambda each: counted(each, announce, stage, "context"))
         unseen = calibration_calls(decoder, [text[: given.context]])[:_UNSEEN_CALLS] if evaluation else []
         return {"forward": Method(program, decoder, checked[0], seen, unseen, checked=checked)}
 

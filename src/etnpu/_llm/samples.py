@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,10 +21,13 @@ _MOST_STATE_BYTES = 2**29
 _DECODE_STEPS = 3
 
 
-def calibration_calls(decoder: Decoder, documents: Sequence[Tensor]) -> list[Sample]:
+def calibration_calls(
+    decoder: Decoder, documents: Sequence[Tensor], counting: Callable[[Any], Iterable[int]] = iter
+) -> list[Sample]:
     """Steps from the first position to the last of a few full contexts. A short text is repeated to fill one.
 
     Each starts from the cache of its whole context, whose later rows it does not see, so that any steps can be picked.
+    `counting` shows the progress through the contexts.
     """
     context, step, stream = decoder.context, decoder.step, torch.cat(list(documents))
     affordable = max(_MOST_STATE_BYTES // sum(each.nbytes for each in decoder.cache.buffers()), 1)
@@ -35,7 +38,7 @@ def calibration_calls(decoder: Decoder, documents: Sequence[Tensor]) -> list[Sam
         places = starts[torch.searchsorted(starts, places, right=True) - 1].unique()
     steps = min(max(min(len(stream), CALIBRATED_TOKENS) // step // len(places), 4), -(-context // step))
     calls = []
-    for number, place in enumerate(places.tolist()):
+    for number, place in enumerate(counting(places.tolist())):
         window = stream.roll(-place).repeat(-(-context // len(stream)))[:context]
         state = decoder.state_after(window)
         inner = torch.linspace(0, context - step, steps).long()
