@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -282,3 +284,18 @@ def test_a_stream_with_massive_values_stays_in_floats():
     model, samples = Net(lambda m, x: m.layer(m.norm(x + m.spike)), **parts).eval(), list(torch.randn(4, 1, 8, 32))
     result = etnpu.lower(model, (samples[0],), soc="SM8650", quantize="16a8w", calibration=samples)
     assert result.report.fully_delegated and result.verification.sqnr > 35
+
+
+@pytest.mark.slow
+def test_a_forked_process_can_quantize():
+    """The race that this guards against ends about one fork in twelve."""
+    code = """
+import torch, etnpu
+from etnpu.exir.backend.apart import apart
+torch.set_num_threads(1)
+layer, x = torch.nn.Linear(64, 64).eval(), torch.randn(1, 64)
+etnpu.lower(layer, (x,), soc="SM8650", verify=False)
+for _ in range(60):
+    apart(lambda: bool(etnpu.lower(layer, (x,), soc="SM8650", quantize="8a8w", calibration=[x], verify=False)))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)

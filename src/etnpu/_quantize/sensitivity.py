@@ -46,6 +46,8 @@ def measure_sensitivity(
     simulation: Simulation, samples: Iterable[Inputs], weights: Sequence[Weigh | None]
 ) -> Sensitivity:
     """`weights` are the outputs' `noise_weights`."""
+    # After a fork, torch rebuilds its thread pool on first use. Autograd's threads would race to do so, and abort.
+    torch.set_num_threads(torch.get_num_threads())
     probe, random, passes = _Probe(simulation), torch.Generator().manual_seed(0), 0
     with torch.enable_grad(), _unless_underivable():
         for outputs in probe.outputs(samples):
