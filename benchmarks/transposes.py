@@ -17,6 +17,7 @@ import csv
 import logging
 import math
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -29,6 +30,7 @@ import torchvision
 from executorch import exir
 from executorch.backends.arm import _passes as arm_passes
 from executorch.backends.arm.tosa.specification import TosaLoweringContext
+from torch.export import ExportedProgram
 from tosa import Op, TosaGraph
 
 import etnpu
@@ -77,22 +79,17 @@ def count_for_htp(figures: Figures) -> Seam:
     return Seam("executorch.backends.qualcomm.qnn_preprocess:QnnBackend._build_op_wrappers", extend)
 
 
-def count_for_vela(figures: Figures) -> Seam:
-    def extend(vela: Callable[[list[str]], Any]) -> Callable[[list[str]], Any]:
-        def counting(args: list[str]) -> Any:
-            status, source = vela(args), Path(args[-1])
-            block = TosaGraph.TosaGraph.GetRootAs(source.read_bytes(), 0).Regions(0).Blocks(0)
-            tensors = {block.Tensors(i).Name(): block.Tensors(i) for i in range(block.TensorsLength())}
-            for op in map(block.Operators, range(block.OperatorsLength())):
-                if op.Op() == Op.Op.TRANSPOSE:
-                    figures.update(transposes=1, elements=int(tensors[op.Outputs(0)].ShapeAsNumpy().prod()))
-            (summary,) = source.parent.glob("output/*summary*.csv")
-            figures.update(cycles=round(float(next(csv.DictReader(summary.read_text().splitlines()))["cycles_total"])))
-            return status
-
-        return counting
-
-    return Seam("ethosu.vela.vela:main", extend)
+def lower_for_vela(program: ExportedProgram, figures: Figures) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        edge = arm.lower_program(program, "u85", compile_spec=arm.spec("u85").dump_intermediate_artifacts_to(folder))
+        block = TosaGraph.TosaGraph.GetRootAs(Path(folder, "out.tosa").read_bytes(), 0).Regions(0).Blocks(0)
+        (summary,) = Path(folder).glob("output/*summary*.csv")
+        figures.update(cycles=round(float(next(csv.DictReader(summary.read_text().splitlines()))["cycles_total"])))
+    tensors = {block.Tensors(i).Name(): block.Tensors(i) for i in range(block.TensorsLength())}
+    for op in map(block.Operators, range(block.OperatorsLength())):
+        if op.Op() == Op.Op.TRANSPOSE:
+            figures.update(transposes=1, elements=int(tensors[op.Outputs(0)].ShapeAsNumpy().prod()))
+    return edge
 
 
 def compare(name: str, target: str, sides: list[str]) -> list[Figures]:
@@ -101,9 +98,8 @@ def compare(name: str, target: str, sides: list[str]) -> list[Figures]:
     results = []
     for side in sides:
         figures = Figures()
-        counter = count_for_vela(figures) if program else count_for_htp(figures)
-        with etnpu.installed() if side == "etnpu" else contextlib.nullcontext(), applied([counter]):
-            edge = arm.lower_program(copy.deepcopy(program), target) if program else htp.lower(module, inputs)
+        with etnpu.installed() if side == "etnpu" else contextlib.nullcontext(), applied([count_for_htp(figures)]):
+            edge = lower_for_vela(copy.deepcopy(program), figures) if program else htp.lower(module, inputs)
         figures["delegates"] = len(delegates(edge))
         results.append(figures)
     return results
