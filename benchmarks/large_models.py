@@ -1,6 +1,7 @@
 """Prints the CPU time and the memory of `etnpu lower` on a language model, with all its processes. It needs Linux.
 
-    python benchmarks/large_models.py smollm2 llama_1b
+    python benchmarks/large_models.py smollm2
+    python benchmarks/large_models.py llama_1b --memory 12
 
 The calibration text is Python's own reference. `llama_1b` has random weights, and needs 30 GB of temporary files.
 """
@@ -48,12 +49,18 @@ def memory_of(root: psutil.Process) -> tuple[int, int]:
     return total, unmapped
 
 
-def row(name: str, folder: Path) -> str:
+def ballast(gigabytes_left: float | None) -> bytes:
+    """Takes the rest of the machine's memory, so that mapped files are paged out as on a smaller one."""
+    return b"x" * int(psutil.virtual_memory().available - gigabytes_left * 1e9) if gigabytes_left else b""
+
+
+def row(name: str, folder: Path, gigabytes_left: float | None) -> str:
     model = SMOLLM2 if name == "smollm2" else apart(lambda: save_llama_1b(folder / name))
     texts, target = folder / "texts.json", folder / "model.pte"
     texts.write_text(json.dumps([text for text in topics.values() if len(text) > 5000]))
     options = ["--soc", "SM8650", "--context", "1024", "--quantize", SCHEMES[name], "--no-verify"]
     files = ["--tokenizer", SMOLLM2, "--calibration", str(texts), "-o", str(target)]
+    _held = ballast(gigabytes_left)
     start, peaks = sum(os.times()[2:4]), [0, 0]
     with subprocess.Popen([sys.executable, "-m", "etnpu", "lower", model, *options, *files], stdout=sys.stderr) as run:
         while run.poll() is None:
@@ -66,11 +73,12 @@ def row(name: str, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", nargs="+", choices=SCHEMES)
-    names = parser.parse_args().models
+    parser.add_argument("--memory", type=float, metavar="GB", help="leave the command only this much. Turn swap off.")
+    options = parser.parse_args()
     print("| Model | Scheme | CPU minutes | Memory | Of that, not mapped | File |\n| --- | --- |" + " ---: |" * 4)
-    for name in names:
+    for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
-            print(row(name, Path(folder)), flush=True)
+            print(row(name, Path(folder), options.memory), flush=True)
 
 
 if __name__ == "__main__":
