@@ -20,7 +20,9 @@ from etnpu.backends.arm.utils.target import Target
 from etnpu.backends.transforms.folding.fold_constants import FoldConstants
 from etnpu.backends.transforms.ranges.wide_integers import needs_int64, restore_int64
 from etnpu.exir.graph.aliases import stored_values
+from etnpu.exir.graph.arguments import arguments
 from etnpu.exir.graph.builder import Builder
+from etnpu.exir.graph.kinds import aten_op
 from etnpu.exir.graph.op import Op, dtype_of, is_tensor, shape_of
 
 aten = torch.ops.aten
@@ -108,6 +110,20 @@ class DeduplicateGetAttrPass(stock.DeduplicateGetAttrPass):
         return super().call(graph_module)
 
 
+def _has_an_order(node: Node) -> bool:
+    return aten_op(node) is not None and not arguments(node).keys().isdisjoint(("ord", "p"))
+
+
+class ReplaceInfAndLimitValuesPass(stock.ReplaceInfAndLimitValuesPass):
+    def call(self, graph_module: GraphModule) -> Any:
+        """Stock takes the infinite order of a norm for a mask's value too."""
+        norms = {node: node.args for node in graph_module.graph.nodes if _has_an_order(node)}
+        result = super().call(graph_module)
+        for node, args in norms.items():
+            node.args = args
+        return result
+
+
 class FoldingBesideParameters(stock.ConstantFoldingPass):
     def call(self, graph_module: GraphModule) -> Any:
         """Stock folds a parameter that passes through a view, which is then never trained. Ours leaves it."""
@@ -126,6 +142,8 @@ _REPLACED = {
 def _mended(step: Any, is_trained: bool) -> Any:
     if is_trained and type(step) is stock.ConstantFoldingPass:
         return FoldingBesideParameters()
+    if type(step) is stock.ReplaceInfAndLimitValuesPass:
+        return ReplaceInfAndLimitValuesPass(step.neg_inf, step.pos_inf, tfa_pass=True)
     if type(step) in _REPLACED:
         return _REPLACED[type(step)](tfa_pass=True)
     if isinstance(step, stock.InsertInt32CastsAfterInt64PlaceholdersPass):

@@ -13,6 +13,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from etnpu._compat.private.arm import stock
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
+from etnpu.backends.arm._passes.duplicate_users import FuseDuplicateUsersPass
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.ops.int64_range import CastInt64BuffersToInt32Pass
@@ -31,9 +32,10 @@ _BEFORE: dict[type, list[Rewrite]] = {
     stock.FuseQuantizedActivationPass: [unfuse_activations],  # for a graph that no `EdgeProgramManager` prepared
     stock.EnsureUniqueOutputNodesPass: [copy_forwarded_inputs],
 }
-_REPLACED: dict[type, type] = {
-    stock.CastInt64BuffersToInt32Pass: CastInt64BuffersToInt32Pass,
-    stock.UnsqueezeScalarPlaceholdersPass: UnsqueezeScalarPlaceholdersPass,
+_REPLACED: dict[type, Callable[[Any], Any]] = {
+    stock.CastInt64BuffersToInt32Pass: lambda old: CastInt64BuffersToInt32Pass(old.exported_program),
+    stock.UnsqueezeScalarPlaceholdersPass: lambda old: UnsqueezeScalarPlaceholdersPass(old.exported_program),
+    stock.FuseDuplicateUsersPass: lambda _old: FuseDuplicateUsersPass(),
 }
 
 
@@ -56,7 +58,7 @@ def with_our_passes(transform: Callable[..., GraphModule]) -> Callable[..., Grap
 def _in_place_of(stock_pass: Any) -> Iterator[Any]:
     yield from map(_as_pass, _BEFORE.get(type(stock_pass), ()))
     if type(stock_pass) in _REPLACED:
-        yield _REPLACED[type(stock_pass)](stock_pass.exported_program)
+        yield _REPLACED[type(stock_pass)](stock_pass)
     else:
         yield stock_pass
 

@@ -192,7 +192,7 @@ _FORMS: dict[Any, Callable[..., Any]] = {
     aten.pow: lambda op, z, _: _product(operator.mul, z, z),
     aten.square: lambda op, z: _product(operator.mul, z, z),
     aten.exp: lambda op, z: _polar(z.real.exp(), z.imag),
-    aten.abs: lambda op, z: length(*z),
+    aten.abs: lambda op, z: torch.hypot(*z),
     aten.angle: lambda op, z: angle(z.imag, z.real),
     aten.real: lambda op, z: z.real,
     aten.imag: lambda op, z: z.imag,

@@ -109,13 +109,19 @@ def logaddexp(x: Tensor, other: Tensor, op: Op) -> Tensor:
 @_float_rule(
     aten.logit,
     aten.special_logit,
-    samples=[sample(lambda x: (x.logit(), (x * 2).logit(0.1)), between(0.1, 0.9, 3, 8))],
+    samples=[
+        sample(lambda x: (x.logit(), (x * 2).logit(0.1)), between(0.1, 0.9, 3, 8)),
+        sample(lambda x: x.logit(0.6), distinct(3, 4), whole=False),
+    ],
 )
 @formula
 def logit(x: Tensor, eps: float | None) -> Tensor | None:
     """A difference of logarithms. Each side is clamped by itself, since fp16 rounds `1 - eps` to 1."""
     if eps is None or eps < 0:
         return x.log() - (1 - x).log()
+    if 0.5 < eps < 1:  # The bounds are crossed. PyTorch then gives two values, and a clamp only one.
+        size = math.log(eps / (1 - eps))
+        return (x < eps).to(x.dtype) * (2 * size) - size
     return x.clamp(eps, 1 - eps).log() - (1 - x).clamp(eps, 1 - eps).log() if eps <= 0.5 else None
 
 

@@ -12,7 +12,7 @@ for _family in ("arithmetic", "attention", "types", "convolutions", "pools", "re
 # Stock lowers these as well or better.
 NATIVE = (
     *("softplus", "lower_triangle", "repeat_interleave"),
-    *("arcsine", "inverse_hyperbolic", "logit", "max_pool_by_lookups", "vector_norm"),
+    *("arcsine", "inverse_hyperbolic", "max_pool_by_lookups"),
 )
 RULES.include(SHARED, but=NATIVE)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -102,6 +100,20 @@ def one_sided_clamp(op: Op, build: Builder) -> Node:
 
 
 @rule(
+    aten.hypot,
+    when=lambda op: op.is_float,
+    needs=[floats, static_shapes],
+    at=Stage.ANNOTATION,
+    why=MISSING_FORM.wrong_values,
+    samples=[sample(lambda x, y: torch.hypot(x.relu(), y.relu()), distinct(3, 8), distinct(8), modes="tosa-int")],
+)
+@formula
+def quantized_hypotenuse(x: Tensor, other: Tensor) -> Tensor:
+    """A division is a product with a reciprocal, which no encoding holds near zero. So the squares are not scaled."""
+    return (x * x + other * other).sqrt()
+
+
+@rule(
     aten.pairwise_distance,
     when=lambda op: op["p"] == 2,
     needs=[floats, static_shapes],
@@ -126,20 +138,6 @@ def euclidean_distance(x: Tensor, x2: Tensor, eps: float) -> Tensor:
 def expand_as(op: Op, build: Builder) -> Node:
     """The quantizer leaves it in float. It is an `expand`."""
     return build(aten.expand.default, op["self"], op.shape)
-
-
-@rule(
-    aten.logit.default,
-    when=lambda op: 0.5 < (op["eps"] or 0) < 1,
-    needs=[floats, static_shapes],
-    why=STOCK_BUG.wrong_values,
-    samples=[sample(lambda x: x.logit(0.6), distinct(3, 4), modes="tosa-fp tosa-int", whole=False)],
-)
-@formula
-def logit_with_crossed_bounds(x: Tensor, eps: float) -> Tensor:
-    """With an `eps` above 0.5, PyTorch gives two values, and stock's clamp only one. It is a comparison."""
-    size = math.log(eps / (1 - eps))
-    return (x < eps).to(x.dtype) * (2 * size) - size
 
 
 @rule(

@@ -9,17 +9,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx import Node
 
 from etnpu.backends.arm._passes.ops.registry import rule
-from etnpu.backends.transforms.ops.moments import affine, vector_norm
-from etnpu.backends.transforms.ops.statistics import has_dims
+from etnpu.backends.transforms.ops.moments import affine
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, sample
 from etnpu.backends.transforms.rewrite.tracing import formula
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.aliases import written_by
-from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.op import Op
 
 aten = torch.ops.aten
@@ -97,16 +94,3 @@ def written_out_layer(x: Tensor, op: Op) -> Tensor:
 def other_name_of_a_view(x: Tensor, op: Op) -> Tensor:
     """The quantizer knows these views only by other names, which they get."""
     return op.aten.decompose(x, *op.args[1:])
-
-
-@rule(
-    aten.linalg_vector_norm,
-    when=lambda op: op["ord"] not in (1, 2),
-    needs=[static_shapes, floats, has_dims],
-    at=Stage.ANNOTATION,
-    why=MISSING_FORM.refusal,
-    samples=[sample(lambda x: x.norm(torch.inf, 1), (4, 8), modes="u85")],
-)
-def norm_of_another_order(op: Op, build: Builder) -> Node:
-    """Stock's quantizer raises on any order but 1 and 2. It is written out."""
-    return vector_norm(op, build)
