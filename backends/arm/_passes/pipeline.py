@@ -13,7 +13,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from etnpu._compat.private.arm import stock
 from etnpu.backends.arm._passes.copy_forwarded_inputs import copy_forwarded_inputs
 from etnpu.backends.arm._passes.duplicate_dequantize import duplicate_dequantize
-from etnpu.backends.arm._passes.duplicate_users import FuseDuplicateUsersPass
+from etnpu.backends.arm._passes.folded_encodings import FuseDuplicateUsersPass, MatchArgDtypePass
 from etnpu.backends.arm._passes.layout_pipeline import edit_pipeline
 from etnpu.backends.arm._passes.ops import rules_for
 from etnpu.backends.arm._passes.ops.int64_range import CastInt64BuffersToInt32Pass
@@ -36,6 +36,7 @@ _REPLACED: dict[type, Callable[[Any], Any]] = {
     stock.CastInt64BuffersToInt32Pass: lambda old: CastInt64BuffersToInt32Pass(old.exported_program),
     stock.UnsqueezeScalarPlaceholdersPass: lambda old: UnsqueezeScalarPlaceholdersPass(old.exported_program),
     stock.FuseDuplicateUsersPass: lambda _old: FuseDuplicateUsersPass(),
+    stock.MatchArgDtypePass: lambda _old: MatchArgDtypePass(),
 }
 
 

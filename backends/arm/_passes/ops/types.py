@@ -15,13 +15,14 @@ from etnpu.backends.transforms.ops.lookups import (
     may_be_negative,
     with_positions_from_start,
 )
+from etnpu.backends.transforms.precision.masks import HUGE
 from etnpu.backends.transforms.rewrite.rule import Need, Stage, cpu, floats, static_shapes
 from etnpu.backends.transforms.rewrite.samples import distinct, integers, masks, sample
 from etnpu.backends.transforms.rewrite.types import narrower_operands, promote, truncated
 from etnpu.backends.transforms.rewrite.why import MISSING_FORM, STOCK_BUG
 from etnpu.exir.graph.builder import Builder
 from etnpu.exir.graph.kinds import is_dequantize
-from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor
+from etnpu.exir.graph.op import Op, dtype_of, is_integer, is_tensor, shape_of
 from etnpu.exir.graph.reasons import Cause
 
 aten = torch.ops.aten
@@ -260,3 +261,34 @@ def position_as_int32(op: Op, build: Builder) -> Node:
 def position_among_codes(op: Op, build: Builder) -> Node:
     """Stock takes its operand for a float. It reads the codes, which have the same order."""
     return build.update(self=op.source.source.node)
+
+
+def _chosen_numbers(op: Op) -> dict[str, Any]:
+    """Those that are no mask's value, and no tensor with dims."""
+    numbers = {name: op.number(name) for name in ("self", "other") if not (is_tensor(op[name]) and shape_of(op[name]))}
+    return {name: value for name, value in numbers.items() if value is not None and abs(value) < HUGE}
+
+
+@rule(
+    aten.where,
+    when=lambda op: op.is_float and op.rank and "other" in op and _chosen_numbers(op),
+    at=Stage.ANNOTATION,
+    why=MISSING_FORM.refusal,
+    samples=[sample(lambda x: (x.tanh().where(x > 0, 0.0), x.atan2(x.flip(0))), distinct(8), modes="u85")],
+)
+def choice_of_a_number(op: Op, build: Builder) -> Node:
+    """The quantizer leaves a number in float, and so the whole choice. It becomes a constant of the result's rank."""
+    numbers = _chosen_numbers(op).items()
+    values = {name: build.constant(torch.full([1] * op.rank, value, dtype=op.dtype)) for name, value in numbers}
+    return build(aten.where.self, op["condition"], *(values.get(name) or op[name] for name in ("self", "other")))
+
+
+@unfixable(
+    aten.cumsum,
+    otherwise=cpu("TOSA has no running sum of integers", Cause.DTYPE),
+    why=STOCK_BUG.exception,
+    samples=[sample(lambda i: i.cumsum(0, dtype=torch.int32), _int32(8), modes="tosa-int", whole=False)],
+)
+def running_sum_of_integers(op: Op) -> bool:
+    """Stock makes it a convolution, which takes no int32."""
+    return not op.is_float
