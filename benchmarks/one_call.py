@@ -29,37 +29,37 @@ from etnpu.exir.backend.output import captured
 SM8650 = {"soc_model": "57", "htp_arch": "75", "vtcm_mb": "8", "htp_graph_finalization_optimization_mode": "3"}
 
 
-def by_onnx_runtime(model: torch.nn.Module, inputs: tuple) -> None:
+def by_onnx_runtime(model: torch.nn.Module, samples: list[tuple]) -> None:
     import onnxruntime as ort
     import onnxruntime_qnn as qnn
 
     if not (devices := [each for each in ort.get_ep_devices() if each.ep_name == "QNNExecutionProvider"]):
         ort.disable_telemetry_events()
         ort.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
-        return by_onnx_runtime(model, inputs)
+        return by_onnx_runtime(model, samples)
     options = ort.SessionOptions()
     options.add_session_config_entry("ep.context_enable", "1")
     options.add_provider_for_devices(devices[:1], {"backend_path": qnn.get_qnn_htp_path(), **SM8650})
     with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(model, inputs, path := f"{folder}/model.onnx")
+        torch.onnx.export(model, samples[0], path := f"{folder}/model.onnx")
         ort.InferenceSession(path, options)
 
 
-def by_executorch(model: torch.nn.Module, inputs: tuple) -> None:
+def by_executorch(model: torch.nn.Module, samples: list[tuple]) -> None:
     etnpu.install()
     from etnpu.backends.qualcomm.tests import harness
 
-    harness.lower(model, inputs).to_executorch()
+    harness.lower(model, samples[0]).to_executorch()
 
 
-def by_etnpu(model: torch.nn.Module, inputs: tuple, **options: Any) -> None:
-    samples = [inputs] * 8 if "quantize" in options else None
-    etnpu.lower(model, inputs, soc="SM8650", calibration=samples, verify=False, **options)
+def by_etnpu(model: torch.nn.Module, samples: list[tuple], **options: Any) -> None:
+    calibration = samples if "quantize" in options else None
+    etnpu.lower(model, samples[0], soc="SM8650", calibration=calibration, verify=False, **options)
 
 
-def by_the_command(model: torch.nn.Module, inputs: tuple) -> None:
+def by_the_command(model: torch.nn.Module, samples: list[tuple]) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        torch.export.save(torch.export.export(model, inputs), path := f"{folder}/model.pt2")
+        torch.export.save(torch.export.export(model, samples[0]), path := f"{folder}/model.pt2")
         options = ["--soc", "SM8650", "--no-verify", "-o", f"{folder}/model.pte"]
         subprocess.run([sys.executable, "-m", "etnpu", "lower", path, *options], check=True)
 
@@ -75,17 +75,18 @@ SIDES = {
 }
 
 
-def example(name: str) -> tuple[torch.nn.Module, tuple]:
+def example(name: str) -> tuple[torch.nn.Module, list[tuple]]:
     if name in cycle_models.MODELS:
-        return cycle_models.MODELS[name]()
+        model, inputs = cycle_models.MODELS[name]()
+        return model, [inputs] * 8
     model, samples, *_ = pretrained_models.MODELS[name]()
-    return model, samples[0]
+    return model, samples[:8]
 
 
-def seconds(side: Callable[..., None], runs: int, model: torch.nn.Module, inputs: tuple) -> float:
+def seconds(side: Callable[..., None], runs: int, model: torch.nn.Module, samples: list[tuple]) -> float:
     marks = [sum(os.times()[:4])]
     for _ in range(runs):
-        side(model.eval(), inputs)
+        side(model.eval(), samples)
         marks.append(sum(os.times()[:4]))
     return min(end - start for start, end in itertools.pairwise(marks))
 
