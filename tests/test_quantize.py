@@ -221,10 +221,10 @@ def test_a_metric_of_the_users_own_sets_the_target():
 
 
 @pytest.mark.slow
-def test_ethos_u_gets_a_mix_of_8_and_16_bits():
-    result = lower(soc="ethos-u85-256", quantize="auto", min_sqnr=28)
-    assert set(result.plan.ops.values()) == {"8a8w", "16a8w"} and len(result.report.delegates) == 1
-    assert decibels(result) > 27
+def test_ethos_u_gets_16_bits_only_where_the_target_needs_them():
+    loose, tight = (lower(soc="ethos-u85-256", quantize="auto", min_sqnr=target) for target in (20, 28))
+    assert "16a8w" in tight.plan.ops.values() and len(tight.report.delegates) == 1 and decibels(tight) > 27
+    assert loose.report.estimated_cycles < tight.report.estimated_cycles and decibels(loose) > 19
 
 
 def test_a_target_out_of_reach_is_answered_with_what_limits_it():
