@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from executorch.exir.dialects._ops import ops as exir_ops
 from torch.fx import GraphModule, Node
 
 from etnpu._compat.private.arm import stock
+from etnpu._compat.private.exir import exir_ops
 from etnpu.exir.graph.op import dtype_of
 
 
