@@ -86,7 +86,9 @@ def test_the_sample_is_right(rule, sample, mode):
 def test_a_shared_rule_is_right_here_too(name, mode):
     """TOSA may lack a piece, which then runs on the CPU. A sample that HTP runs only in float is not quantized."""
     for sample in RULES.rules[name].samples:
-        if mode == "tosa-fp" or "8a8w" in sample.modes:
+        if mode == "tosa-fp":
+            check(*sample.example(), mode)
+        elif "8a8w" in sample.modes:  # A formula of several steps adds up their rounding.
             check(*sample.example(), mode, tolerance=1.5 * TOLERANCE[mode])
 
 
